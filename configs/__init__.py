@@ -1,0 +1,1 @@
+"""The typed schema, its Hydra groups and recipes, and the rules between keys."""

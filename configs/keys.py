@@ -1,0 +1,111 @@
+"""The schema seen as dotted keys: look-up, suggestions, and the check of one value."""
+
+import difflib
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import inspect as kinds
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import Config, Section
+
+
+def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in msgspec.structs.fields(section):
+        if isinstance(field.type, type) and issubclass(field.type, Section):
+            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field.type
+
+
+GROUPS = ("recipe", "method", "engine", "launcher")
+KEY_TYPES: dict[str, Any] = dict(_leaves(Config))
+_OPEN_KEYS = ("data.eval", "data.chat_template_kwargs")  # users choose the names below these
+
+
+def _options(key: str) -> tuple[kinds.Type, ...]:
+    info = kinds.type_info(KEY_TYPES[key])
+    return info.types if isinstance(info, kinds.UnionType) else (info,)
+
+
+def accepts(key: str, kind: type[kinds.Type]) -> bool:
+    return key in KEY_TYPES and any(isinstance(option, kind) for option in _options(key))
+
+
+def open_parent(key: str) -> str | None:
+    """The mapping key that `key` is a user-named entry of, if any."""
+    return next((parent for parent in _OPEN_KEYS if key.startswith(parent + ".")), None)
+
+
+def is_section(key: str) -> bool:
+    return any(known.startswith(key + ".") for known in KEY_TYPES)
+
+
+def unknown_key(key: str) -> ConfigError:
+    same_ending = [known for known in KEY_TYPES if known.split(".")[-1] == key.split(".")[-1]]
+    close = difflib.get_close_matches(key, KEY_TYPES, n=1, cutoff=0.8) or same_ending
+    section = key.rpartition(".")[0]
+    if close:
+        hint = f"Did you mean {' or '.join(close)}?"
+    elif is_section(section):
+        names = [known for known in KEY_TYPES if known.startswith(section + ".")]
+        hint = f"The keys of {section} are {', '.join(names)}."
+    else:
+        hint = f"Keys start with {', '.join(Config.__struct_fields__)}."
+    return ConfigError(f"{key} is not a config key. {hint}")
+
+
+def _describe(option: kinds.Type) -> str:
+    match option:
+        case kinds.LiteralType(values=values):
+            return "one of " + ", ".join(map(str, values))
+        case kinds.IntType() | kinds.FloatType():
+            words = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+            bounds = [(word, getattr(option, name)) for name, word in words.items()]
+            limits = [f"{word} {n:g}" for word, n in bounds if n is not None and abs(n) < 1e9]
+            noun = "a whole number" if isinstance(option, kinds.IntType) else "a finite number"
+            return f"{noun} {' and '.join(limits)}".strip()
+        case kinds.TupleType(item_types=items):
+            return f"a list of {len(items)}, each {_describe(items[0])}"
+    plain = {kinds.BoolType: "true or false", kinds.StrType: "text", kinds.NoneType: "null"}
+    return plain.get(type(option), "a list" if isinstance(option, kinds.ListType) else "a mapping")
+
+
+def _check_value(key: str, value: Any) -> Any:
+    if isinstance(value, str) and key == "engine.args":
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise ConfigError(f"engine.args={value!r} can't be split: {error}.") from None
+    elif isinstance(value, str) and key == "engine.urls":
+        value = value.split(",")
+    elif isinstance(value, list) and key == "engine.args":
+        value = [str(item) for item in value]
+    elif isinstance(value, str) and key == "model.dtype":
+        value = {"fp32": "float32", "bf16": "bfloat16"}.get(value, value)
+    try:
+        return msgspec.convert(value, KEY_TYPES[key])
+    except msgspec.ValidationError:
+        wanted = ", or ".join(_describe(option) for option in _options(key))
+        raise ConfigError(f"{key}={value!r} is not allowed. Give {wanted}.") from None
+
+
+def check_tree(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Check each key and value of a nested mapping against the schema."""
+    checked = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if key in KEY_TYPES:
+            checked[name] = _check_value(key, value)
+        elif is_section(key) and isinstance(value, Mapping):
+            checked[name] = check_tree(value, key + ".")
+        elif is_section(key):
+            example = next(known for known in KEY_TYPES if known.startswith(key + "."))
+            raise ConfigError(f"{key} is a section. Set a key in it, such as {example}.")
+        elif isinstance(value, Mapping) and value:
+            raise unknown_key(f"{key}.{next(iter(value))}")
+        else:
+            raise unknown_key(key)
+    return checked

@@ -1,0 +1,110 @@
+"""Rules between keys. Those that need the model or the machine are in launch/preflight.py."""
+
+from urllib.parse import urlsplit
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import Config, EngineConfig, MethodConfig
+
+# SGLang flags that the run itself sets or depends on, with what to use instead.
+_RESERVED_FLAGS = {
+    "--model-path": "model.path",
+    "--model": "model.path",
+    "--dtype": "model.dtype",
+    "--tp-size": "engine.tp",
+    "--tp": "engine.tp",
+    "--tensor-parallel-size": "engine.tp",
+    "--dp-size": "engine.count",
+    "--dp": "engine.count",
+    "--data-parallel-size": "engine.count",
+    "--host": "engine.urls with a server of your own",
+    "--port": "engine.urls with a server of your own",
+    "--api-key": "engine.urls with a server of your own",
+    "--admin-api-key": "engine.urls with a server of your own",
+}
+EMBEDDED_FLAGS = ("--max-total-tokens", "--max-running-requests")
+
+
+def check_rules(config: Config) -> None:
+    data, train = config.data, config.train
+    if config.model.path is None:
+        raise ConfigError(
+            "model.path is not set. Give a hub name or a folder, or try recipe=quickstart."
+        )
+    if data.train in (None, []) and data.replay is None:
+        raise ConfigError("data.train is not set. Give a file, a hub data set or builtin:largest.")
+    if data.prompt_template is not None and "{" not in data.prompt_template:
+        raise ConfigError("data.prompt_template has no field. Put {prompt} where the prompt goes.")
+    if config.rollout.samples_per_prompt < 2:
+        raise ConfigError(
+            "rollout.samples_per_prompt=1 leaves a group's baseline nothing to compare. "
+            "Use 2 or more."
+        )
+    if train.minibatches > train.prompts_per_step:
+        raise ConfigError(
+            f"train.minibatches={train.minibatches} exceeds train.prompts_per_step="
+            f"{train.prompts_per_step}, and a minibatch holds whole groups. Lower it."
+        )
+    if config.eval.every and not (data.eval or data.eval_fraction):
+        raise ConfigError("eval.every is set, with no data. Set data.eval or data.eval_fraction.")
+    if config.eval.samples_per_prompt > 1 and config.eval.temperature == 0:
+        raise ConfigError(
+            "eval.temperature=0 would make all of eval.samples_per_prompt the same. "
+            "Raise it, or take one sample."
+        )
+    if config.sync.transport == "disk" and config.sync.pause == "in_place":
+        raise ConfigError("sync.pause=in_place needs sync.transport=broadcast.")
+    check_method(config.method, config.staleness.max_lag)
+    _check_engine(config.engine)
+
+
+def check_method(method: MethodConfig, max_lag: int) -> None:
+    anchor, weight = method.ratio.anchor, method.correction.weight
+    if anchor == "behaviour" and weight != "none":
+        raise ConfigError(
+            "method.ratio.anchor=behaviour with a correction weight counts the ratio twice. "
+            "Set method.correction.weight=none."
+        )
+    if anchor == "old" and weight == "none" and max_lag > 0:
+        raise ConfigError(
+            "method.correction.weight=none leaves stale samples uncorrected. "
+            "Set method.ratio.anchor=behaviour, or staleness.max_lag=0."
+        )
+
+
+def _check_engine(engine: EngineConfig) -> None:
+    flags = [arg.partition("=")[0] for arg in engine.args if arg.startswith("--")]
+    for flag in flags:
+        if flag in _RESERVED_FLAGS:
+            raise ConfigError(f"engine.args may not hold {flag}. Use {_RESERVED_FLAGS[flag]}.")
+    if engine.kind == "embedded":
+        for name in _changed(engine, "tp", "python", "urls"):
+            raise ConfigError(f"engine.{name} is for SGLang. Add engine=sglang.")
+        for flag in set(flags) - set(EMBEDDED_FLAGS):
+            raise ConfigError(
+                f"The embedded engine has no flag {flag}. It takes "
+                f"{' and '.join(EMBEDDED_FLAGS)}. Add engine=sglang for SGLang's flags."
+            )
+    if engine.urls:
+        for name in _changed(engine, "count", "tp", "python", "args"):
+            raise ConfigError(f"engine.{name} has no effect on the servers of engine.urls.")
+    for url in engine.urls:
+        _check_url(url)
+    if len({url.rstrip("/") for url in engine.urls}) < len(engine.urls):
+        raise ConfigError("engine.urls names a server twice.")
+
+
+def _changed(engine: EngineConfig, *names: str) -> list[str]:
+    default = EngineConfig()
+    return [name for name in names if getattr(engine, name) != getattr(default, name)]
+
+
+def _check_url(url: str) -> None:
+    if "@" in url:
+        raise ConfigError("engine.urls may hold no password. Set SGLANG_ADMIN_API_KEY instead.")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"engine.urls holds {url!r}. Give a URL such as http://127.0.0.1:30000.")

@@ -1,0 +1,164 @@
+"""Every config key, with its type, limits and default. docs/configuration.md explains each."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+_FINITE = 1e30
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+CountOrZero = Annotated[int, Meta(ge=0, le=2**31)]
+Positive = Annotated[float, Meta(gt=0, le=_FINITE)]
+NonNegative = Annotated[float, Meta(ge=0, le=_FINITE)]
+Share = Annotated[float, Meta(ge=0, lt=1)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+Samples = Annotated[int, Meta(ge=1, le=4096)]
+Text = Annotated[str, Meta(min_length=1)]
+Sources = Text | list[Text]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelConfig(Section):
+    path: Text | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+
+class DataConfig(Section):
+    train: Sources | None = None
+    eval: Sources | dict[Text, Sources] | None = None
+    eval_fraction: Share = 0.0
+    prompt_key: Text | None = None
+    answer_key: Text | None = None
+    system_prompt: str | None = None
+    prompt_template: Text | None = None
+    chat_template_kwargs: dict[str, object] = field(default_factory=dict)
+    max_prompt_tokens: Count | None = None
+    shuffle: bool = True
+    replay: Text | None = None
+
+
+class TrainConfig(Section):
+    steps: Count = 100
+    prompts_per_step: Annotated[int, Meta(ge=1, le=65536)] = 32
+    minibatches: Count = 1
+    lr: NonNegative = 1e-6
+    warmup_steps: CountOrZero = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative = 1.0
+    seed: CountOrZero = 0
+    microbatch_tokens: Count | None = None
+    share_prefixes: bool = True
+
+
+class RolloutConfig(Section):
+    samples_per_prompt: Samples = 8
+    max_new_tokens: Count = 512
+    temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    top_p: TopP = 1.0
+    actors: Annotated[int, Meta(ge=1, le=1024)] = 1
+    timeout_s: Seconds = 3600.0
+    reward_timeout_s: Seconds = 60.0
+    reward_workers: Annotated[int, Meta(ge=1, le=1024)] = 8
+    max_failure_rate: Share = 0.5
+
+
+class EvalConfig(Section):
+    every: CountOrZero = 0
+    samples_per_prompt: Samples = 1
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: TopP = 1.0
+    max_new_tokens: Count | None = None
+    pass_reward: Annotated[float, Meta(ge=-_FINITE, le=_FINITE)] = 1.0
+
+
+class EngineConfig(Section):
+    kind: Literal["embedded", "sglang"] = "embedded"
+    count: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    tp: Count = 1
+    python: Text | None = None
+    urls: list[Text] = field(default_factory=list)
+    args: list[str] = field(default_factory=list)
+    max_episodes: Count = 512
+
+
+class ParallelConfig(Section):
+    tp: Count = 1
+    pp: Count = 1
+    dp: Annotated[int, Meta(ge=1, le=65536)] | None = None
+
+
+class StalenessConfig(Section):
+    max_lag: Annotated[int, Meta(ge=0, le=1024)] = 1
+
+
+class SyncConfig(Section):
+    transport: Literal["auto", "broadcast", "disk"] = "auto"
+    bucket_mb: Annotated[float, Meta(gt=0, le=16384)] | None = None
+    pause: Literal["retract", "in_place"] = "retract"
+    verify_every: Count = 8
+
+
+class RunConfig(Section):
+    dir: Text | None = None
+    record: Literal["sample", "all"] = "sample"
+    stall_timeout_s: Annotated[float, Meta(ge=2, le=1e7)] = 120.0
+    timeout_s: Seconds = 1800.0
+
+
+class LauncherConfig(Section):
+    kind: Literal["local"] = "local"
+
+
+class AdvantageConfig(Section):
+    baseline: Literal["group_mean"] = "group_mean"
+    scale: Literal["group_std", "none"] = "group_std"
+
+
+class RatioConfig(Section):
+    anchor: Literal["old", "behaviour"] = "old"
+
+
+class ClipConfig(Section):
+    low: Share = 0.2
+    high: NonNegative = 0.2
+
+
+class SurrogateConfig(Section):
+    clip: ClipConfig = ClipConfig()
+
+
+class CorrectionConfig(Section):
+    weight: Literal["token", "none"] = "token"
+    cap: Positive | None = 2.0
+
+
+class MethodConfig(Section):
+    name: Text = "grpo"
+    advantage: AdvantageConfig = AdvantageConfig()
+    ratio: RatioConfig = RatioConfig()
+    surrogate: SurrogateConfig = SurrogateConfig()
+    correction: CorrectionConfig = CorrectionConfig()
+    aggregate: Literal["token_mean"] = "token_mean"
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: Text = "number"
+    train: TrainConfig = TrainConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
+    method: MethodConfig = MethodConfig()
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    parallel: ParallelConfig = ParallelConfig()
+    staleness: StalenessConfig = StalenessConfig()
+    sync: SyncConfig = SyncConfig()
+    launcher: LauncherConfig = LauncherConfig()
+    run: RunConfig = RunConfig()

@@ -1,0 +1,1 @@
+"""The step loop, the run folder and the launchers."""

@@ -1,0 +1,97 @@
+"""Score the evaluation sets on one version of the weights."""
+
+import asyncio
+import math
+import statistics
+from typing import Any
+
+from msgspec import Struct
+
+from offbeat.configs.errors import RunError
+from offbeat.configs.schema import Config
+from offbeat.launch.control.actors import Actors
+from offbeat.launch.control.metrics import mean
+from offbeat.rollout.actor import GroupJob
+from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.engines.client import Sampling
+from offbeat.rollout.records import GroupSummary
+
+_EXAMPLES = 3
+
+
+class Example(Struct, frozen=True):
+    prompt: str
+    completion: str
+    reward: float
+
+
+class Evaluation(Struct, frozen=True):
+    version: int
+    set: str
+    score: float | None  # None if every episode failed
+    details: dict[str, Any]
+    examples: list[Example]
+
+    def line(self) -> dict[str, Any]:
+        return {"version": self.version, "set": self.set, "score": self.score, **self.details}
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def summarise(groups: list[GroupSummary], samples: int, pass_reward: float) -> dict[str, Any]:
+    """Each prompt counts once. A failed episode is counted, and is no score."""
+    rewards = [[episode.reward for episode in group.episodes] for group in groups]
+    details: dict[str, Any] = {"score": mean([statistics.fmean(r) for r in rewards if r])}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        details[f"pass@{k}"] = mean(
+            [pass_at(k, len(r), sum(x >= pass_reward for x in r)) for r in rewards if len(r) >= k]
+        )
+    episodes = [episode for group in groups for episode in group.episodes]
+    return details | {
+        "prompts": len(groups),
+        "episodes": len(episodes),
+        "episodes/failed": sum(len(group.failures) for group in groups),
+        "length/mean": mean([episode.sampled_tokens for episode in episodes]),
+        "length/truncated": mean([episode.finish_reason == "length" for episode in episodes]),
+    }
+
+
+class Evaluator:
+    def __init__(self, config: Config, sets: dict[str, list[Task]], actors: Actors) -> None:
+        self._config, self._sets, self._actors = config, sets, actors
+        temperature = config.eval.temperature
+        if temperature is None:
+            temperature = config.rollout.temperature if config.eval.samples_per_prompt > 1 else 0.0
+        max_new_tokens = config.eval.max_new_tokens or config.rollout.max_new_tokens
+        self._sampling = Sampling(max_new_tokens, temperature, config.eval.top_p)
+
+    def is_due(self, version: int) -> bool:
+        every = self._config.eval.every
+        at_an_end = version in (0, self._config.train.steps)
+        return bool(self._sets) and (at_an_end or (every > 0 and version % every == 0))
+
+    async def run(self, version: int) -> list[Evaluation]:
+        """The caller holds back the next sync until this returns."""
+        return await asyncio.gather(*(self._run_set(version, name) for name in self._sets))
+
+    async def _run_set(self, version: int, name: str) -> Evaluation:
+        config, tasks = self._config.eval, self._sets[name]
+        jobs = (
+            GroupJob(index, task, config.samples_per_prompt, self._sampling, f"eval/{name}/{index}")
+            for index, task in enumerate(tasks)
+        )
+        held = await asyncio.gather(*(self._actors.run_group(job, hold=False) for job in jobs))
+        groups = [group.summary for group in held]
+        for episode in (episode for group in groups for episode in group.episodes):
+            if not episode.oldest_version == episode.newest_version == version:
+                raise RunError(f"An engine changed weights while version {version} was evaluated.")
+        examples = [
+            Example(task.prompt, group.first_text, group.episodes[0].reward)
+            for task, group in zip(tasks[:_EXAMPLES], groups, strict=False)
+            if group.episodes
+        ]
+        details = summarise(groups, config.samples_per_prompt, config.pass_reward)
+        return Evaluation(version, name, details.pop("score"), details, examples)

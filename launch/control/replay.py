@@ -1,0 +1,66 @@
+"""Batches from an earlier run's recorded steps, one for one."""
+
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.rules import check_method
+from offbeat.configs.schema import Config
+from offbeat.launch.control.batch import Batch, HeldGroup
+from offbeat.launch.control.metrics import Stopwatch
+from offbeat.launch.roles.actor import ActorService
+from offbeat.launch.rpc import Peer
+from offbeat.launch.run_folder import RunFolder, read_lines
+
+
+def replay_config(config: Config) -> Config:
+    """A recording fixes the temperature and the lag, and bounds the steps."""
+    source = RunFolder(Path(config.data.replay or ""))
+    source.check_readable()
+    lines = list(read_lines(source.metrics))[: config.train.steps]
+    if not lines:
+        raise DataError(f"data.replay={source.path} has no finished step.")
+    for step, line in enumerate(lines, 1):
+        if line.get("groups/recorded") != line.get("groups/trained"):
+            raise DataError(
+                f"{source.path} recorded only {line['groups/recorded']} of step {step}'s "
+                f"{line['groups/trained']} groups. Record with run.record=all"
+                + (f", or replay with train.steps={step - 1}." if step > 1 else ".")
+            )
+    try:
+        recorded = yaml.safe_load(source.config.read_bytes())
+        fixed = {
+            ("rollout", "temperature"): float(recorded["rollout"]["temperature"]),
+            ("staleness", "max_lag"): int(recorded["staleness"]["max_lag"]),
+        }
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"Can't read {source.config}: {error!r}") from None
+    for (section, name), value in fixed.items():
+        given, default = (getattr(getattr(c, section), name) for c in (config, Config()))
+        if given not in (value, default):
+            raise ConfigError(f"{source.path} was sampled with {section}.{name}={value}. Use that.")
+        config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
+    check_method(config.method, config.staleness.max_lag)
+    return replace(
+        config,
+        data=replace(config.data, replay=str(source.path)),
+        train=replace(config.train, steps=len(lines)),
+    )
+
+
+class Replay:
+    def __init__(self, source: RunFolder, actors: list[Peer], vocab_size: int) -> None:
+        self._source, self._actors, self._vocab_size = source, actors, vocab_size
+
+    async def publish(self, version: int, clock: Stopwatch) -> None:
+        """There is no engine to give weights to."""
+
+    async def next_batch(self, step: int) -> Batch:
+        actor, folder = self._actors[step % len(self._actors)], str(self._source.episodes)
+        summaries = await actor.call(ActorService.load_step, folder, step, self._vocab_size)
+        return Batch(step, [HeldGroup(actor, summary) for summary in summaries])
+
+    async def finish(self) -> None:
+        """Nothing runs in the background."""

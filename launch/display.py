@@ -1,0 +1,133 @@
+"""What a run prints: a live bar on a terminal, and plain lines everywhere."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from offbeat.launch.control.evaluation import Evaluation
+from offbeat.launch.control.metrics import Metrics
+from offbeat.launch.preflight import Job
+from offbeat.trainer.objective.describe import describe
+
+log = logging.getLogger(__name__)
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Text from data or a model must not drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _number(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _excerpt(text: str, width: int = 100) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+class Display:
+    def __init__(self, stream: TextIO) -> None:
+        self._console = Console(file=stream, markup=False, emoji=False, highlight=False)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,
+            disable=not stream.isatty(),
+        )
+        self._task = self._bar.add_task("starting")
+        self._steps = 0
+
+    def say(self, text: str) -> None:
+        log.info("%s", text)
+        self._console.print(printable(text), soft_wrap=True)
+
+    @contextlib.contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        self._steps = job.config.train.steps
+        for label, text in _plan(job).items():
+            self.say(f"{label:<8}{text}")
+        self._bar.update(self._task, total=self._steps)
+        with contextlib.nullcontext() if self._bar.disable else self._bar:
+            yield
+
+    def step(self, line: Metrics) -> None:
+        failed = f"  failed {line['episodes/failed']}" if line["episodes/failed"] else ""
+        skipped = "  skipped: gradient not finite" if line["updates/skipped"] else ""
+        self.say(
+            f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
+            f"  reward {_number(line['reward/mean'])}  loss {_number(line['loss'], '+.3f')}"
+            f"  entropy {_number(line['entropy'])}  lag {_number(line['lag/max'], 'd')}"
+            f"  {_number(line['time/step'], '.1f')} s{failed}{skipped}"
+        )
+        phase = "finishing" if line["step"] == self._steps else "training"
+        self._bar.update(self._task, description=phase, completed=line["step"])
+
+    def evaluation(self, result: Evaluation) -> None:
+        passes = [(k, v) for k, v in result.details.items() if k.startswith("pass@")]
+        extra = "".join(f"  {k} {_number(v)}" for k, v in passes) if len(passes) > 1 else ""
+        if failed := result.details["episodes/failed"]:
+            extra += f"  failed {failed}"
+        self.say(f"eval {result.set} at version {result.version}: {_number(result.score)}{extra}")
+
+    def summary(self, evaluations: list[Evaluation], model_dir: str) -> None:
+        for name in dict.fromkeys(result.set for result in evaluations):
+            first, *_, last = [result for result in evaluations if result.set == name]
+            self.say(
+                f"\nHeld-out score on {name}: {_number(first.score)} before, "
+                f"{_number(last.score)} after"
+            )
+            before = {example.prompt: example for example in first.examples}
+            for example in last.examples:
+                self.say(f"  {_excerpt(example.prompt)}")
+                for label, shown in (("before", before.get(example.prompt)), ("after", example)):
+                    if shown:
+                        self.say(f"    {label:<7}{_excerpt(shown.completion)}  [{shown.reward:g}]")
+        self.say(f"\nThe trained model is in {model_dir}")
+
+
+def _plan(job: Job) -> dict[str, str]:
+    config, placement, dataset = job.config, job.placement, job.dataset
+    parallel = f"TP{config.parallel.tp} PP{config.parallel.pp} DP{placement.dp}"
+    plan = {
+        "model": f"{config.model.path} ({job.architecture.model_type}, {job.dtype})",
+        "learner": f"Megatron {parallel} on {placement.device}",
+        "loss": describe(config.method),
+        "lag": f"at most {config.staleness.max_lag}",
+    }
+    if dataset is None:
+        plan["data"] = (
+            f"{config.train.steps} recorded steps of {config.data.replay}, "
+            "with no engine, reward or evaluation"
+        )
+    else:
+        count = len(config.engine.urls or placement.engine_gpus)
+        shared = ", sharing the learner's GPUs" if placement.shares_gpus else ""
+        plan["engines"] = f"{count} {config.engine.kind}{shared}, synced by {placement.transport}"
+        sets = [f"{len(tasks)} in {name}" for name, tasks in dataset.eval_sets.items()]
+        skipped = [f"{dataset.skipped} skipped as too long"] if dataset.skipped else []
+        counts = ", ".join([f"{len(dataset.train)} tasks to train on", *sets, *skipped])
+        plan["data"] = f"{counts}; reward {config.reward}"
+    return plan | {"run": str(job.folder.path)}

@@ -1,0 +1,1 @@
+"""Launchers place and watch processes. Roles are the same code under each."""

@@ -1,0 +1,81 @@
+"""What this machine has: GPUs, cores, and an interpreter with SGLang."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import EngineConfig
+from offbeat.launch.launchers.placement import Machine, Placement
+
+_PROBE_TIMEOUT_S = 300
+_CUDA_PROBE = (
+    "import json, torch; n = torch.cuda.device_count(); "
+    "print(json.dumps({'gpus': n, 'nccl': n and torch.cuda.nccl.version()[:3]}))"
+)
+_SGLANG_PROBE = (
+    "import json, importlib.util as u, importlib.metadata as m; "
+    "print(json.dumps(u.find_spec('sglang') and m.version('sglang')))"
+)
+
+
+def this_machine() -> Machine:
+    has_driver = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()
+    count = _probe(sys.executable, _CUDA_PROBE)["gpus"] if has_driver else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, range(count))
+    return Machine(tuple(name.strip() for name in names)[:count], _cores())
+
+
+def _cores() -> int:
+    if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+        return int(os.environ["OMP_NUM_THREADS"])
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def sglang_python(engine: EngineConfig) -> str:
+    # Links stay unresolved: a virtual environment's interpreter is one.
+    return str(Path(engine.python).expanduser()) if engine.python else sys.executable
+
+
+def check_sglang(engine: EngineConfig, placement: Placement) -> None:
+    python = sglang_python(engine)
+    if shutil.which(python) is None:
+        raise ConfigError(f"engine.python={python} is not a program. Give ENVIRONMENT/bin/python.")
+    version = _probe(python, _SGLANG_PROBE)
+    if version is None:
+        installer = Path(__file__).parents[2] / "rollout/engines/sglang_server/install_cpu.sh"
+        raise ConfigError(
+            f"{python} has no SGLang. For GPUs, run `pip install '.[sglang]'` in offbeat's source "
+            f"folder. For a CPU, run `bash {installer} DIR` and add engine.python=DIR/bin/python."
+        )
+    if version.startswith("0."):
+        raise ConfigError(f"{python} has SGLang {version}, and offbeat needs 1.0.1.")
+    if placement.device == "cuda" and placement.transport == "broadcast":
+        ours, theirs = (_probe(p, _CUDA_PROBE)["nccl"] for p in (sys.executable, python))
+        if ours != theirs:
+            raise ConfigError(
+                f"The learner has NCCL {ours} and engine.python has {theirs or 'none'}, so they "
+                "can't share a group. Install the same torch in both, or set sync.transport=disk."
+            )
+
+
+@functools.cache
+def _probe(python: str, code: str) -> Any:
+    """Ask another process, so that the controller never loads torch."""
+    try:
+        done = subprocess.run(
+            [python, "-P", "-c", code], capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S
+        )
+        return json.loads(done.stdout.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(f"Can't run {python}: {error}") from None
+    except (ValueError, IndexError):
+        raise ConfigError(f"{python} is no working Python 3.11+: {done.stderr[-500:]}") from None

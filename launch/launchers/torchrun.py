@@ -1,0 +1,122 @@
+"""Under torchrun, its processes are the learner ranks, and rank 0 starts the controller."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from offbeat.launch import network
+from offbeat.launch.launchers.local import Meeting
+from offbeat.launch.launchers.placement import Ranks
+from offbeat.launch.process_setup import share_cores
+from offbeat.launch.roles.learner import LearnerService
+from offbeat.launch.roles.service import Ticket, attend
+from offbeat.rollout.lifeline import Child, describe_exit, python_module
+
+_HANDOVER = "OFFBEAT_TORCHRUN"
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")
+_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
+_BLAME_DELAY_S = 5
+
+
+class _Handover(Struct):
+    ranks: Ranks
+    listener_fd: int
+    token: str
+
+
+def is_rank() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def take_handover() -> tuple[Ranks | None, Meeting]:
+    """In the controller: what rank 0 prepared, or a fresh meeting point without torchrun."""
+    if _HANDOVER not in os.environ:
+        return None, Meeting()
+    given = msgspec.json.decode(os.environ.pop(_HANDOVER), type=_Handover)
+    return given.ranks, Meeting(socket.socket(fileno=given.listener_fd), given.token, True)
+
+
+def run_rank(argv: list[str]) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    share_cores()
+    asyncio.run(_rank(argv))
+
+
+def _exit_with_parent(parent: int) -> None:
+    """torchrun gives its workers sessions of their own, so they would outlive its SIGKILL."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+async def _rank(argv: list[str]) -> NoReturn:
+    rank = int(os.environ["RANK"])
+    ranks = Ranks(int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    host = network.LOOPBACK if ranks.total == ranks.on_this_node else _outward_address()
+    controller, ticket = await _start_controller(argv, ranks, host) if rank == 0 else (None, None)
+
+    async def learn() -> bool:
+        shared = await asyncio.to_thread(_share, ticket)
+        return await attend(LearnerService(shared.token), f"learner-{rank}", shared, host)
+
+    if controller is None:
+        if await learn():
+            os._exit(0)
+        await asyncio.sleep(_BLAME_DELAY_S)  # torchrun reports the first exit: let it be the cause
+        os._exit(1)
+
+    terminal = os.fdopen(os.dup(2), "w")  # the learner sends its own output to its log
+    learning = asyncio.create_task(learn())
+    ending = asyncio.create_task(controller.process.wait())
+    await asyncio.wait([learning, ending], return_when=asyncio.FIRST_COMPLETED)
+    if learning.done():
+        learning.result()
+    code = await ending
+    if code < 0:
+        where = f"controller on {socket.gethostname()} (pid {controller.process.pid})"
+        print(f"error: {where} {describe_exit(code)}.", file=terminal, flush=True)
+    sys.stdout.flush()
+    os._exit(code if code >= 0 else 1)
+
+
+def _outward_address() -> str:
+    # On the master's own node its name may resolve to loopback, which no other node can reach.
+    address = network.address_towards(os.environ["MASTER_ADDR"])
+    return socket.gethostbyname(socket.getfqdn()) if address == network.LOOPBACK else address
+
+
+async def _start_controller(argv: list[str], ranks: Ranks, host: str) -> tuple[Child, Ticket]:
+    meeting = Meeting(network.listen(host))
+    env = {
+        k: v for k, v in os.environ.items() if k not in _VARIABLES and not k.startswith(_PREFIXES)
+    }
+    with meeting.listener as listener:
+        handover = _Handover(ranks, listener.fileno(), meeting.token)
+        env[_HANDOVER] = msgspec.json.encode(handover).decode()
+        command = [*python_module("offbeat"), *argv]
+        child = await Child.start(command, env=env, pass_fds=[listener.fileno()])
+        return child, Ticket(network.url_of(listener), meeting.token)
+
+
+_stores = []  # where rank 0 hosts torchrun's store, it must outlast the other ranks' reads
+
+
+def _share(ticket: Ticket | None) -> Ticket:
+    """Rank 0 gives its ticket to the others, through torchrun's store."""
+    from torch.distributed import rendezvous
+
+    store, _, _ = next(rendezvous("env://"))
+    _stores.append(store)
+    key = f"offbeat/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    if ticket:
+        store.set(key, msgspec.json.encode(ticket).decode())
+    return msgspec.json.decode(store.get(key), type=Ticket)

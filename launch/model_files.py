@@ -1,0 +1,60 @@
+"""Hugging Face model folders: fetch the starting one, and finish those that the learner writes."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+from offbeat.configs.errors import ConfigError
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.checkpoint import INDEX_FILE, tensor_shapes
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+WEIGHT_FILES = ["model*.safetensors"]
+_KEPT_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.jinja",
+    "*.tiktoken",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "generation_config.json",
+)
+BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
+
+
+def fetch(path: str, patterns: list[str]) -> Path:
+    """The folder that `model.path` names. A hub model's matching files are downloaded."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
+        raise ConfigError(f"model.path={path} is not a folder.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    disable_progress_bars() if patterns is SMALL_FILES else enable_progress_bars()
+    try:
+        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the library raises many unrelated types
+        reason = " ".join(str(error).split())[:300]
+        raise ConfigError(
+            f"model.path={path} is not a folder, and the hub did not give it: {reason}"
+        ) from None
+
+
+def finish_folder(
+    folder: Path, source: Path, model: Architecture, files: dict[str, str], dtype: str
+) -> None:
+    """Add the index, config and tokenizer to a folder of weight shards."""
+    elements = sum(map(math.prod, tensor_shapes(model).values()))
+    index = {"metadata": {"total_size": elements * BYTES_PER_ELEMENT[dtype]}, "weight_map": files}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    config = json.loads((source / "config.json").read_bytes())
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    for path in {path for pattern in _KEPT_FILES for path in source.glob(pattern)}:
+        if path.is_file():
+            shutil.copyfile(path, folder / path.name)

@@ -1,0 +1,1 @@
+"""The main module of each process that a launcher starts."""

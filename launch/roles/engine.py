@@ -1,0 +1,56 @@
+"""An embedded engine's process. Its flags are named as SGLang's are."""
+
+import argparse
+import asyncio
+import os
+import socket
+from pathlib import Path
+
+from offbeat.launch import network, rpc
+from offbeat.launch.process_setup import (
+    compute_on_cpu,
+    log_to_stderr,
+    prepare_process,
+    share_cores,
+)
+
+_GROUP_TIMEOUT_S = 1800  # as in SGLang
+
+
+async def serve(args: argparse.Namespace) -> None:
+    from offbeat.rollout.engines.embedded.model import CachedModel
+    from offbeat.rollout.engines.embedded.server import EmbeddedServer
+    from offbeat.weight_sync.group import SyncGroup, connect_store
+
+    def join(name: str, address: tuple[str, int], rank: int, size: int, backend: str) -> SyncGroup:
+        store = connect_store(address, _GROUP_TIMEOUT_S)
+        return SyncGroup(name, store, rank, size, backend, _GROUP_TIMEOUT_S)
+
+    if args.device == "cpu":
+        compute_on_cpu(args.threads)
+    model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens)
+    key = os.environ["SGLANG_ADMIN_API_KEY"]
+    server = EmbeddedServer(args.model_path, model, join, key, args.max_running_requests)
+    await rpc.serve_app(server.app(), socket.create_server((network.LOOPBACK, args.port)))
+    await server.run()
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-path", type=Path, required=True)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=_count, default=1)
+    parser.add_argument("--max-total-tokens", type=_count)
+    parser.add_argument("--max-running-requests", type=_count, default=256)
+    prepare_process()
+    share_cores()
+    log_to_stderr()
+    asyncio.run(serve(parser.parse_args()))

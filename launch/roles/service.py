@@ -1,0 +1,65 @@
+"""What actors and learner ranks have in common: they serve calls until the run ends."""
+
+import asyncio
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from offbeat.launch import network, rpc
+from offbeat.launch.launchers.registry import Registry
+from offbeat.launch.process_setup import log_to_stderr, prepare_process
+from offbeat.rollout.engines.client import new_session
+
+_TICKET = "OFFBEAT_TICKET"
+
+
+class Ticket(Struct, frozen=True):
+    """How a role reaches the controller. It travels in the environment, which others can't read."""
+
+    controller_url: str
+    token: str
+
+    def to_env(self) -> dict[str, str]:
+        return {_TICKET: msgspec.json.encode(self).decode()}
+
+
+class Service:
+    def __init__(self, token: str) -> None:
+        self.token = token
+        self.session = new_session()
+        self.host = network.LOOPBACK
+
+    @rpc.remote
+    async def ping(self) -> None:
+        pass
+
+
+async def attend(service: Service, name: str, ticket: Ticket, host: str) -> bool:
+    """Serve until the run ends, and say whether it ended well."""
+    log_to_stderr()
+    service.host = host
+    listener = network.listen(host)
+    address = rpc.Address(name, socket.gethostname(), network.url_of(listener))
+    await rpc.serve(service, listener, ticket.token)
+    controller = rpc.Address("controller", "", ticket.controller_url)
+    try:
+        await rpc.Peer(service.session, controller, ticket.token).call(Registry.attend, address)
+    except rpc.Unreachable:
+        return False
+    return True
+
+
+def main(make_service: Callable[[str], Service]) -> None:
+    prepare_process()
+    ticket = msgspec.json.decode(os.environ.pop(_TICKET), type=Ticket)
+
+    async def run() -> NoReturn:
+        ended_well = await attend(make_service(ticket.token), sys.argv[1], ticket, network.LOOPBACK)
+        os._exit(0 if ended_well else 1)  # a thread may be stuck in a collective
+
+    asyncio.run(run())

@@ -1,0 +1,1 @@
+"""Records, tasks, rewards, actors and engines."""

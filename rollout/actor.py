@@ -1,0 +1,82 @@
+"""Sample and score the episodes of a group."""
+
+import asyncio
+import logging
+import random
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from offbeat.rollout.data.prompts import Prompter
+from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.engines.client import EngineClient, RequestFailed, Sampling
+from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
+from offbeat.rollout.rewards.builtin import THINK_START
+from offbeat.rollout.rewards.pool import RewardPool
+from offbeat.rollout.rewards.protocol import Call, EpisodeView
+
+log = logging.getLogger(__name__)
+
+
+class GroupJob(Struct, frozen=True):
+    group_id: int
+    task: Task
+    samples: int
+    sampling: Sampling
+    seed: str | None = None  # makes each sample repeatable
+    cache_salt: str | None = None
+
+
+class Actor:
+    def __init__(self, prompter: Prompter, rewards: RewardPool, timeout_s: float) -> None:
+        self._prompter, self._rewards, self._timeout_s = prompter, rewards, timeout_s
+
+    async def run_group(self, job: GroupJob, engine: EngineClient) -> tuple[Group, GroupSummary]:
+        """An episode that fails is left out of the group, and named in the summary."""
+        rendered = self._prompter.render(job.task)
+        (ids,) = self._prompter.encode([rendered])
+        prompt = Segment(None, np.array(ids, np.int32))
+        in_reasoning = rendered.rstrip().endswith(THINK_START)
+        retries = 0
+
+        async def episode(index: int) -> Episode | str:
+            nonlocal retries
+            sampling = msgspec.structs.replace(
+                job.sampling,
+                stop_token_ids=self._prompter.stop_ids,
+                sampling_seed=random.Random(f"{job.seed}/{index}").getrandbits(62)
+                if job.seed
+                else None,
+            )
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    sampled = await engine.generate(ids, sampling, job.cache_salt)
+            except TimeoutError:
+                return f"{engine.name} took longer than rollout.timeout_s={self._timeout_s:g}"
+            except RequestFailed as error:
+                return str(error)
+            retries += sampled.retries
+            count = len(sampled.tokens)
+            stopped = sampled.finish_reason == "stop"
+            text = self._prompter.decode(sampled.tokens[: count - stopped].tolist())
+            transcript = [*job.task.messages, {"role": "assistant", "content": text}]
+            view = EpisodeView(sampled.finish_reason, len(ids), count, transcript)
+            result = await self._rewards.score(Call(text, job.task, view, in_reasoning))
+            if result.failure is not None:
+                return result.failure
+            arrays = {
+                "loss_mask": np.ones(count, np.bool_),
+                "logprobs": sampled.logprobs,
+                "versions": sampled.versions,
+            }
+            segments = [prompt, Segment(0, sampled.tokens, arrays)]
+            return Episode(segments, text, sampled.finish_reason, result.reward, result.signals)
+
+        outcomes = await asyncio.gather(*map(episode, range(job.samples)))
+        failures = [f"{job.task.place}: {item}" for item in outcomes if isinstance(item, str)]
+        for failure in failures:
+            log.warning("An episode failed. %s", failure)
+        episodes = [item for item in outcomes if isinstance(item, Episode)]
+        group = Group(job.group_id, job.task.task_id, job.task.prompt, episodes)
+        return group, GroupSummary.of(group, failures, retries)

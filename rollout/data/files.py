@@ -1,0 +1,194 @@
+"""Read rows from JSONL, JSON, CSV and Parquet files, as people really save them."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from offbeat.configs.errors import DataError
+
+MAX_ROW_CHARS = 16 << 20
+MAX_JSON_CHARS = 1 << 30  # a .json file is parsed whole
+_TITLE_LINES = 20  # how far down a table's header may be
+_SEPARATORS = ",;\t|"
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "data.csv, line 7"
+IsHeader = Callable[[list[str]], bool]
+
+
+def read_rows(path: Path, is_header: IsHeader) -> Rows:
+    """`is_header` tells a table's column names from the title lines above them."""
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    try:
+        with _open(path) as file:
+            if kind == ".parquet":
+                yield from _parquet(file, path)
+            elif kind in (".jsonl", ".ndjson", ".json"):
+                yield from _json(_text(file), path)
+            elif kind in (".csv", ".tsv"):
+                yield from _table(_text(file), path, is_header)
+            else:
+                raise DataError(
+                    f"{path}: unknown file type. Use .jsonl, .json, .csv, .tsv or .parquet, "
+                    "each with or without .gz."
+                )
+    except UnicodeError:
+        raise DataError(f"{path}{_bad_line(path)} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _open(path: Path) -> Any:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")
+
+
+def _text(file: IO[bytes]) -> IO[str]:
+    start = file.read(4)
+    file.seek(0)
+    # json knows the byte-order marks, and the zero bytes of UTF-16 without one.
+    return io.TextIOWrapper(file, json.detect_encoding(start), newline="")
+
+
+def _bad_line(path: Path) -> str:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
+    with _open(path) as file:
+        while chunk := file.readline(1 << 20):
+            try:
+                decoder.decode(chunk)
+            except UnicodeError:
+                return f", line {line}"
+            line += chunk.endswith(b"\n")
+    return ""
+
+
+def _lines(text: IO[str], path: Path) -> Iterator[str]:
+    for number in itertools.count(1):
+        line = text.readline(MAX_ROW_CHARS + 1)
+        if len(line) > MAX_ROW_CHARS:
+            raise DataError(f"{path}, line {number} is longer than the limit of 16 MiB for a row.")
+        if not line:
+            return
+        yield line
+
+
+def _parse(source: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(source)
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise DataError(f"{path}, {place}: not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise DataError(f"{path}, line {first_line}: a value is too deep or too long.") from None
+
+
+def _json(text: IO[str], path: Path) -> Rows:
+    """The content decides between one document and a row a line, since names often lie."""
+    start = text.read(MAX_ROW_CHARS).lstrip()
+    text.seek(0)
+    first, _, rest = start.replace("\r", "\n").partition("\n")
+    by_line = not start or (start[0] == "{" and rest.strip() and rest.lstrip("\n")[0] not in ' \t"')
+    if by_line or (first.rstrip().endswith("}") and rest.strip()):
+        for number, line in enumerate(_lines(text, path), 1):
+            if line := line.lstrip("\ufeff").strip():  # joined files keep their marks
+                yield _as_row(_parse(line, path, number), f"{path}, line {number}")
+        return
+    source = text.read(MAX_JSON_CHARS + 1)
+    if len(source) > MAX_JSON_CHARS:
+        raise DataError(f"{path} is over the limit of 1 GiB for one JSON document. Use JSONL.")
+    for number, value in enumerate(_rows_of(_parse(source, path, 1)), 1):
+        yield _as_row(value, f"{path}, row {number}")
+
+
+def _rows_of(document: Any) -> list[Any]:
+    if isinstance(document, dict):
+        for name in ("data", "rows", "examples", "items"):
+            rows = document.get(name)
+            if isinstance(rows, list) and rows and isinstance(rows[0], dict):
+                return rows
+    return document if isinstance(document, list) else [document]
+
+
+def _as_row(value: Any, place: str) -> tuple[str, Row]:
+    if not isinstance(value, dict):
+        raise DataError(f"{place}: a row must be a JSON object, not {type(value).__name__}.")
+    return place, value
+
+
+def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    lines = _lines(text, path)
+    top = list(itertools.islice(lines, _TITLE_LINES))
+    skipped, separator = _find_header(top, is_header)
+    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
+    names: list[str] = []
+    line = skipped + 1
+    try:
+        for cells in reader:
+            place, line = f"{path}, line {line}", skipped + reader.line_num + 1
+            if not any(cell.strip() for cell in cells):
+                continue
+            if not names:
+                names = _column_names(cells, place)
+            elif [cell.strip().lstrip("\ufeff") for cell in cells] != names:  # joined files
+                yield place, _table_row(names, cells, place, separator)
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: broken quoting ({error}).") from None
+
+
+def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str]:
+    """The header's line index and separator. A line of several columns beats a lone title."""
+    splits = [
+        (index, separator, next(csv.reader([line], delimiter=separator), []))
+        for index, line in enumerate(top)
+        for separator in _SEPARATORS
+        if not line.lower().startswith("sep=")
+    ]
+    headers = [split for split in splits if is_header([cell.strip() for cell in split[2]])]
+    wide = [split for split in headers if sum(bool(cell.strip()) for cell in split[2]) > 1]
+    if found := wide or headers:
+        return found[0][:2]
+    return max(splits[: len(_SEPARATORS)], key=lambda split: len(split[2]), default=(0, ","))[:2]
+
+
+def _column_names(cells: list[str], place: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    seen: set[str] = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise DataError(f"{place}: two columns are named {name!r}.")
+        seen.add(name)
+    return names
+
+
+def _table_row(names: list[str], cells: list[str], place: str, separator: str) -> Row:
+    width = max(index for index, name in enumerate(names) if name) + 1
+    if any(cell.strip() for cell in cells[width:]):
+        raise DataError(
+            f"{place} has {len(cells)} cells, but the header has {width}. "
+            f"Put quotes around text that holds {separator!r}."
+        )
+    pairs = itertools.zip_longest(names, cells, fillvalue="")
+    return {name: cell.replace("\r\n", "\n") for name, cell in pairs if name}
+
+
+def _parquet(file: IO[bytes], path: Path) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        for number, row in enumerate(rows, 1):
+            yield f"{path}, row {number}", row
+    except (pyarrow.ArrowException, KeyError) as error:
+        raise DataError(f"{path} is not a readable Parquet file: {error}") from None

@@ -1,0 +1,65 @@
+"""Between messages and token ids. Sampled ids are decoded for rewards, and never encoded again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from offbeat.configs.errors import ConfigError, DataError
+from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
+
+
+class Prompter:
+    def __init__(self, model_dir: Path, template_kwargs: dict[str, Any]) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(model_dir)
+        except Exception as error:  # the library raises many unrelated types
+            raise ConfigError(f"Can't load a tokenizer from {model_dir}: {error}") from None
+        if not self._tokenizer.encode("1 a", add_special_tokens=False):
+            raise ConfigError(f"{model_dir} has no tokenizer files. Copy the model's into it.")
+        if template_kwargs and not self._tokenizer.chat_template:
+            raise ConfigError("data.chat_template_kwargs is set, but the model has no template.")
+        self._template_kwargs = template_kwargs
+        self.stop_ids = sorted(_stop_ids(model_dir) | {self._tokenizer.eos_token_id} - {None})
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._hidden_ids = {
+            id
+            for id, token in added
+            if token.special and str(token) not in (THINK_START, THINK_END)
+        }
+
+    def render(self, task: Task) -> str:
+        """A model without a chat template takes one user message as plain text."""
+        if not self._tokenizer.chat_template:
+            if len(task.messages) > 1:
+                raise DataError(
+                    f"{task.place} needs a chat template, and the model has none. "
+                    "Use text prompts with no system prompt, or an instruct model."
+                )
+            return task.prompt
+        try:
+            return self._tokenizer.apply_chat_template(
+                task.messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
+            )
+        except Exception as error:  # templates raise what they like
+            raise DataError(f"{task.place}: the model's chat template failed: {error}") from None
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # A chat template writes its own special tokens.
+        special = not self._tokenizer.chat_template
+        return self._tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def decode(self, ids: list[int]) -> str:
+        shown = [id for id in ids if id not in self._hidden_ids]
+        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+
+def _stop_ids(model_dir: Path) -> set[int]:
+    ids: set[int] = set()
+    for path in (model_dir / "config.json", model_dir / "generation_config.json"):
+        eos = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+        if eos is not None:
+            ids.update(eos if isinstance(eos, list) else [eos])
+    return ids

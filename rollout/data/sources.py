@@ -1,0 +1,60 @@
+"""Resolve what `data.train` or `data.eval` names: files, globs, hub sets or built-in tasks."""
+
+import glob
+import re
+from pathlib import Path
+
+from offbeat.configs.errors import DataError
+from offbeat.rollout.data.builtin import BUILTIN_TASKS
+from offbeat.rollout.data.files import IsHeader, Rows, read_rows
+
+_HUB_SET = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?", re.A)
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?)(\.gz)?$", re.I)
+
+
+def read_source(source: str, split: str, is_header: IsHeader) -> Rows:
+    """`split` is "train" or "test": the part to take where the source has several."""
+    if source.startswith("builtin:"):
+        return _builtin(source, split)
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise DataError(f"{source} is a folder. Name its files, such as {path / '*.jsonl'}.")
+    matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    if matches:
+        return (row for name in sorted(matches) for row in read_rows(Path(name), is_header))
+    hub_set = _HUB_SET.fullmatch(source.removeprefix("hf:"))
+    if hub_set and (source.startswith("hf:") or not _looks_local(source)):
+        return _hub(source, hub_set, split)
+    raise DataError(f"No file matches {source} (looked from {Path.cwd()}).")
+
+
+def short_name(source: str) -> str:
+    """What an evaluation set is called when the user gave it no name."""
+    return _FILE_ENDING.sub("", Path(source.removeprefix("builtin:")).name)
+
+
+def _looks_local(source: str) -> bool:
+    return bool(_FILE_ENDING.search(source)) or source.startswith(".")
+
+
+def _builtin(source: str, split: str) -> Rows:
+    name, _, chosen = source.removeprefix("builtin:").partition("@")
+    if name not in BUILTIN_TASKS or chosen not in ("", "train", "test"):
+        known = ", ".join(f"builtin:{name}" for name in BUILTIN_TASKS)
+        raise DataError(f"{source} does not exist. Use {known}, with @train or @test if you wish.")
+    for number, row in enumerate(BUILTIN_TASKS[name](chosen or split), 1):
+        yield f"{source}, row {number}", row
+
+
+def _hub(source: str, match: re.Match[str], split: str) -> Rows:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(match["name"], match["subset"], split=match["split"] or split)
+    except Exception as error:  # the library raises many unrelated types
+        raise DataError(
+            f"{source} is no file, and can't be loaded as a hub data set "
+            f"(OWNER/NAME[:SUBSET][@SPLIT]): {error}"
+        ) from None
+    for number, row in enumerate(rows, 1):
+        yield f"{source}, row {number}", row

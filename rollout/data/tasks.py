@@ -1,0 +1,208 @@
+"""Turn a data row into a task: find its prompt and answer, and check them."""
+
+import base64
+import datetime
+import decimal
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from offbeat.configs.errors import DataError
+from offbeat.configs.schema import DataConfig
+from offbeat.rollout.data.files import Row
+
+MAX_DEPTH = 64
+PROMPT_KEYS = ("prompt", "question", "problem", "messages")
+# verl keeps the answer in reward_model, and SkyRL in reward_spec.
+ANSWER_KEYS = (
+    "answer",
+    "reward_model.ground_truth",
+    "reward_spec.ground_truth",
+    "ground_truth",
+    "solution",
+)
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MISSING = object()
+
+Message = dict[str, Any]
+
+
+class Task(Struct, frozen=True):
+    task_id: str
+    place: str  # the file and row, for error messages
+    messages: list[Message]
+    answers: list[str]  # any one of them is right; empty if the row has none
+    packed_row: str  # see `unpack_row`
+
+    @property
+    def prompt(self) -> str:
+        return str(self.messages[-1]["content"])
+
+
+def make_task(place: str, row: Row, index: int, config: DataConfig) -> Task:
+    _check_depth(row, place)
+    prompt_keys = (config.prompt_key,) if config.prompt_key else PROMPT_KEYS
+    key, prompt = _first(row, prompt_keys)
+    if prompt is _MISSING:
+        if config.prompt_template is None or "{prompt}" in config.prompt_template:
+            raise _no_column(place, row, prompt_keys, "data.prompt_key")
+        prompt = ""
+    elif prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+        raise DataError(f"{place}: {key} is empty.")
+    messages = _messages(prompt, f"{place}: {key}")
+    if config.prompt_template is not None:
+        last = messages[-1]
+        messages[-1] = {**last, "content": _fill(config.prompt_template, last, row, place)}
+    if config.system_prompt is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": config.system_prompt})
+
+    _, answer = _first(row, (config.answer_key,) if config.answer_key else ANSWER_KEYS)
+    if answer is _MISSING and config.answer_key:
+        raise _no_column(place, row, (config.answer_key,), "data.answer_key")
+    task_id = _lookup(row, "id")
+    task_id = index if task_id in (_MISSING, None, "") else task_id
+    task = Task(str(task_id), place, messages, _answers(answer), _pack_row(row, place))
+    try:
+        json.dumps([task.task_id, messages, task.answers], ensure_ascii=False).encode()
+    except (UnicodeError, TypeError):
+        raise DataError(f"{place}: the prompt or answer is not valid text.") from None
+    return task
+
+
+def header_test(config: DataConfig) -> Callable[[list[str]], bool]:
+    """Whether a table's line could be its header: it names a column that we need."""
+    names = [config.prompt_key] if config.prompt_key else list(PROMPT_KEYS)
+    names += re.findall(r"\{(\w+)\}", config.prompt_template or "")
+    return lambda cells: bool({*map(_fold, cells)} & {*map(_fold, names)})
+
+
+def _fold(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def _lookup(row: Any, key: str) -> Any:
+    """Find a column whatever its letter case. A dot steps into a nested value."""
+    if not isinstance(row, dict):
+        return _MISSING
+    if key in row:
+        return row[key]
+    for name, value in row.items():
+        if _fold(str(name)) == _fold(key):
+            return value
+    outer, dot, inner = key.partition(".")
+    return _lookup(_lookup(row, outer), inner) if dot else _MISSING
+
+
+def _first(row: Row, keys: tuple[str, ...]) -> tuple[str, Any]:
+    """Columnar formats fill a row's absent fields with nulls, so a filled column wins."""
+    found = [(key, value) for key in keys if (value := _lookup(row, key)) is not _MISSING]
+    filled = [(key, value) for key, value in found if value not in (None, "")]
+    return (filled or found or [("", _MISSING)])[0]
+
+
+def _no_column(place: str, row: Row, keys: tuple[str, ...], setting: str) -> DataError:
+    columns = ", ".join(repr(str(name)[:40]) for name in list(row)[:20]) or "none"
+    return DataError(
+        f"{place} has no column named {' or '.join(keys)}. Its columns: {columns}. Set {setting}."
+    )
+
+
+def _messages(prompt: Any, field: str) -> list[Message]:
+    if isinstance(prompt, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', prompt):
+        try:
+            prompt = json.loads(prompt)  # a table can hold a chat only as text
+        except (ValueError, RecursionError):
+            raise DataError(f"{field} starts like a chat, but is not valid JSON.") from None
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not prompt:
+        raise DataError(f"{field} must be text or a list of messages, not {prompt!r:.60}.")
+    messages = [_message(item, f"{field}, message {n}") for n, item in enumerate(prompt, 1)]
+    if messages[-1]["role"] == "assistant":
+        raise DataError(f"{field} ends with the assistant's turn. Remove it: the model writes it.")
+    return messages
+
+
+def _message(item: Any, field: str) -> Message:
+    if not isinstance(item, dict) or item.get("role") not in _ROLES:
+        raise DataError(f"{field} needs a role ({', '.join(_ROLES)}) and a content.")
+    content = item.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if content is None and item.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str):
+        raise DataError(f"{field} must have text as its content.")
+    return {name: value for name, value in item.items() if value is not None} | {"content": content}
+
+
+def _fill(template: str, last: Message, row: Row, place: str) -> str:
+    """Braces after a LaTeX command, as in \\boxed{answer}, and any without a name, stay."""
+
+    def field(match: re.Match[str]) -> str:
+        if match[2] == "prompt":
+            return (match[1] or "") + str(last["content"])
+        if match[1] and match[1] not in ("\\n", "\\t"):
+            return match[0]
+        value = _lookup(row, match[2])
+        if value is _MISSING or value is None:
+            raise _no_column(place, row, (match[2],), "data.prompt_template")
+        return (match[1] or "") + str(value)
+
+    return re.sub(r"(\\[A-Za-z]+)?\{([A-Za-z_][\w.]*)\}", field, template)
+
+
+def _answers(answer: Any) -> list[str]:
+    options = answer if isinstance(answer, list) else [answer]
+    plain = [
+        option for option in options if isinstance(option, str | int | float | decimal.Decimal)
+    ]
+    # A NaN is how pandas writes an empty cell.
+    return [str(option) for option in plain if option == option and str(option).strip()]
+
+
+def _check_depth(row: Row, place: str) -> None:
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        inner = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        if not level:
+            return
+    raise DataError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+# Rows travel as JSON, with a tag for each Parquet type that JSON lacks.
+_TAG = "__offbeat_type__"
+_EXTRA_TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    decimal.Decimal: (str, decimal.Decimal),
+    datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
+    datetime.time: (datetime.time.isoformat, datetime.time.fromisoformat),
+    datetime.timedelta: (datetime.timedelta.total_seconds, lambda s: datetime.timedelta(seconds=s)),
+}
+_READERS = {kind.__name__: read for kind, (_, read) in _EXTRA_TYPES.items()}
+
+
+def _pack_row(row: Row, place: str) -> str:
+    def tagged(value: Any) -> Row:
+        for kind, (write, _) in _EXTRA_TYPES.items():
+            if isinstance(value, kind):
+                return {_TAG: kind.__name__, "value": write(value)}
+        raise DataError(f"{place} holds a {type(value).__name__}, which a reward can't be sent.")
+
+    return json.dumps(row, default=tagged)
+
+
+def unpack_row(packed: str) -> Row:
+    """The data row, as it was read."""
+
+    def untagged(item: Row) -> Any:
+        return _READERS[item[_TAG]](item["value"]) if _TAG in item else item
+
+    return json.loads(packed, object_hook=untagged)

@@ -1,0 +1,222 @@
+"""The client for SGLang's HTTP protocol. It serves real SGLang and the embedded engine alike."""
+
+import asyncio
+import uuid
+from typing import Any
+
+import aiohttp
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from offbeat.configs.errors import RunError
+
+_GENERATE_ATTEMPTS = 3
+
+
+class EngineError(RunError):
+    pass
+
+
+class EngineUnreachable(EngineError):
+    pass
+
+
+class RequestFailed(EngineError):
+    """The server is up, but refused or aborted this request."""
+
+
+class Endpoint(Struct, frozen=True):
+    name: str
+    url: str
+    api_key: str = ""
+    admin_key: str = ""
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """SGLang's `sampling_params`."""
+
+    max_new_tokens: int
+    temperature: float
+    top_p: float = 1.0
+    stop_token_ids: list[int] = []
+    sampling_seed: int | None = None
+
+
+class Completion(Struct, frozen=True, eq=False):
+    tokens: np.ndarray
+    logprobs: np.ndarray  # after temperature, before top-p
+    versions: np.ndarray
+    finish_reason: str
+    cached_tokens: int
+    retries: int
+
+
+def new_session() -> aiohttp.ClientSession:
+    """No proxies, no cap on connections, and idle ones close before uvicorn's 5 s limit."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(total=None),
+    )
+
+
+class EngineClient:
+    """Control calls have a deadline of `timeout_s`. The caller of `generate` sets its own."""
+
+    def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint, timeout_s: float):
+        self.endpoint = endpoint
+        self.name = endpoint.name
+        self._session = session
+        self._timeout_s = timeout_s
+
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, cache_salt: str | None = None
+    ) -> Completion:
+        """One sample. Cancelling closes the connection, which aborts the request."""
+        body = {
+            "input_ids": prompt,
+            "sampling_params": sampling,
+            "return_logprob": True,
+            "cache_salt": cache_salt,
+        }
+        retries = 0
+        while True:
+            try:
+                # Ids have one length, since an abort also hits the ids that it is a prefix of.
+                reply = await self._send("/generate", body | {"rid": uuid.uuid4().hex})
+                return self._completion(reply, retries)
+            except EngineUnreachable:
+                retries += 1
+                if retries == _GENERATE_ATTEMPTS:
+                    raise
+                await asyncio.sleep(0.2 * retries)
+
+    def _completion(self, reply: dict[str, Any], retries: int) -> Completion:
+        meta = reply["meta_info"]
+        finish = meta["finish_reason"]
+        if finish["type"] == "abort":
+            raise RequestFailed(f"{self.name} aborted the request: {finish.get('message')}")
+        if "weight_versions" not in meta:
+            raise EngineError(f"{self.name} reports no weight versions. Use SGLang 1.0.1.")
+        scored = meta["output_token_logprobs"]
+        logprobs = np.array([entry[0] for entry in scored], np.float32)
+        versions = np.full(len(scored), -1, np.int32)
+        for span in meta["weight_versions"]:
+            if span["version"].isdecimal():
+                versions[span["start"] : span["end"]] = int(span["version"])
+        if not scored or not np.isfinite(logprobs).all():
+            raise RequestFailed(f"{self.name} gave no tokens, or log-probs that are not finite")
+        if (versions < 0).any():
+            raise EngineError(
+                f"{self.name} sampled with weights that this run did not send: "
+                f"{meta['weight_versions']}. Was it restarted, or is another run using it?"
+            )
+        tokens = np.array([entry[1] for entry in scored], np.int32)
+        cached = meta.get("cached_tokens", 0)
+        return Completion(tokens, logprobs, versions, finish["type"], cached, retries)
+
+    async def ready(self) -> None:
+        await self.call("/ready")
+
+    async def model_info(self) -> dict[str, Any]:
+        """Answers during a pause and a broadcast, unlike /health, so it serves for liveness."""
+        return await self.call("/model_info")
+
+    async def server_info(self) -> dict[str, Any]:
+        return await self.call("/server_info")
+
+    async def pause(self, mode: str) -> None:
+        await self.call("/pause_generation", {"mode": mode})
+
+    async def resume(self) -> None:
+        await self.call("/continue_generation", {})
+
+    async def join_group(
+        self, name: str, address: tuple[str, int], rank_offset: int, size: int, backend: str
+    ) -> None:
+        body = {
+            "master_address": address[0],
+            "master_port": address[1],
+            "rank_offset": rank_offset,
+            "world_size": size,
+            "group_name": name,
+            "backend": backend,
+        }
+        await self.call("/init_weights_update_group", body)
+
+    async def leave_group(self, name: str) -> None:
+        await self.call("/destroy_weights_update_group", {"group_name": name})
+
+    async def begin_update(self) -> None:
+        await self.call("/begin_weight_update", {})
+
+    async def receive_bucket(
+        self, group: str, shapes: dict[str, list[int]], dtype: str, version: int | None, flush: bool
+    ) -> None:
+        """Returns once the group's sender has broadcast these tensors as one buffer."""
+        body = {
+            "names": list(shapes),
+            "dtypes": [dtype] * len(shapes),
+            "shapes": list(shapes.values()),
+            "group_name": group,
+            "load_format": "flattened_bucket",
+            "flush_cache": flush,
+            "weight_version": None if version is None else str(version),
+        }
+        await self.call("/update_weights_from_distributed", body)
+
+    async def end_update(self) -> None:
+        await self.call("/end_weight_update", {})
+
+    async def load_folder(self, folder: str, version: int) -> None:
+        body = {"model_path": folder, "weight_version": str(version)}
+        await self.call("/update_weights_from_disk", body)
+
+    async def checksums(self, names: list[str]) -> dict[int, dict[str, str]]:
+        """The SHA-256 of each named parameter, by tensor-parallel rank."""
+        reply = await self.call("/weights_checker", {"action": "raw_checksum", "names": names})
+        return {
+            rank["parallelism_info"][0]["tp_rank"]: rank["checksums"] for rank in reply["ranks"]
+        }
+
+    async def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """A GET without a body, and otherwise a POST."""
+        try:
+            return await asyncio.wait_for(self._send(route, body), self._timeout_s)
+        except TimeoutError:
+            raise EngineError(
+                f"{self.name} did not answer {route} in {self._timeout_s:g} s."
+            ) from None
+
+    async def _send(self, route: str, body: dict[str, Any] | None) -> Any:
+        is_admin = body is not None and route != "/generate"
+        key = self.endpoint.admin_key if is_admin else self.endpoint.api_key
+        headers = {"Content-Type": "application/json"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self.endpoint.url + route,
+                data=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                allow_redirects=False,
+            ) as response:
+                raw = await response.read()
+        except aiohttp.ClientError as error:
+            raise EngineUnreachable(
+                f"{self.name} at {self.endpoint.url} can't be reached for {route}: {error}"
+            ) from None
+        text = raw[:1000].decode(errors="replace")
+        if response.status in (401, 403):
+            variable = "SGLANG_ADMIN_API_KEY" if is_admin else "SGLANG_API_KEY"
+            flag = "--admin-api-key" if is_admin else "--api-key"
+            raise EngineError(
+                f"{self.name} at {self.endpoint.url} refused {route} with HTTP {response.status}. "
+                f"Start it with {flag} KEY, and set {variable}=KEY for the run."
+            )
+        is_json = response.content_type == "application/json" and raw
+        reply = msgspec.json.decode(raw) if is_json else None
+        if response.status != 200 or (isinstance(reply, dict) and reply.get("success") is False):
+            raise RequestFailed(f"{self.name} failed {route} with HTTP {response.status}: {text}")
+        return reply

@@ -1,0 +1,123 @@
+"""Continuous batching: each step admits what fits and gives every running request a token."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from offbeat.rollout.engines.embedded.cache import PrefixCache
+from offbeat.rollout.engines.embedded.model import CachedModel, Run
+from offbeat.rollout.engines.embedded.sampling import Distribution, SamplingParams
+
+_PREFILL_TOKENS = 4096  # a step stops admitting once it has this many tokens to compute
+
+
+@dataclass(eq=False)
+class Request:
+    rid: str
+    prompt: list[int]
+    params: SamplingParams
+    cache_salt: str
+    output: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[str] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # of the tokens that are in the cache
+    cached_tokens: int = 0
+    finish: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.rng = random.Random(self.params.sampling_seed)
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.params.max_new_tokens
+
+
+class Batcher:
+    """Not thread-safe: the server makes one call at a time."""
+
+    def __init__(self, model: CachedModel, eos_ids: set[int], max_running: int) -> None:
+        self.version = "default"
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.cache = PrefixCache(model.cache_tokens)
+        self._model, self._eos_ids, self._max_running = model, eos_ids, max_running
+
+    def retract(self) -> None:
+        """Running requests keep their output, and compute their cache again when they go on."""
+        for request in reversed(self.running):
+            request.slots = []
+            self.waiting.appendleft(request)
+        self.running = []
+
+    def step(self) -> list[Request]:
+        """Returns the requests that finished."""
+        runs, rows = self._plan()
+        if not runs:
+            return []
+        logits = self._model.logits(runs)
+        shared: dict[tuple[int, float, float], list[Request]] = {}
+        for request in self.running:
+            setting = (rows[request.slots[-1]], request.params.temperature, request.params.top_p)
+            shared.setdefault(setting, []).append(request)
+        for (row, temperature, top_p), requests in shared.items():
+            distribution = Distribution(logits[row], temperature, top_p)
+            for request in requests:
+                self._append(request, *distribution.draw(request.rng))
+        return [request for request in self.running if request.finish]
+
+    def _plan(self) -> tuple[list[Run], dict[int, int]]:
+        """What to compute, and the index of the run that ends at each slot."""
+        runs: list[Run] = []
+        rows: dict[int, int] = {}
+
+        def extend(request: Request) -> int:
+            run = self._extend(request)
+            if request.slots[-1] in rows:
+                return 0
+            rows[request.slots[-1]] = len(runs)
+            runs.append(run)
+            return len(run.tokens)
+
+        self.running = [request for request in self.running if not request.finish]
+        planned = sum(map(extend, self.running))
+        # Each request reserves its worst case, so none ever has to be evicted.
+        reserved = sum(request.most_tokens for request in self.running)
+        while self.waiting and len(self.running) < self._max_running and planned < _PREFILL_TOKENS:
+            if not self.waiting[0].finish:
+                reserved += self.waiting[0].most_tokens
+                if reserved > self.cache.capacity:
+                    break
+                self.running.append(self.waiting[0])
+                planned += extend(self.waiting[0])
+            self.waiting.popleft()
+        return runs, rows
+
+    def _extend(self, request: Request) -> Run:
+        """Give slots to the request's uncached tokens. The last is always run, for its logits."""
+        prefilling = not request.slots
+        tokens = request.prompt + request.output if prefilling else request.output[-1:]
+        if self.cache.room < len(tokens):
+            self.cache.keep_only(other.slots for other in self.running)
+        fresh = 0
+        for token in tokens:
+            slot, is_new = self.cache.slot(
+                request.slots[-1] if request.slots else request.cache_salt, token
+            )
+            request.slots.append(slot)
+            fresh += is_new
+        fresh = max(fresh, 1)
+        if prefilling and not request.output:
+            request.cached_tokens = len(tokens) - fresh
+        return Run(tokens[-fresh:], request.slots)
+
+    def _append(self, request: Request, token: int, logprob: float) -> None:
+        request.output.append(token)
+        request.logprobs.append(logprob)
+        request.versions.append(self.version)
+        params = request.params
+        stops = token in self._eos_ids or token in (params.stop_token_ids or ())
+        if stops and not params.ignore_eos:
+            request.finish = {"type": "stop", "matched": token}
+        elif len(request.output) == params.max_new_tokens:
+            request.finish = {"type": "length", "length": params.max_new_tokens}

@@ -1,0 +1,241 @@
+"""The HTTP routes of the embedded engine: the part of SGLang's protocol that offbeat uses."""
+
+import asyncio
+import itertools
+import secrets
+import uuid
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Struct
+from transformers import AutoTokenizer
+
+from offbeat.rollout.engines.embedded.batcher import Batcher, Request
+from offbeat.rollout.engines.embedded.model import CachedModel
+from offbeat.rollout.engines.embedded.sampling import SamplingParams
+from offbeat.rollout.engines.embedded.weights import JoinGroup, Weights
+
+MAX_BODY_BYTES = 64 << 20
+_ABORTED = {"type": "abort", "message": "Aborted"}
+
+T = TypeVar("T")
+Body = dict[str, Any]
+
+
+class _Generate(Struct):
+    input_ids: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
+    sampling_params: SamplingParams = SamplingParams()
+    rid: str | None = None
+    cache_salt: str | None = None
+    stream: bool = False
+
+
+class EmbeddedServer:
+    def __init__(
+        self, folder: Path, model: CachedModel, join: JoinGroup, key: str, max_running: int
+    ) -> None:
+        self._folder, self._model, self._key = folder, model, key
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        eos = model.module.generation_config.eos_token_id
+        self._batcher = Batcher(model, set(eos if isinstance(eos, list) else [eos]), max_running)
+        self._weights = Weights(model, join)
+        # One thread owns the batcher and the model, so their calls never overlap.
+        self._thread = ThreadPoolExecutor(1)
+        self._open: dict[str, tuple[Request, asyncio.Event]] = {}
+        self._wake = asyncio.Event()
+        self._paused = False
+        self._updating = False  # between the first bucket and the last, nothing is served
+
+    def app(self) -> web.Application:
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        gets = (self.model_info, self.server_info)
+        posts = (
+            self.generate,
+            self.abort_request,
+            self.pause_generation,
+            self.continue_generation,
+            self.flush_cache,
+            self.init_weights_update_group,
+            self.destroy_weights_update_group,
+            self.begin_weight_update,
+            self.update_weights_from_distributed,
+            self.end_weight_update,
+            self.update_weights_from_disk,
+            self.weights_checker,
+        )
+        app.router.add_get("/ready", self._ready)
+        for method, routes in (("GET", gets), ("POST", posts)):
+            for route in routes:
+                app.router.add_route(method, f"/{route.__name__}", self._handler(route))
+        return app
+
+    async def run(self) -> None:
+        """Generate for ever. An error here is fatal."""
+        while True:
+            await self._wake.wait()
+            if self._paused or self._updating or not self._open:
+                self._wake.clear()
+                continue
+            for request in await self._on_thread(self._batcher.step):
+                self._close(request.rid)
+
+    def _handler(self, route: Callable[[Body], Awaitable[Body | None]]) -> Any:
+        async def handle(request: web.Request) -> web.Response:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not secrets.compare_digest(given, f"Bearer {self._key}".encode()):
+                return web.json_response({"error": "Unauthorized"}, status=401)
+            try:
+                reply = await route(msgspec.json.decode(await request.read() or b"{}", type=Body))
+            except (ValueError, KeyError, RuntimeError, msgspec.MsgspecError) as error:
+                failure = {"success": False, "error": {"message": repr(error)}}
+                return web.json_response(failure, status=400)
+            body = msgspec.json.encode(reply or {"success": True})
+            return web.Response(body=body, content_type="application/json")
+
+        return handle
+
+    async def _on_thread(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+    def _close(self, rid: str) -> None:
+        if entry := self._open.pop(rid, None):
+            request, done = entry
+            request.finish = request.finish or _ABORTED
+            done.set()
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        return web.Response(status=503 if self._paused else 200)
+
+    async def model_info(self, body: Body) -> Body:
+        return {
+            "model_path": str(self._folder),
+            "weight_version": self._batcher.version,
+            "architectures": self._model.config.architectures,
+        }
+
+    async def server_info(self, body: Body) -> Body:
+        return {
+            "tp_size": 1,
+            "device": self._model.device.type,
+            "dtype": str(self._model.dtype).removeprefix("torch."),
+            "max_total_num_tokens": self._model.cache_tokens,
+        }
+
+    async def generate(self, body: Body) -> Body:
+        asked = msgspec.convert(body, _Generate)
+        rid = asked.rid or uuid.uuid4().hex
+        request = Request(rid, asked.input_ids, asked.sampling_params, asked.cache_salt or "")
+        limit = min(self._model.config.max_position_embeddings, self._model.cache_tokens)
+        if request.most_tokens > limit:
+            raise ValueError(f"The request needs {request.most_tokens} tokens, and {limit} fit.")
+        if max(asked.input_ids) >= self._model.config.vocab_size:
+            raise ValueError("An input id is outside the vocabulary.")
+        if asked.stream or rid in self._open:
+            raise ValueError("Streaming is not served." if asked.stream else f"{rid} is in use.")
+        done = asyncio.Event()
+        self._open[rid] = request, done
+        self._batcher.waiting.append(request)  # a deque, so safe during a step
+        self._wake.set()
+        try:
+            await done.wait()
+        finally:
+            self._close(rid)  # a client that hangs up cancels this handler
+        if request.finish is _ABORTED:  # a step may be adding its last token
+            return await self._on_thread(self._reply, request)
+        return self._reply(request)
+
+    def _reply(self, request: Request) -> Body:
+        spans, start = [], 0
+        for version, tokens in itertools.groupby(request.versions):
+            end = start + len(list(tokens))
+            spans.append({"version": version, "start": start, "end": end})
+            start = end
+        scored = zip(request.logprobs, request.output, itertools.repeat(None))
+        stopped = request.finish is not None and request.finish["type"] == "stop"
+        shown = request.output[:-1] if stopped else request.output
+        return {
+            "text": self._tokenizer.decode(shown, skip_special_tokens=True),
+            "output_ids": request.output,
+            "meta_info": {
+                "id": request.rid,
+                "finish_reason": request.finish,
+                "output_token_logprobs": list(scored),
+                "prompt_tokens": len(request.prompt),
+                "completion_tokens": len(request.output),
+                "cached_tokens": request.cached_tokens,
+                "weight_version": self._batcher.version,
+                "weight_versions": spans,
+            },
+        }
+
+    async def abort_request(self, body: Body) -> None:
+        for rid in list(self._open) if body.get("abort_all") else [body.get("rid", "")]:
+            self._close(rid)
+
+    async def pause_generation(self, body: Body) -> None:
+        mode = body.get("mode", "abort")
+        if mode not in ("abort", "retract", "in_place"):
+            raise ValueError(f"There is no pause mode {mode}.")
+        self._paused = True
+        if mode == "abort":
+            await self.abort_request({"abort_all": True})
+        await self._on_thread((lambda: None) if mode == "in_place" else self._batcher.retract)
+
+    async def continue_generation(self, body: Body) -> None:
+        self._paused = False
+        self._wake.set()
+
+    async def flush_cache(self, body: Body) -> None:
+        def flush() -> None:
+            if any(not request.finish for request in self._batcher.running):
+                raise ValueError("The cache can't be flushed while requests use it.")
+            self._batcher.cache.clear()
+
+        await self._on_thread(flush)
+
+    async def init_weights_update_group(self, body: Body) -> None:
+        await self._on_thread(self._weights.join, body)
+
+    async def destroy_weights_update_group(self, body: Body) -> None:
+        await self._on_thread(self._weights.leave, body["group_name"])
+
+    async def begin_weight_update(self, body: Body) -> None:
+        if self._updating:
+            raise ValueError("An update has begun already.")
+        self._updating = True
+
+    async def update_weights_from_distributed(self, body: Body) -> None:
+        if not self._updating:
+            raise ValueError("Call /begin_weight_update first.")
+        await self._on_thread(self._weights.receive, body)
+        await self._loaded(body)
+
+    async def end_weight_update(self, body: Body) -> None:
+        if not self._updating:
+            raise ValueError("No update has begun.")
+        self._updating = False
+        self._wake.set()
+
+    async def update_weights_from_disk(self, body: Body) -> None:
+        if self._open and not self._paused:
+            raise ValueError("Pause generation first.")
+        await self._on_thread(self._weights.load_folder, Path(body["model_path"]))
+        await self._loaded(body)
+
+    async def _loaded(self, body: Body) -> None:
+        self._batcher.version = body.get("weight_version") or self._batcher.version
+        if body.get("flush_cache", True):
+            await self.flush_cache({})
+
+    async def weights_checker(self, body: Body) -> Body:
+        if body["action"] != "raw_checksum":
+            raise ValueError("The embedded engine has the action raw_checksum only.")
+        sums = await self._on_thread(lambda: {n: self._weights.checksum(n) for n in body["names"]})
+        return {
+            "success": True,
+            "ranks": [{"checksums": sums, "parallelism_info": [{"tp_rank": 0}]}],
+        }

@@ -1,0 +1,1 @@
+"""The launcher and the CPU installer for real SGLang."""

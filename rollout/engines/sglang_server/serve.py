@@ -1,0 +1,48 @@
+"""Start an unmodified SGLang server. Arguments go to SGLang; `--check` only tests the imports.
+
+This is a script for SGLang's own interpreter, so it imports nothing of offbeat. SGLang's worker
+processes import it again, which is why the CPU set-up is at module level.
+"""
+
+import os
+import sys
+import tempfile
+
+CPU_ARGS = (
+    "--host 127.0.0.1 --dtype float32 --attention-backend torch_native "
+    "--grammar-backend none --max-total-tokens 16384 --max-running-requests 64"
+)
+ON_CPU = "--device cpu" in " ".join(sys.argv)  # workers get the parent's arguments
+
+if ON_CPU:
+    import sglang_on_cpu  # type: ignore[import-not-found]
+
+    sglang_on_cpu.install()
+
+
+def main(argv: list[str]) -> None:
+    if "--check" in argv:
+        import sglang.srt.entrypoints.http_server  # noqa: F401
+
+        return
+    from sglang.launch_server import run_server
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
+
+    defaults = CPU_ARGS.split() if ON_CPU else []
+    if key := os.environ.get("SGLANG_API_KEY"):  # kept off the command line, which others can read
+        defaults += ["--api-key", key]
+    with tempfile.TemporaryDirectory(prefix="offbeat-sglang-") as scratch:
+        # The default TCP store listens on every interface. A file store opens no port.
+        if ON_CPU:
+            os.environ.setdefault(
+                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{scratch}/store"
+            )
+        try:
+            run_server(prepare_server_args(defaults + argv))
+        finally:
+            kill_process_tree(os.getpid(), include_parent=False)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,72 @@
+"""What SGLang needs to run on plain CPU torch. A GPU server never loads this."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+_ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",  # skips the search for an outward address
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",  # more threads stall when a learner shares the cores
+    "TORCHDYNAMO_DISABLE": "1",  # no C++ builds during the first requests
+}
+# SGLang imports these, but text models on the plain torch path never call them.
+_ABSENT_PACKAGES = ("torchvision", "sgl_kernel")
+
+
+class _Absent(ModuleType):
+    """Stands for a missing module or any name in it. A call fails loudly."""
+
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        child = _Absent(f"{self.__name__}.{name}")
+        setattr(self, name, child)
+        return child
+
+    def __call__(self, *args: object, **kwargs: object) -> bool:
+        if self.__name__.endswith("._do_native_uint8_resize_on_cpu"):  # asked at import time
+            return False
+        raise NotImplementedError(f"{self.__name__} is not part of the CPU install")
+
+    def __or__(self, other: object) -> "_Absent":  # for annotations such as `X | None`
+        return self
+
+    __ror__ = __or__
+
+
+class _AbsentFinder(MetaPathFinder, Loader):
+    """Runs after the normal finders, so an installed package still wins."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in _ABSENT_PACKAGES:
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Absent(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__dict__["__version__"] = "0.28.0"  # transformers compares this
+
+
+def _unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(make)(lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs))
+
+
+def install() -> None:
+    for key, value in _ENVIRONMENT.items():
+        os.environ.setdefault(key, value)
+    torch: Any = __import__("torch")  # it reads the environment on import
+    sys.meta_path.append(_AbsentFinder())
+    # A CPU build of torch refuses pinned memory.
+    for name in ("tensor", "zeros", "empty"):
+        setattr(torch, name, _unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
+    torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *args: 0)

@@ -1,0 +1,96 @@
+"""The format of a run folder's episodes/: writing it, and reading it back for replay."""
+
+import gzip
+import zlib
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import Struct, field
+
+from offbeat.configs.errors import DataError
+from offbeat.rollout.records import ARRAY_TYPES, Episode, Group, Segment
+
+
+class _SequenceLine(Struct):
+    tokens: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    versions: list[int]
+
+
+class _EpisodeLine(Struct, kw_only=True):
+    task_id: str
+    group_id: int
+    reward: float
+    signals: dict[str, float] = field(default_factory=dict)
+    prompt: str = ""
+    text: str = ""
+    finish_reason: str = "stop"
+    sequences: list[_SequenceLine]
+
+
+def step_file(folder: Path, step: int, part: str | None = None) -> Path:
+    """A step's episodes are in its plain file and in any number of compressed parts."""
+    return folder / (f"step-{step:06}" + (f".{part}.jsonl.gz" if part else ".jsonl"))
+
+
+def to_lines(group: Group) -> bytes:
+    lines = [
+        _EpisodeLine(
+            task_id=group.task_id,
+            group_id=group.group_id,
+            reward=episode.reward,
+            signals=episode.signals,
+            prompt=group.prompt,
+            text=episode.text,
+            finish_reason=episode.finish_reason,
+            sequences=[
+                _SequenceLine(
+                    sequence.tokens.tolist(),
+                    sequence.arrays["loss_mask"].astype(int).tolist(),
+                    sequence.arrays["logprobs"].tolist(),
+                    sequence.arrays["versions"].tolist(),
+                )
+                for sequence in episode.sequences()
+            ],
+        )
+        for episode in group.episodes
+    ]
+    return msgspec.json.Encoder().encode_lines(lines)
+
+
+def read_step(folder: Path, step: int, vocab_size: int) -> list[Group]:
+    groups: dict[int, Group] = {}
+    plain = step_file(folder, step)
+    for path in [plain, *sorted(folder.glob(step_file(folder, step, "*").name))]:
+        place = str(path)
+        try:
+            with plain.open("rb") if path == plain else gzip.open(path) as file:
+                for number, raw in enumerate(file, 1):
+                    place = f"{path}, line {number}"
+                    if raw := raw.removeprefix(b"\xef\xbb\xbf").strip():
+                        line = msgspec.json.decode(raw, type=_EpisodeLine)
+                        empty = Group(line.group_id, line.task_id, line.prompt, [])
+                        group = groups.setdefault(line.group_id, empty)
+                        group.episodes.append(_episode(line, vocab_size))
+        except (OSError, EOFError, zlib.error, ValueError, OverflowError) as error:
+            raise DataError(f"Can't replay {place}: {error}") from None
+    return [groups[group_id] for group_id in sorted(groups)]
+
+
+def _episode(line: _EpisodeLine, vocab_size: int) -> Episode:
+    segments = []
+    for sequence in line.sequences:
+        tokens = np.array(sequence.tokens, np.int32)
+        arrays = {name: np.array(getattr(sequence, name), t) for name, t in ARRAY_TYPES.items()}
+        if any(len(array) != len(tokens) for array in arrays.values()):
+            raise ValueError("tokens, loss_mask, logprobs and versions differ in length")
+        if not len(tokens) or tokens.min() < 0 or tokens.max() >= vocab_size:
+            raise ValueError(f"a token is outside the model's vocabulary of {vocab_size}")
+        if arrays["loss_mask"][0]:
+            raise ValueError("the first token has no context, so it can't carry loss")
+        segments.append(Segment(None, tokens, arrays))
+    if not any(segment.arrays["loss_mask"].any() for segment in segments):
+        raise ValueError("no token carries loss")
+    return Episode(segments, line.text, line.finish_reason, line.reward, line.signals)

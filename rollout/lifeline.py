@@ -1,0 +1,66 @@
+"""Start a child that can't outlive us, even if we get SIGKILL.
+
+The child leads a process group. A shell in that group waits on a pipe that only we hold, and kills
+the group when the pipe closes. It is a process rather than a thread of the child so that it works
+for any program, and while the child is stuck in native code.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+_GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
+        self.process = process
+        self._lifeline: int | None = lifeline
+
+    @classmethod
+    async def start(cls, command: Sequence[str], **options: Any) -> "Child":
+        """`options` go to subprocess.Popen."""
+        theirs, ours = os.pipe()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", _GUARD, "offbeat-lifeline", *command),
+                stdin=theirs,
+                start_new_session=True,
+                **options,
+            )
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        return cls(process, ours)
+
+    async def kill(self) -> None:
+        """End the child and all that it started."""
+        if self._lifeline is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            os.close(self._lifeline)
+            self._lifeline = None
+        await self.process.wait()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return f"was killed by {name}"
+
+
+def python_module(name: str) -> list[str]:
+    """The command that runs one of our modules, safe from files in the working directory."""
+    from_checkout = Path(sys.modules["offbeat"].__path__[0]).parent == Path.cwd()
+    return [sys.executable, *([] if from_checkout else ["-P"]), "-m", name]

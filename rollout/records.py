@@ -1,0 +1,118 @@
+"""What rollouts produce and the learner consumes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct, field
+
+Arrays = dict[str, np.ndarray]
+
+# The per-token arrays that every record has. Tokens that were not sampled hold the fill value.
+ARRAY_TYPES = {"loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
+ARRAY_FILLS = {"loss_mask": False, "logprobs": 0.0, "versions": -1}
+
+
+class Sequence(Struct, frozen=True, eq=False):
+    """Tokens from position 0, with named arrays of the same length."""
+
+    tokens: np.ndarray
+    arrays: Arrays
+
+    def trained(self, name: str) -> np.ndarray:
+        """The array's values at the tokens that carry loss."""
+        return self.arrays[name][self.arrays["loss_mask"]]
+
+
+class Segment(Struct, frozen=True, eq=False):
+    """A run of tokens that continues its parent. Parents come before their children."""
+
+    parent: int | None
+    tokens: np.ndarray
+    arrays: Arrays = field(default_factory=dict)  # a missing array holds its fill value
+
+    def array(self, name: str, filled: bool = False) -> np.ndarray:
+        if name in self.arrays and not filled:
+            return self.arrays[name]
+        return np.full(len(self.tokens), ARRAY_FILLS[name], ARRAY_TYPES[name])
+
+
+class Episode(Struct, frozen=True, eq=False):
+    """One attempt at a task: a tree of segments, and its score."""
+
+    segments: list[Segment]
+    text: str
+    finish_reason: str  # "stop" or "length"
+    reward: float
+    signals: dict[str, float] = field(default_factory=dict)  # a reward's named numbers
+
+    def sequences(self) -> Iterator[Sequence]:
+        """Each path from a root to a leaf. A sampled token carries loss in the first path only."""
+        parents = {segment.parent for segment in self.segments}
+        seen: set[int] = set()
+        for leaf in range(len(self.segments)):
+            if leaf in parents:
+                continue
+            path = [leaf]
+            while (parent := self.segments[path[-1]].parent) is not None:
+                path.append(parent)
+            parts = [(self.segments[index], index in seen) for index in reversed(path)]
+            seen.update(path)
+            yield Sequence(
+                np.concatenate([segment.tokens for segment, _ in parts]),
+                {
+                    name: np.concatenate([segment.array(name, old) for segment, old in parts])
+                    for name in ARRAY_TYPES
+                },
+            )
+
+
+class Group(Struct, frozen=True, eq=False):
+    """The episodes of one task that were scored."""
+
+    group_id: int
+    task_id: str
+    prompt: str
+    episodes: list[Episode]
+
+
+class EpisodeSummary(Struct, frozen=True):
+    """What the controller knows of an episode: counts, never tokens."""
+
+    reward: float
+    signals: dict[str, float]
+    finish_reason: str
+    tokens: int
+    sampled_tokens: int
+    oldest_version: int
+    newest_version: int
+    version_sum: int  # over the sampled tokens
+
+    @classmethod
+    def of(cls, episode: Episode) -> "EpisodeSummary":
+        sequences = list(episode.sequences())
+        versions = np.concatenate([sequence.trained("versions") for sequence in sequences])
+        return cls(
+            episode.reward,
+            episode.signals,
+            episode.finish_reason,
+            tokens=sum(len(sequence.tokens) for sequence in sequences),
+            sampled_tokens=len(versions),
+            oldest_version=int(versions.min()),
+            newest_version=int(versions.max()),
+            version_sum=int(versions.sum()),
+        )
+
+
+class GroupSummary(Struct, frozen=True):
+    group_id: int
+    task_id: str
+    episodes: list[EpisodeSummary]
+    failures: list[str] = field(default_factory=list)  # why each missing episode failed
+    retries: int = 0  # requests that were sent again after a lost connection
+    first_text: str = ""  # the start of one completion, for display
+
+    @classmethod
+    def of(cls, group: Group, failures: list[str], retries: int = 0) -> "GroupSummary":
+        episodes = [EpisodeSummary.of(episode) for episode in group.episodes]
+        text = group.episodes[0].text[:200] if group.episodes else ""
+        return cls(group.group_id, group.task_id, episodes, failures, retries, text)

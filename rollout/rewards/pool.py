@@ -1,0 +1,158 @@
+"""Run rewards in worker processes. A call that fails never costs another call its score."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import socket
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import RolloutConfig
+from offbeat.rollout.lifeline import Child, describe_exit, python_module
+from offbeat.rollout.rewards.protocol import Call, Hello, Result, frame, receive
+from offbeat.rollout.rewards.worker import timed_out
+
+log = logging.getLogger(__name__)
+
+_START_TIMEOUT_S = 600
+_GROW_AFTER_S = 0.1  # quick rewards never need a second worker
+_ASYNC_GRACE_S = 2  # an async worker times its calls out itself, unless its loop is blocked
+
+
+class WorkerLost(Exception):
+    pass
+
+
+class _Worker:
+    def __init__(
+        self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Hello
+    ) -> None:
+        self.is_async = hello.is_async
+        self._child, self._writer = child, writer
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Result | None]] = {}
+        self._reading = asyncio.create_task(self._read(reader))
+
+    @classmethod
+    async def start(cls, reward: str, timeout_s: float) -> "_Worker":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [*python_module("offbeat.rollout.rewards.worker"), reward, str(timeout_s)]
+            child = await Child.start(command, stdout=theirs)
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            hello = await asyncio.wait_for(receive(reader, Hello), _START_TIMEOUT_S)
+        except (EOFError, OSError):
+            hello = Hello(failure=f"Its process ended, or took over {_START_TIMEOUT_S} s.")
+        if hello.failure is not None:
+            writer.close()
+            await child.kill()
+            raise WorkerLost(f"reward={reward} failed to load. {hello.failure}")
+        return cls(child, reader, writer, hello)
+
+    @property
+    def alive(self) -> bool:
+        return not self._reading.done()
+
+    async def call(self, call: Call, timeout_s: float) -> Result:
+        """Past the deadline the worker is killed, and TimeoutError raised."""
+        result = None
+        if self.alive:
+            number = next(self._numbers)
+            self._waiting[number] = future = asyncio.get_running_loop().create_future()
+            self._writer.write(frame((number, call)))
+            try:
+                result = await asyncio.wait_for(future, timeout_s + self.is_async * _ASYNC_GRACE_S)
+            except TimeoutError:
+                await self.close()
+                raise
+            finally:
+                del self._waiting[number]
+        if result is None:
+            process = self._child.process
+            ending = describe_exit(await process.wait())
+            raise WorkerLost(f"the reward's process (pid {process.pid}) {ending}")
+        return result
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                number, result = await receive(reader, tuple[int, Result])
+                if (future := self._waiting.get(number)) and not future.done():
+                    future.set_result(result)
+        self._writer.close()
+        await self._child.kill()
+        for future in self._waiting.values():
+            if not future.done():
+                future.set_result(None)
+
+    async def close(self) -> None:
+        self._writer.transport.abort()
+        await asyncio.shield(self._reading)
+
+
+class RewardPool:
+    """Async rewards share one worker. Plain ones, and suspects of a crash, get one each."""
+
+    def __init__(self, reward: str, config: RolloutConfig) -> None:
+        self._reward = reward
+        self._timeout_s = config.reward_timeout_s
+        self._slots = asyncio.Semaphore(config.reward_workers)
+        self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
+        self._shared: _Worker | None = None
+        self._replacing = asyncio.Lock()
+
+    async def start(self) -> None:
+        try:
+            first = await self._new_worker()
+        except WorkerLost as error:
+            raise ConfigError(str(error)) from None
+        if first.is_async:
+            self._shared = first
+        else:
+            self._idle.put_nowait(first)
+
+    async def score(self, call: Call) -> Result:
+        try:
+            return await (self._together(call) if self._shared else self._alone(call))
+        except (WorkerLost, TimeoutError) as error:
+            # The worker may have died of another call, or been killed from outside.
+            log.warning("Scoring %s again: %r", call.task.place, error)
+        try:
+            return await self._alone(call)
+        except WorkerLost as error:
+            return Result(failure=str(error))
+
+    async def close(self) -> None:
+        while not self._idle.empty():
+            await self._idle.get_nowait().close()
+        if self._shared:
+            await self._shared.close()
+
+    async def _new_worker(self) -> _Worker:
+        return await _Worker.start(self._reward, self._timeout_s)
+
+    async def _together(self, call: Call) -> Result:
+        async with self._replacing:
+            if not (self._shared and self._shared.alive):
+                self._shared = await self._new_worker()
+        return await self._shared.call(call, self._timeout_s)
+
+    async def _alone(self, call: Call) -> Result:
+        async with self._slots:
+            worker = await self._take()
+            try:
+                return await worker.call(call, self._timeout_s)
+            except TimeoutError:
+                return Result(failure=timed_out(self._timeout_s))
+            finally:
+                if worker.alive:
+                    self._idle.put_nowait(worker)
+
+    async def _take(self) -> _Worker:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GROW_AFTER_S):
+                while not (worker := await self._idle.get()).alive:
+                    pass
+                return worker
+        return await self._new_worker()

@@ -1,0 +1,20 @@
+"""Installs the top-level folders as subpackages of `offbeat`. Metadata is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+FOLDERS = ("launch", "trainer", "rollout", "weight_sync", "configs")
+
+setup(
+    packages=[
+        "offbeat",
+        *(f"offbeat.{folder}" for folder in FOLDERS),
+        *(f"offbeat.{folder}.{name}" for folder in FOLDERS for name in find_packages(folder)),
+    ],
+    package_dir={"offbeat": "offbeat", **{f"offbeat.{folder}": folder for folder in FOLDERS}},
+    package_data={
+        "offbeat": ["py.typed"],
+        "offbeat.configs": ["*.yaml", "*/*.yaml"],
+        "offbeat.rollout.engines.sglang_server": ["*.sh", "*.txt"],
+    },
+    include_package_data=False,
+)

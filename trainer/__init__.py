@@ -1,0 +1,1 @@
+"""The Megatron learner: model families, batching and objectives."""

@@ -1,0 +1,1 @@
+"""The blocks that a method is made of: advantage, ratio, surrogate, correction."""

@@ -1,0 +1,1 @@
+"""Weight transports, and the staleness ledger."""
