@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
@@ -35,7 +36,8 @@ def fetch(path: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-    disable_progress_bars() if patterns is SMALL_FILES else enable_progress_bars()
+    show_progress = patterns is WEIGHT_FILES and sys.stderr.isatty()
+    (enable_progress_bars if show_progress else disable_progress_bars)()
     try:
         return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the library raises many unrelated types

@@ -60,7 +60,9 @@ def preflight(config: Config, ranks: Ranks | None = None) -> Job:
         check_sglang(config.engine, placement)
 
     dataset = None if config.data.replay else _checked_dataset(config, model_dir, architecture)
-    locate_tensors(model_files.fetch(path, model_files.WEIGHT_FILES), architecture)
+    if not (model_dir / "model.safetensors").exists():
+        model_dir = model_files.fetch(path, model_files.WEIGHT_FILES)
+    locate_tensors(model_dir, architecture)
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if placement.device == "cuda" else "float32"

@@ -1,7 +1,6 @@
 """Settings for a whole process. Entry points call these, and library code never does."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import resource
@@ -13,7 +12,6 @@ _QUIET = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
 }
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 
@@ -40,27 +38,3 @@ def import_tokenizers_only() -> None:
         from transformers import AutoTokenizer  # noqa: F401
     finally:
         del sys.modules["torch"]
-
-
-def share_cores() -> None:
-    """Let idle threads sleep soon, so that the learner and the engines use each other's cores.
-
-    Call this before torch is imported.
-    """
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    _mallopt(_M_ARENA_MAX, 1)  # the arenas of further threads can't hold large blocks
-
-
-def compute_on_cpu(threads: int) -> None:
-    """Call this on the thread that will compute on CPU tensors."""
-    import torch
-
-    torch.set_num_threads(threads)
-    # Keep freed memory. By default each large tensor is mapped afresh, and paged in again.
-    _mallopt(_M_MMAP_MAX, 0)
-    _mallopt(_M_TRIM_THRESHOLD, -1)
-
-
-def _mallopt(option: int, value: int) -> None:
-    with contextlib.suppress(OSError):  # only glibc has it
-        ctypes.CDLL("libc.so.6").mallopt(option, value)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from offbeat.launch import network
 from offbeat.launch.launchers.local import Meeting
 from offbeat.launch.launchers.placement import Ranks
-from offbeat.launch.process_setup import share_cores
+from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.learner import LearnerService
 from offbeat.launch.roles.service import Ticket, attend
 from offbeat.rollout.lifeline import Child, describe_exit, python_module
@@ -47,7 +47,7 @@ def take_handover() -> tuple[Ranks | None, Meeting]:
 def run_rank(argv: list[str]) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    share_cores()
+    cpu_tuning.before_torch()
     asyncio.run(_rank(argv))
 
 

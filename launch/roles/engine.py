@@ -7,12 +7,8 @@ import socket
 from pathlib import Path
 
 from offbeat.launch import network, rpc
-from offbeat.launch.process_setup import (
-    compute_on_cpu,
-    log_to_stderr,
-    prepare_process,
-    share_cores,
-)
+from offbeat.launch.process_setup import log_to_stderr, prepare_process
+from offbeat.launch.roles import cpu_tuning
 
 _GROUP_TIMEOUT_S = 1800  # as in SGLang
 
@@ -27,7 +23,7 @@ async def serve(args: argparse.Namespace) -> None:
         return SyncGroup(name, store, rank, size, backend, _GROUP_TIMEOUT_S)
 
     if args.device == "cpu":
-        compute_on_cpu(args.threads)
+        cpu_tuning.compute_on_cpu(args.threads)
     model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens)
     key = os.environ["SGLANG_ADMIN_API_KEY"]
     server = EmbeddedServer(args.model_path, model, join, key, args.max_running_requests)
@@ -51,6 +47,6 @@ if __name__ == "__main__":
     parser.add_argument("--max-total-tokens", type=_count)
     parser.add_argument("--max-running-requests", type=_count, default=256)
     prepare_process()
-    share_cores()
+    cpu_tuning.before_torch()
     log_to_stderr()
     asyncio.run(serve(parser.parse_args()))

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from offbeat.configs.schema import Config
 from offbeat.launch import network
-from offbeat.launch.process_setup import compute_on_cpu, share_cores
+from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.roles.service import Service, main
 from offbeat.launch.rpc import Address, Peer, remote
@@ -111,7 +111,7 @@ class LearnerService(Service):
         spec, config = self._spec, self._spec.config
         device = torch.device("cuda", gpu) if spec.device == "cuda" else torch.device("cpu")
         if spec.device == "cpu":
-            compute_on_cpu(spec.threads)
+            cpu_tuning.compute_on_cpu(spec.threads)
         join_world(connect_store(store, self._timeout_s), rank, size, device, self._timeout_s)
         position = Position(
             *split_world(config.parallel.tp, config.parallel.pp, config.train.seed, self._timeout_s)
@@ -202,5 +202,5 @@ class LearnerService(Service):
 
 
 if __name__ == "__main__":
-    share_cores()
+    cpu_tuning.before_torch()
     main(LearnerService)

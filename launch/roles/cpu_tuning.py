@@ -1,0 +1,54 @@
+"""Make a learner or an embedded engine fast on a CPU. None of this changes what is computed."""
+
+import contextlib
+import ctypes
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_SMALL_MATRIX = 1 << 16  # below this, oneDNN's set-up costs more than it saves
+_libraries = []  # a torch library's kernels last as long as the object
+
+
+def before_torch() -> None:
+    # Idle threads sleep, so that the learner and the engines can use each other's cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
+    _mallopt(_M_ARENA_MAX, 1)  # the arenas of further threads can't hold large blocks
+
+
+def compute_on_cpu(threads: int) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    # Keep freed memory. By default each large tensor is mapped afresh, and paged in again.
+    _mallopt(_M_MMAP_MAX, 0)
+    _mallopt(_M_TRIM_THRESHOLD, -1)
+    with contextlib.suppress(OSError):
+        if (
+            torch.backends.mkldnn.is_available()
+            and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        ):
+            multiply_with_onednn()
+
+
+def multiply_with_onednn() -> None:
+    """torch gives float32 products to MKL, which runs at half of oneDNN's speed on AMD cores."""
+    import torch
+
+    def mm(a: Any, b: Any) -> Any:
+        if a.dtype == b.dtype == torch.float32 and a.numel() and b.numel() >= _SMALL_MATRIX:
+            dense = b if b.T.is_contiguous() else b.contiguous()
+            return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "")
+        return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is replaced
+        _libraries[-1].impl("mm", mm, "CPU")
+
+
+def _mallopt(option: int, value: int) -> None:
+    with contextlib.suppress(OSError):  # only glibc has it
+        ctypes.CDLL("libc.so.6").mallopt(option, value)
