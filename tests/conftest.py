@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+from offbeat.launch.process_setup import prepare_process
+
+prepare_process()
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    from tests.tiny import make_model
+
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tasks_file(tmp_path_factory):
+    from tests.tiny import write_tasks
+
+    return write_tasks(tmp_path_factory.mktemp("data") / "tasks.jsonl", 64)
+
+
+@pytest.fixture(scope="session")
+def sglang_python():
+    if "OFFBEAT_SGLANG_PYTHON" not in os.environ:
+        pytest.fail("OFFBEAT_SGLANG_PYTHON is not set. Run `make test-sglang`.")
+    return os.environ["OFFBEAT_SGLANG_PYTHON"]

@@ -1,0 +1,60 @@
+"""Rewards for the tests. The faulty ones stand in for users' code that misbehaves."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import time
+
+
+def letters(completion, task):
+    """The share of lower-case letters: dense, so that a tiny model learns it in a few steps."""
+    return sum(character.islower() for character in completion) / max(1, len(completion))
+
+
+def named(completion, task, episode):
+    assert episode.transcript[-1] == {"role": "assistant", "content": completion}
+    if task.get("id") == "t5":
+        raise ValueError("row five is broken")
+    return {"letters": letters(completion, task), "stopped": episode.finish_reason == "stop"}
+
+
+async def slow(completion, task):
+    """Every fifth task takes as long as several steps."""
+    await asyncio.sleep(1.0 if task["answer"] % 5 == 0 else 0)
+    return letters(completion, task)
+
+
+def broken(completion, task):
+    return task["no such column"]
+
+
+def unruly(completion, task):
+    """Does what the completion says."""
+    match completion:
+        case "raise":
+            raise ValueError("it went wrong")
+        case "spin":
+            while True:
+                pass
+        case "exit":
+            os._exit(3)
+        case "quit":
+            raise SystemExit(0)
+        case "signal":
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            return asyncio.run(asyncio.sleep(0, 1))
+        case "print":
+            print("noise")
+            return 1
+        case "child":
+            child = subprocess.Popen(["sleep", "600"])
+            with open(task["pid_file"], "w") as file:  # noqa: PTH123
+                file.write(str(child.pid))
+            time.sleep(600)
+    return {"nan": float("nan"), "inf": float("inf"), "none": None, "text": "1"}.get(completion, 1)
+
+
+async def unruly_async(completion, task):
+    await asyncio.sleep(600 if completion == "wait" else 0.05)
+    return unruly(completion, task)

@@ -1,0 +1,92 @@
+import random
+
+import numpy as np
+
+from offbeat.launch.control.batch import split
+from offbeat.rollout.records import Episode, Segment, Sequence
+from offbeat.trainer.packing import pack
+
+
+def sequence(tokens, first_loss=1):
+    return Sequence(np.array(tokens, np.int32), {"loss_mask": np.arange(len(tokens)) >= first_loss})
+
+
+def random_sequences(rng):
+    """Few distinct tokens and many copied prefixes make deep, bushy trees."""
+    lists = [[]]
+    for _ in range(rng.randint(1, 14)):
+        base = rng.choice(lists)
+        tail = [rng.choice([0, 1, 256]) for _ in range(rng.choice([2, 3, 10, 150]))]
+        lists.append(base[: rng.randint(0, len(base))] + tail)
+    return [sequence(tokens, rng.randint(1, len(tokens) - 1)) for tokens in lists[1:]]
+
+
+def visible_rows(batch):
+    rows = []
+    for block in batch.blocks():
+        causal = np.tri(block.queries, len(block.keys), len(block.keys) - block.queries, dtype=bool)
+        rows += [block.keys[mask] for mask in (causal if block.visible is None else block.visible)]
+    return rows
+
+
+def test_every_token_sees_exactly_its_own_prefix():
+    for seed in range(300):
+        rng = random.Random(seed)
+        sequences, budget, share = random_sequences(rng), rng.choice([8, 100, 5000]), seed % 3 > 0
+        packs = pack(sequences, budget, share, min_packs=rng.randint(1, 3))
+        assert sorted(index for batch in packs for index in batch.members) == [
+            *range(len(sequences))
+        ]
+        for batch in packs:
+            inputs = [sequences[index].tokens[:-1].tolist() for index in batch.members]
+            assert len(batch.tokens) <= max(budget, *map(len, inputs))
+            prefixes = [tuple(ids[:end]) for ids in inputs for end in range(1, len(ids) + 1)]
+            assert len(batch.tokens) == len(set(prefixes) if share else prefixes)
+            seen = visible_rows(batch)
+            assert len(seen) == len(batch.tokens)
+            for ids, path in zip(inputs, batch.paths, strict=True):
+                assert batch.tokens[path].tolist() == ids
+                assert batch.positions[path].tolist() == [*range(len(ids))]
+                assert all(np.array_equal(seen[row], path[: at + 1]) for at, row in enumerate(path))
+
+
+def test_prompts_and_their_common_start_are_computed_once():
+    system = [7] * 30
+    groups = [[*system, *[g] * 20, *[10 + s] * 9] for g in range(4) for s in range(8)]
+    (batch,) = pack([sequence(tokens, 50) for tokens in groups], 4096, share=True)
+    assert len(batch.tokens) == 30 + 4 * 20 + 32 * 8
+
+
+def test_packs_are_balanced_and_fill_the_pipeline():
+    sequences = [sequence([index] * 11) for index in range(12)]
+    assert [len(batch.tokens) for batch in pack(sequences, 110, True)] == [60, 60]
+    assert [len(batch.tokens) for batch in pack(sequences, 999, True, min_packs=4)] == [30] * 4
+
+
+def test_sequences_without_loss_are_left_out():
+    assert pack([sequence([1, 2, 3], first_loss=3)], 10, True) == []
+    assert pack([], 10, True, min_packs=2) == []
+
+
+def test_replicas_are_balanced_and_do_not_change_minibatches():
+    for seed in range(200):
+        rng = random.Random(seed)
+        tokens = [rng.randint(1, 100) for _ in range(rng.randint(0, 20))]
+        (alone,) = split(tokens, 3, 1)
+        assert sorted(index for part in alone for index in part) == [*range(len(tokens))]
+        shares = split(tokens, 3, rng.randint(2, 5))
+        for minibatch, whole in enumerate(alone):
+            assert sorted(i for share in shares for i in share[minibatch]) == sorted(whole)
+            loads = [sum(tokens[i] for i in share[minibatch]) for share in shares]
+            assert max(loads) - min(loads) <= max(tokens, default=0)
+
+
+def test_a_branching_episode_trains_each_sampled_token_once():
+    def sampled(parent, tokens):
+        return Segment(parent, np.array(tokens), {"loss_mask": np.ones(len(tokens), bool)})
+
+    segments = [Segment(None, np.array([1])), sampled(0, [2, 3]), sampled(1, [4]), sampled(1, [5])]
+    first, second = Episode(segments, "", "stop", 0.0).sequences()
+    assert (first.tokens.tolist(), second.tokens.tolist()) == ([1, 2, 3, 4], [1, 2, 3, 5])
+    assert first.arrays["loss_mask"].tolist() == [False, True, True, True]
+    assert second.arrays["loss_mask"].tolist() == [False, False, False, True]

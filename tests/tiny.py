@@ -1,0 +1,89 @@
+"""Tiny real models. Grouped-query attention and random norms and biases make layout errors show."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB_SIZE = 101  # odd, so that every tensor-parallel layout has to pad it
+EOS = 0
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|end|>{% endfor %}"
+    "a:{% if think is defined and think %}<think>{% endif %}"
+)
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {"tie_word_embeddings": False},
+    "qwen3": {"tie_word_embeddings": True, "head_dim": 16},
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def make_model(folder, family="llama", seed=0, shard_size="1GB", **changes):
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e4},
+        "bos_token_id": None,
+        "eos_token_id": EOS,
+    }
+    config = AutoConfig.for_model(family, **(settings | FAMILIES[family] | changes))
+    model = AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.data.uniform_(*((-0.5, 0.5) if name.endswith("bias") else (0.5, 1.5)))
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_tokenizer():
+    """One token for each printable ASCII character, in byte-level spelling."""
+    symbols = ["<|end|>", *map(chr, range(33, 127)), "Ġ", "Ċ", "ĉ"]
+    symbols += [f"ā{index}" for index in range(VOCAB_SIZE - 2 - len(symbols))]
+    tokenizer = Tokenizer(models.BPE({s: index for index, s in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    fast = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", unk_token="<|end|>"
+    )
+    fast.add_tokens(["<think>", "</think>"])
+    fast.chat_template = CHAT_TEMPLATE
+    return fast
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def reference_logprobs(model, tokens, temperature=1.0):
+    """The log-prob of every token but the first, one plain sequence at a time."""
+    ids = torch.tensor(list(tokens), dtype=torch.long)
+    logits = model(ids[None]).logits[0, :-1] / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def write_tasks(path, count, seed=0):
+    rng = random.Random(seed)
+    rows = [
+        {"id": f"t{index}", "prompt": f"Say {'x' * rng.randrange(12)}{index}", "answer": index}
+        for index in range(count)
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
