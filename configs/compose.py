@@ -34,6 +34,7 @@ def compose(overrides: Sequence[str], config_file: Path | None = None) -> Config
             raise ConfigError(f"{override!r} is not of the form key=value. {hint}".strip())
         if key in keys.GROUPS:
             choices[key] = value
+            user.get(key, {}).pop("kind", None)  # a saved config names its choice there
         else:
             values.append(_for_hydra(key, value))
     for group, choice in choices.items():

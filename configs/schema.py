@@ -22,12 +22,12 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class ModelConfig(Section):
+class ModelConfig(Section, frozen=True):
     path: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
-class DataConfig(Section):
+class DataConfig(Section, frozen=True):
     train: Sources | None = None
     eval: Sources | dict[Text, Sources] | None = None
     eval_fraction: Share = 0.0
@@ -41,7 +41,7 @@ class DataConfig(Section):
     replay: Text | None = None
 
 
-class TrainConfig(Section):
+class TrainConfig(Section, frozen=True):
     steps: Count = 100
     prompts_per_step: Annotated[int, Meta(ge=1, le=65536)] = 32
     minibatches: Count = 1
@@ -57,7 +57,7 @@ class TrainConfig(Section):
     share_prefixes: bool = True
 
 
-class RolloutConfig(Section):
+class RolloutConfig(Section, frozen=True):
     samples_per_prompt: Samples = 8
     max_new_tokens: Count = 512
     temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
@@ -69,7 +69,7 @@ class RolloutConfig(Section):
     max_failure_rate: Share = 0.5
 
 
-class EvalConfig(Section):
+class EvalConfig(Section, frozen=True):
     every: CountOrZero = 0
     samples_per_prompt: Samples = 1
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
@@ -78,7 +78,7 @@ class EvalConfig(Section):
     pass_reward: Annotated[float, Meta(ge=-_FINITE, le=_FINITE)] = 1.0
 
 
-class EngineConfig(Section):
+class EngineConfig(Section, frozen=True):
     kind: Literal["embedded", "sglang"] = "embedded"
     count: Annotated[int, Meta(ge=1, le=4096)] | None = None
     tp: Count = 1
@@ -88,58 +88,58 @@ class EngineConfig(Section):
     max_episodes: Count = 512
 
 
-class ParallelConfig(Section):
+class ParallelConfig(Section, frozen=True):
     tp: Count = 1
     pp: Count = 1
     dp: Annotated[int, Meta(ge=1, le=65536)] | None = None
 
 
-class StalenessConfig(Section):
+class StalenessConfig(Section, frozen=True):
     max_lag: Annotated[int, Meta(ge=0, le=1024)] = 1
 
 
-class SyncConfig(Section):
+class SyncConfig(Section, frozen=True):
     transport: Literal["auto", "broadcast", "disk"] = "auto"
     bucket_mb: Annotated[float, Meta(gt=0, le=16384)] | None = None
     pause: Literal["retract", "in_place"] = "retract"
     verify_every: Count = 8
 
 
-class RunConfig(Section):
+class RunConfig(Section, frozen=True):
     dir: Text | None = None
     record: Literal["sample", "all"] = "sample"
     stall_timeout_s: Annotated[float, Meta(ge=2, le=1e7)] = 120.0
     timeout_s: Seconds = 1800.0
 
 
-class LauncherConfig(Section):
+class LauncherConfig(Section, frozen=True):
     kind: Literal["local"] = "local"
 
 
-class AdvantageConfig(Section):
+class AdvantageConfig(Section, frozen=True):
     baseline: Literal["group_mean"] = "group_mean"
     scale: Literal["group_std", "none"] = "group_std"
 
 
-class RatioConfig(Section):
+class RatioConfig(Section, frozen=True):
     anchor: Literal["old", "behaviour"] = "old"
 
 
-class ClipConfig(Section):
+class ClipConfig(Section, frozen=True):
     low: Share = 0.2
     high: NonNegative = 0.2
 
 
-class SurrogateConfig(Section):
+class SurrogateConfig(Section, frozen=True):
     clip: ClipConfig = ClipConfig()
 
 
-class CorrectionConfig(Section):
+class CorrectionConfig(Section, frozen=True):
     weight: Literal["token", "none"] = "token"
     cap: Positive | None = 2.0
 
 
-class MethodConfig(Section):
+class MethodConfig(Section, frozen=True):
     name: Text = "grpo"
     advantage: AdvantageConfig = AdvantageConfig()
     ratio: RatioConfig = RatioConfig()
@@ -148,7 +148,7 @@ class MethodConfig(Section):
     aggregate: Literal["token_mean"] = "token_mean"
 
 
-class Config(Section):
+class Config(Section, frozen=True):
     model: ModelConfig = ModelConfig()
     data: DataConfig = field(default_factory=DataConfig)
     reward: Text = "number"

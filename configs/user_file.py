@@ -60,9 +60,10 @@ def read_user_file(path: Path) -> dict[str, Any]:
         if isinstance(data, dict) and isinstance(data.get(name), str):
             data[name] = literal(data[name])
     for name, value in nested.items():
+        allowed = dict | str if name in keys.GROUPS else dict
         if name not in keys.GROUPS and name not in Config.__struct_fields__:
             raise ConfigError(f"{path}: {keys.unknown_key(name)}")
-        if keys.is_section(name) and name not in keys.GROUPS and not isinstance(value, dict):
+        if keys.is_section(name) and not isinstance(value, allowed):
             raise ConfigError(f"{path}: {name} is a section. Set keys in it.")
     return nested
 

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from offbeat.configs.errors import DataError
-from offbeat.rollout.records import ARRAY_TYPES, Episode, Group, Segment
+from offbeat.rollout.records import ARRAY_TYPES, Arrays, Episode, Group, Segment
 
 
 class _SequenceLine(Struct):
@@ -83,7 +83,9 @@ def _episode(line: _EpisodeLine, vocab_size: int) -> Episode:
     segments = []
     for sequence in line.sequences:
         tokens = np.array(sequence.tokens, np.int32)
-        arrays = {name: np.array(getattr(sequence, name), t) for name, t in ARRAY_TYPES.items()}
+        arrays: Arrays = {
+            name: np.array(getattr(sequence, name), t) for name, t in ARRAY_TYPES.items()
+        }
         if any(len(array) != len(tokens) for array in arrays.values()):
             raise ValueError("tokens, loss_mask, logprobs and versions differ in length")
         if not len(tokens) or tokens.min() < 0 or tokens.max() >= vocab_size:

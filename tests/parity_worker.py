@@ -31,7 +31,7 @@ LOSS = functools.partial(policy_loss, method=MethodConfig())
 
 
 def make_groups(reference):
-    """An uneven batch: a common system prompt, repeats, prefixes, gaps in the mask, stale samples."""
+    """An uneven batch: a common start, repeats, prefixes, gaps in the mask, stale samples."""
     rng = random.Random(0)
 
     def ids(count):

@@ -46,7 +46,7 @@ def read_lines(path):
 class Run:
     """A tiny job. Leaving the `with` block kills it, if it is still there."""
 
-    def __init__(self, folder, model, tasks, *overrides, launcher=OFFBEAT, env=None, gpus=False):
+    def __init__(self, folder, model, tasks, *overrides, launcher=OFFBEAT, env=None):
         self.dir = folder / "run"
         self._log = folder / "output.txt"
         folder.mkdir(parents=True, exist_ok=True)
@@ -61,12 +61,11 @@ class Run:
             "rollout.max_new_tokens=12",
             f"run.dir={self.dir}",
         ]
-        devices = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         with self._log.open("w") as log:
             self.process = psutil.Popen(
                 [*launcher, "train", *settings, *overrides],
                 cwd=folder,
-                env=os.environ | devices | (env or {}),
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )

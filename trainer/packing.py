@@ -69,7 +69,8 @@ def pack(sequences: list[Sequence], max_tokens: int, share: bool, min_packs: int
     shared = [0] + [_common_prefix(a, b) * share for a, b in itertools.pairwise(ordered)]
 
     def cuts(capacity: int) -> list[int]:
-        starts, used = [], 0
+        starts: list[int] = []
+        used = 0
         for index, tokens in enumerate(ordered):
             added = len(tokens) - shared[index]
             used += added

@@ -41,7 +41,7 @@ class SyncGroup:
             store = dist.PrefixStore(prefix, store)
         self._backend: Any
         if backend == "nccl":
-            options = dist.ProcessGroupNCCL.Options()
+            options: Any = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
             options.group_name = name
             self._backend = dist.ProcessGroupNCCL(store, rank, size, options)

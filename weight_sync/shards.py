@@ -13,7 +13,7 @@ _SHARD_ELEMENTS = 1 << 29
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stage: int) -> dict[str, str]:
     """Returns each tensor's file name. Only one shard is held at a time, in host memory."""
-    files = {}
+    files: dict[str, str] = {}
     on_host = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
     for index, shard in enumerate(in_buckets(on_host, Tensor.size, _SHARD_ELEMENTS)):
         path = folder / f"model-{stage:03}-{index:05}.safetensors"

@@ -7,7 +7,7 @@ data:
   eval: builtin:largest
 reward: number
 train:
-  steps: 40
+  steps: 30
   prompts_per_step: 6
   lr: 2.0e-5
 rollout:

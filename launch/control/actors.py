@@ -40,8 +40,9 @@ class FailureWatch:
         seen = len(self._recent)
         if seen >= self._enough and self._failed > self._limit * seen:
             raise RunError(
-                f"{self._failed} of the last {seen} episodes failed, above rollout.max_failure_rate="
-                f"{self._limit:g}. The first failure was at {self.first_failure}"
+                f"{self._failed} of the last {seen} episodes failed, above "
+                f"rollout.max_failure_rate={self._limit:g}. "
+                f"The first failure was at {self.first_failure}"
             )
 
 

@@ -107,7 +107,7 @@ async def _start_controller(argv: list[str], ranks: Ranks, host: str) -> tuple[C
         return child, Ticket(network.url_of(listener), meeting.token)
 
 
-_stores = []  # where rank 0 hosts torchrun's store, it must outlast the other ranks' reads
+_stores: list[object] = []  # if rank 0 hosts torchrun's store, it must outlast the others' reads
 
 
 def _share(ticket: Ticket | None) -> Ticket:

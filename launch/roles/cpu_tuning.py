@@ -9,7 +9,7 @@ from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _SMALL_MATRIX = 1 << 16  # below this, oneDNN's set-up costs more than it saves
-_libraries = []  # a torch library's kernels last as long as the object
+_libraries: list[Any] = []  # a torch library's kernels last as long as the object
 
 
 def before_torch() -> None:

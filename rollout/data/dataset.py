@@ -97,9 +97,9 @@ def _fitting(
                 continue
             if len(ids) > room:
                 raise DataError(
-                    f"{task.place}: the prompt's {len(ids)} tokens and {limits.new_tokens} new ones "
-                    f"exceed the context of {limits.context_tokens}. Lower rollout.max_new_tokens, "
-                    f"or skip such rows with data.max_prompt_tokens={room}."
+                    f"{task.place}: the prompt's {len(ids)} tokens and {limits.new_tokens} new "
+                    f"ones exceed the context of {limits.context_tokens}. Lower "
+                    f"rollout.max_new_tokens, or skip such rows with data.max_prompt_tokens={room}."
                 )
             if not ids or max(ids) >= limits.vocab_size:  # such an id would kill an SGLang server
                 raise DataError(

@@ -53,7 +53,7 @@ class TreeAttention(torch.nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
     ) -> Tensor:
-        """Inputs are [tokens, 1, heads, head size]. The output is [tokens, 1, heads * head size]."""
+        """Takes [tokens, 1, heads, head size], and gives [tokens, 1, heads * head size]."""
         plan = options["packed_seq_params"]
         if plan.key_rows is not None:  # one gather for all blocks keeps the backward pass linear
             key, value = key.index_select(0, plan.key_rows), value.index_select(0, plan.key_rows)

@@ -1,4 +1,4 @@
-"""The one mapping between Megatron's parameters and Hugging Face's. It serves load, sync and export.
+"""The one mapping between Megatron's parameters and Hugging Face's, for load, sync and export.
 
 A layout says how a parameter is made from Hugging Face tensors and split over tensor-parallel
 ranks. `shard` takes tensors or safetensors slices, so a rank reads little more than its own part.

@@ -53,7 +53,7 @@ class _Step:
             batch, singles = singles[:count], singles[count:]
             slots = np.empty((len(batch), width), np.int64)
             for padded, (_, real) in zip(slots, batch, strict=True):
-                # Padding repeats a written slot: unwritten memory may hold NaN, which no mask hides.
+                # Pad with a written slot: others may hold NaN, which no mask hides.
                 padded[: len(real)], padded[len(real) :] = real, real[0]
             mask = np.arange(width) < np.array([len(real) for _, real in batch])[:, None]
             rows = [row for row, _ in batch]

@@ -68,7 +68,7 @@ class Weights:
         digest = hashlib.sha256()
         for part in _FUSED.get(module, (module,)):
             digest.update(
-                self._parameter(name.replace(module, part)).cpu().view(torch.uint8).numpy()
+                self._parameter(name.replace(module, part)).cpu().view(torch.uint8).numpy().data
             )
         return digest.hexdigest()
 

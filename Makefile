@@ -1,0 +1,45 @@
+# Each target makes the environment that it needs. ARGS go to `offbeat train` or to pytest.
+PYTHON ?= python3
+ARGS ?=
+BIN := .venv/bin
+SGLANG := rollout/engines/sglang_server
+
+.PHONY: quickstart test test-sglang test-install test-gpu lint benchmark
+
+quickstart: .venv/ready
+	$(BIN)/offbeat train recipe=quickstart $(ARGS)
+
+test: .venv/ready
+	$(BIN)/pytest $(ARGS)
+
+test-sglang: .venv/ready .venv-sglang/ready
+	OFFBEAT_SGLANG_PYTHON=$(CURDIR)/.venv-sglang/bin/python $(BIN)/pytest -m 'sglang and not gpu' $(ARGS)
+
+test-install: .venv/ready
+	$(BIN)/pytest -m install $(ARGS)
+
+test-gpu: .venv-gpu/ready
+	OFFBEAT_SGLANG_PYTHON=$(CURDIR)/.venv-gpu/bin/python .venv-gpu/bin/pytest -m gpu -rs $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p offbeat
+	$(BIN)/lint-imports
+
+benchmark: .venv/ready
+	$(BIN)/pip install --quiet -c requirements/cpu.txt -r requirements/benchmark.txt
+	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+.venv/ready: requirements/cpu.txt pyproject.toml setup.py
+	PYTHON=$(PYTHON) bash requirements/install_cpu.sh .venv
+	touch $@
+
+.venv-sglang/ready: $(SGLANG)/requirements-cpu.txt
+	PYTHON=$(PYTHON) bash $(SGLANG)/install_cpu.sh .venv-sglang
+	touch $@
+
+.venv-gpu/ready: requirements/gpu.txt pyproject.toml setup.py
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install -r requirements/gpu.txt -e .
+	touch $@

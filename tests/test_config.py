@@ -1,0 +1,257 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from offbeat import ConfigError, DataError
+from offbeat.cli import main
+from offbeat.configs.compose import compose, to_yaml
+from offbeat.configs.keys import KEY_TYPES
+from offbeat.launch.display import printable
+from offbeat.launch.launchers.placement import Machine, Ranks, place
+from offbeat.launch.preflight import preflight
+from offbeat.launch.run_folder import RunFolder, append_line
+from tests.running import ROOT
+
+BASE = ["model.path=m", "data.train=d.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "données.csv",
+        "C(1).csv",
+        "~/x.csv",
+        "2024_01",
+        "a b,c.csv",
+        "1e3",
+        "it's\\",
+        "x=y:z",
+        "true",
+        "[1].csv",
+    ],
+)
+def test_paths_stay_as_typed(text):
+    config = compose([*BASE, f"data.train={text}", f"run.dir={text}", f"data.eval.mine={text}"])
+    assert (config.data.train, config.run.dir, config.data.eval) == (text, text, {"mine": text})
+
+
+def test_lists_mappings_and_references():
+    config = compose(
+        [
+            *BASE,
+            "engine=sglang",
+            "data.train=[é.csv, 'a,b.csv']",
+            "data.eval={one:C(1).csv,two:builtin:largest}",
+            "+data.chat_template_kwargs.enable_thinking=false",
+            "engine.args=--log-level debug --x 'a b'",
+            "train.betas=[0.8,0.9]",
+            "run.dir=runs/${train.seed}",
+        ]
+    )
+    assert config.data.train == ["é.csv", "a,b.csv"]
+    assert config.data.eval == {"one": "C(1).csv", "two": "builtin:largest"}
+    assert config.data.chat_template_kwargs == {"enable_thinking": False}
+    assert config.engine.args == ["--log-level", "debug", "--x", "a b"]
+    assert (config.train.betas, config.run.dir) == ((0.8, 0.9), "runs/0")
+
+
+def test_named_evaluation_sets_replace_a_recipes():
+    assert compose(["recipe=quickstart", "data.eval.mine=a.csv"]).data.eval == {"mine": "a.csv"}
+
+
+@pytest.mark.parametrize("text", ["Cost: ${price}, \\${x} 'or' \"so\"\nend\\", "007", "1e3", "no"])
+def test_prompts_stay_text_and_the_saved_config_reads_back(tmp_path, text):
+    config = compose(["recipe=quickstart", f"data.system_prompt={text}"])
+    assert config.data.system_prompt == text
+    (tmp_path / "c.yaml").write_text(to_yaml(config))
+    assert compose([], tmp_path / "c.yaml") == config
+
+
+def test_the_file_beats_the_recipe_and_overrides_beat_the_file(tmp_path):
+    text = "recipe: quickstart\nengine: sglang\nengine.tp: 3\n"
+    text += "train:\n  lr: 1e-4\n  seed: 1\ntrain.steps: 7\n"
+    (tmp_path / "c.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    config = compose(["train.seed=2"], tmp_path / "c.yaml")
+    assert (config.train.lr, config.train.seed, config.train.steps) == (1e-4, 2, 7)
+    assert (config.engine.kind, config.engine.tp, config.rollout.max_new_tokens) == (
+        "sglang",
+        3,
+        16,
+    )
+
+
+def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
+    (tmp_path / "c.yaml").write_text(to_yaml(compose(BASE)))
+    assert compose(["engine=sglang"], tmp_path / "c.yaml").engine.kind == "sglang"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.lrr=1", "Did you mean train.lr"),
+        ("+train.lrr=1", "Did you mean train.lr"),
+        ("++max_lag=1", "Did you mean staleness.max_lag"),
+        ("train={lrr:1}", "Did you mean train.lr"),
+        ("parallel.xyzzy=2", "The keys of parallel are parallel.tp"),
+        ("train=3", "train"),
+        ("train.steps=0", "train.steps=0 is not allowed. Give a whole number at least 1"),
+        ("train.steps=2.5", "whole number"),
+        ("train.lr=nan", "finite number"),
+        ("train.lr=1e-6,3e-6", "train.lr"),
+        ("train.lr=(", "train.lr"),
+        ("train.optimizer=adam", "one of adamw, sgd"),
+        ("rollout.temperature=0", "at least 0.01"),
+        ("rollout.samples_per_prompt=1", "2 or more"),
+        ("train.minibatches=64", "whole groups"),
+        ("recipe=quikstart", "Use one of quickstart"),
+        ("model.path=null", "model.path is not set"),
+        ("run.dir=${nothing}", "nothing"),
+        ("mine.yaml", "--config"),
+        ("eval.every=5", "data.eval"),
+        ("engine.tp=2", "Add engine=sglang"),
+        ("engine.args=--enable-lora", "has no flag --enable-lora"),
+        ("engine=sglang engine.args=--admin-api-key=k", "may not hold --admin-api-key"),
+        ("engine=sglang engine.urls=localhost:1", "Give a URL"),
+        ("engine=sglang engine.urls=http://127.0.0.1:1 engine.count=2", "no effect"),
+        ("method.ratio.anchor=behaviour", "counts the ratio twice"),
+        ("method.correction.weight=none", "leaves stale samples uncorrected"),
+    ],
+)
+def test_mistakes_are_named_with_the_fix(overrides, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        compose(BASE + overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trian: {lr: 1}", "c.yaml"),
+        ("train: {lrr: 1}", "Did you mean train.lr"),
+        ("train: 5", "is a section"),
+        ("train: {lr: 1}\ntrain: {steps: 2}", "line 2 repeats train"),
+        ("train: [", "not valid YAML"),
+        ("- 1", "must hold a mapping"),
+        ("data: &a {eval: *a}", "limit"),
+    ],
+)
+def test_mistakes_in_a_file(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        compose(BASE, tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes", "message"),
+    [
+        (
+            "parallel.tp=3",
+            {},
+            "parallel.tp=3 does not divide the model's 4 attention heads. Use 1, 2 or 4.",
+        ),
+        ("parallel.pp=3", {}, "parallel.pp=3 does not divide the model's 4 layers. Use 1, 2 or 4."),
+        ("rollout.max_new_tokens=512", {}, "leaves no room"),
+        ("engine=sglang engine.python=/no/python", {}, "is not a program"),
+        ("model.path=./nowhere", {}, "is not a folder"),
+        ("", {"model_type": "gpt2"}, "Supported: llama, qwen2, qwen3"),
+        ("", {"rope_parameters": {"rope_type": "yarn"}}, "uses yarn RoPE scaling"),
+        ("", {"attention_bias": True}, "uses attention_bias"),
+        ("", {"num_hidden_layers": 2}, "has no place for it"),
+        ("", {"intermediate_size": 64}, "but config.json gives it"),
+        ("", {"tie_word_embeddings": False}, "such as lm_head.weight"),
+    ],
+)
+def test_the_model_is_checked_up_front(
+    tmp_path, model_dir, tasks_file, overrides, changes, message
+):
+    model = shutil.copytree(model_dir, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | changes))
+    base = [f"model.path={model}", f"data.train={tasks_file}", "rollout.max_new_tokens=8"]
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        preflight(compose([*base, f"run.dir={tmp_path}/run", *overrides.split()]))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_replay_needs_whole_steps_and_their_temperature(tmp_path, model_dir):
+    source = RunFolder(tmp_path / "source")
+    source.create(to_yaml(compose([*BASE, "rollout.temperature=0.5", "staleness.max_lag=3"])))
+    for recorded in (4, 2):
+        append_line(source.metrics, {"groups/trained": 4, "groups/recorded": recorded})
+    base = [f"model.path={model_dir}", f"data.replay={source.path}"]
+    with pytest.raises(DataError, match=r"run.record=all, or replay with train.steps=1"):
+        preflight(compose(base))
+    with pytest.raises(ConfigError, match=r"rollout.temperature=0.5"):
+        preflight(compose([*base, "train.steps=1", "rollout.temperature=0.9"]))
+    config = preflight(compose([*base, "train.steps=1"])).config
+    assert (config.rollout.temperature, config.staleness.max_lag) == (0.5, 3)
+
+
+def test_a_folder_of_the_users_or_of_a_live_run_is_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(ConfigError, match="would overwrite"):
+        RunFolder(tmp_path).check_unused()
+    live = RunFolder(tmp_path / "run")
+    live.create("")
+    with pytest.raises(ConfigError, match="in use"):
+        RunFolder(tmp_path / "run").create("")
+
+
+def placed(gpus, overrides="", ranks=None):
+    machine = Machine(tuple(gpus), cores=8)
+    return place(compose([*BASE, "engine=sglang", *overrides.split()]), machine, ranks)
+
+
+def test_placement():
+    apart = placed("01234567", "parallel.tp=2 parallel.pp=2 engine.tp=2")
+    assert (apart.engine_gpus, apart.transport) == ([("4", "5"), ("6", "7")], "broadcast")
+    alone = placed("3")
+    assert (alone.engine_gpus, alone.shares_gpus, alone.transport) == ([("3",)], True, "disk")
+    assert placed("012", "parallel.dp=2 engine.tp=2").transport == "disk"
+    assert placed("01", "parallel.dp=2 engine.urls=http://127.0.0.1:1").transport == "broadcast"
+    nodes = placed("0123", "parallel.tp=2", Ranks(total=6, on_this_node=2))
+    assert (nodes.dp, nodes.engine_gpus) == (3, [("2",), ("3",)])
+    cpu = placed("", "parallel.pp=2")
+    assert (cpu.device, cpu.engine_gpus, cpu.learner_threads) == ("cpu", [()], 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("01", "parallel.tp=4"), "needs 4 GPUs on this node, which has 2"),
+        (("01", "engine.count=3"), "needs 3 GPUs, and this node has 2"),
+        (("0", "sync.transport=broadcast"), "NCCL can't broadcast"),
+        (("", "parallel.tp=2", Ranks(3, 3)), "Start 2 or a multiple"),
+        (("", "parallel.dp=4", Ranks(2, 2)), "Start 4"),
+    ],
+)
+def test_impossible_placements(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        placed(*arguments)
+
+
+def test_errors_exit_with_2_and_cannot_drive_the_terminal(capsys):
+    assert main(["train", "recipe=\x1b[2Jx"]) == 2
+    assert capsys.readouterr().err.startswith("error: recipe=\\x1b[2Jx does not exist")
+    assert printable("a\rb\x9b\né") == "a\\rb\\x9b\né"
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [("offbeat.cli", "torch hydra numpy"), ("offbeat.launch.controller", "torch ray")],
+)
+def test_light_imports_stay_light(module, absent):
+    code = f"import sys, {module}; assert not set({absent.split()}) & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_key_is_documented_and_every_recipe_composes():
+    documented = set(
+        re.findall(r"^\| `([\w.]+)`", (ROOT / "docs/configuration.md").read_text(), re.M)
+    )
+    assert documented - {"recipe", "method", "engine", "launcher"} == set(KEY_TYPES)
+    recipes = list((ROOT / "configs/recipe").glob("*.yaml"))
+    assert recipes and all(compose([f"recipe={path.stem}"]).model.path for path in recipes)

@@ -1,0 +1,150 @@
+"""The controller's small parts."""
+
+import asyncio
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from offbeat import DataError, RunError
+from offbeat.configs.compose import compose
+from offbeat.launch import network, rpc
+from offbeat.launch.control import recorder
+from offbeat.launch.control.actors import FailureWatch
+from offbeat.launch.control.batch import Batch, HeldGroup
+from offbeat.launch.control.evaluation import summarise
+from offbeat.launch.control.metrics import Stopwatch
+from offbeat.launch.display import Display
+from offbeat.launch.roles.actor import ActorService
+from offbeat.launch.run_folder import RunFolder, read_lines
+from offbeat.rollout import episode_log
+from offbeat.rollout.engines.client import new_session
+from offbeat.rollout.engines.pool import EnginePool
+from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
+from offbeat.trainer.update import UpdateStats
+from offbeat.weight_sync.checksums import Checksums
+
+
+def group(group_id, rewards):
+    arrays = {
+        "loss_mask": np.ones(2, bool),
+        "logprobs": np.array([-0.1, -2.5], np.float32),
+        "versions": np.zeros(2, np.int32),
+    }
+    segments = [
+        Segment(None, np.array([1, 2], np.int32)),
+        Segment(0, np.array([3, 4], np.int32), arrays),
+    ]
+    return Group(
+        group_id, "task", "prompt", [Episode(segments, "text", "stop", float(r)) for r in rewards]
+    )
+
+
+def summary(rewards, failures=0):
+    return GroupSummary.of(group(0, rewards), [f"cause {n}" for n in range(failures)])
+
+
+def test_the_pool_balances_keeps_its_cap_and_serves_in_order():
+    async def run(rng):
+        pool, started = EnginePool(3, max_episodes=8), []
+
+        async def use(index, episodes):
+            async with pool.seat(episodes) as engine:
+                started.append((index, engine))
+                assert pool.loads[engine] <= max(8, episodes)
+                for _ in range(rng.randrange(1, 10)):
+                    await asyncio.sleep(0)
+
+        users = [asyncio.create_task(use(index, rng.choice([1, 4, 20]))) for index in range(40)]
+        await asyncio.sleep(0)
+        users.pop(rng.randrange(10, 40)).cancel()
+        await asyncio.gather(*users)
+        assert [engine for _, engine in started[:3]] == [0, 1, 2]
+        assert started == sorted(started) and pool.loads == [0, 0, 0]
+
+    for seed in range(100):
+        asyncio.run(run(random.Random(seed)))
+
+
+def test_only_a_high_recent_failure_rate_stops_a_run():
+    watch = FailureWatch(compose(["recipe=quickstart"]))
+    watch.add(summary([], failures=8))
+    for _ in range(100):
+        watch.add(summary([1.0] * 6, failures=2))
+    with pytest.raises(RunError, match=r"of the last 64 episodes failed.*cause 0"):
+        for _ in range(4):
+            watch.add(summary([], failures=8))
+
+
+def test_an_evaluation_weighs_prompts_equally_and_scores_no_failure():
+    groups = [summary([1.0, 0, 0, 0]), summary([1.0, 1], failures=2), summary([], failures=4)]
+    result = summarise(groups, samples=4, pass_reward=1)
+    assert (result["score"], result["pass@2"], result["pass@4"]) == (0.625, 0.75, 1)
+    assert (result["episodes"], result["episodes/failed"]) == (6, 6)
+
+
+def test_rotating_checksums_cover_every_parameter_once():
+    import torch
+
+    names = [
+        f"model.layers.{n}.mlp.{part}_proj.weight" for n in range(9) for part in ("gate", "up")
+    ]
+    checked = []
+    for turn in range(5, 9):
+        sums = Checksums(engine_tp=1, kv_heads=1, turn=turn, every=4)
+        for name in names:
+            sums.add(name, torch.ones(2, 2))
+        checked += sums.digests()
+    assert sorted(checked) == [f"model.layers.{n}.mlp.gate_up_proj.weight" for n in range(9)]
+
+
+@pytest.mark.parametrize(("record", "recorded"), [("sample", [0]), ("all", [0, 1, 3])])
+def test_recording_through_a_real_actor_service(tmp_path, monkeypatch, capsys, record, recorded):
+    monkeypatch.setattr(recorder, "SAMPLE_BYTES", 300)
+    groups = [group(0, [0.0, 1]), group(1, [1.0, 1]), group(2, [1.0]), group(3, [0.5, 1])]
+    folder = RunFolder(tmp_path)
+    folder.create("")
+
+    async def run():
+        service, listener = ActorService("token"), network.listen(network.LOOPBACK)
+        service._held = {held.group_id: held for held in groups}
+        address = rpc.Address("actor-0", "here", network.url_of(listener))
+        server = await rpc.serve(service, listener, "token")
+        async with service.session, new_session() as session:
+            with pytest.raises(RunError, match="HTTP 401"):
+                await rpc.Peer(session, address, "guess").call(ActorService.fetch, [0])
+            peer = rpc.Peer(session, address, "token")
+            batch = Batch(1, [HeldGroup(peer, GroupSummary.of(held, [])) for held in groups])
+            config = compose(["recipe=quickstart", f"run.record={record}"])
+            writer = recorder.Recorder(config, folder, Display(sys.stdout))
+            await writer.step(batch, UpdateStats({}, [float("nan")]), Stopwatch())
+        await server.cleanup()
+        assert not service._held
+
+    asyncio.run(run())
+    (line,) = read_lines(folder.metrics)
+    assert (line["groups/recorded"], line["groups/failed"], line["grad_norm"]) == (
+        len(recorded),
+        1,
+        None,
+    )
+    read = episode_log.read_step(folder.episodes, 1, vocab_size=5)
+    assert [*map(episode_log.to_lines, read)] == [episode_log.to_lines(groups[n]) for n in recorded]
+    with pytest.raises(DataError, match=r"step-000001.jsonl, line 1: a token is outside"):
+        episode_log.read_step(folder.episodes, 1, vocab_size=4)
+
+
+def test_onednn_products_match_and_leave_other_types_alone():
+    code = """
+import torch
+from offbeat.launch.roles.cpu_tuning import multiply_with_onednn
+multiply_with_onednn()
+for rows in (0, 1, 70):
+    a, b = torch.randn(rows, 300), torch.randn(300, 400)
+    for x in (a, a.T.contiguous().T, a[:1].expand(rows, -1) if rows else a):
+        for y in (b, b.T.contiguous().T, b.repeat(1, 2)[:, ::2]):
+            assert torch.allclose(x @ y, (x.double() @ y.double()).float(), atol=1e-3)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,225 @@
+import csv
+import datetime
+import decimal
+import gzip
+import io
+import itertools
+import json
+import random
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from offbeat import DataError
+from offbeat.configs.schema import DataConfig
+from offbeat.rollout.data import files
+from offbeat.rollout.data.dataset import TaskLimits, load_dataset, task_order
+from offbeat.rollout.data.prompts import Prompter
+from offbeat.rollout.data.tasks import make_task, unpack_row
+from offbeat.rollout.rewards.spec import check_answers
+from tests.running import ROOT
+from tests.tiny import VOCAB_SIZE
+
+ROWS = [{"prompt": 'Say "é", or; 1\nplease', "answer": "1,200"}, {"prompt": "b", "answer": "007"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, separator=",", **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, **options).writerows([rows[0], *map(dict.values, rows)])
+    return out.getvalue()
+
+
+def parquet(rows):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out)
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def prompter(model_dir):
+    return Prompter(model_dir, {})
+
+
+@pytest.fixture
+def load(tmp_path, prompter):
+    def load(name, content=None, context=4096, check=lambda task: None, **settings):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+            name = str(tmp_path / name)
+        limits = TaskLimits(context, 10, VOCAB_SIZE, check)
+        return load_dataset(DataConfig(train=name, **settings), prompter, limits)
+
+    return load
+
+
+FORMS = {
+    "plain.jsonl": JSONL,
+    "bom-crlf-gaps.JSONL": "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n"),
+    "joined.jsonl": "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True)),
+    "indented.jsonl": "".join("  " + line for line in JSONL.splitlines(keepends=True)),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=0),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "plain.csv": table(),
+    "excel.csv": "\ufeffsep=;\r\n" + table(separator=";") + ";\r\n",
+    "titled.csv": "Question\nMade in May, by us\n\n"
+    + table().replace("prompt,answer", "Prompt , ANSWER"),
+    "tabs.tsv": table(separator="\t").encode("utf-16"),
+    "quoted.csv.gz": gzip.compress(table(separator="|", quoting=csv.QUOTE_ALL).encode()),
+    "plain.parquet": parquet(ROWS),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_tasks(load, name):
+    tasks = load(name, FORMS[name]).train
+    expected = [(str(index), row["prompt"], [row["answer"]]) for index, row in enumerate(ROWS)]
+    assert [(task.task_id, task.prompt, task.answers) for task in tasks] == expected
+
+
+def test_random_tables_read_back(load):
+    for seed in range(200):
+        rng = random.Random(seed)
+
+        def text(rng=rng):
+            return "x" + "".join(rng.choices("a ,;|\t\"\n'é", k=rng.randrange(12)))
+
+        rows = [
+            {"note": text(), "question": text(), "answer": text()}
+            for _ in range(rng.randint(1, 30))
+        ]
+        content = table(rows, rng.choice(",;|\t"), lineterminator=rng.choice(["\n", "\r\n"]))
+        assert [unpack_row(task.packed_row) for task in load("t.csv", content).train] == rows
+
+
+BAD = [
+    ("a.jsonl", JSONL + '{"prompt": "c",\n', r"a.jsonl, line 3, column \d+: not valid JSON"),
+    ("a.jsonl", '{"prompt": \n' + JSONL, r"a.jsonl, line \d, column \d+: not valid JSON"),
+    ("a.jsonl", JSONL + '{"text": "c"}\n', "line 3 has no column named prompt.*'text'.*prompt_key"),
+    ("a.jsonl", JSONL + '"c"\n', "line 3: a row must be a JSON object"),
+    ("a.jsonl", '{"prompt": " ", "answer": 1}', "prompt is empty"),
+    ("a.jsonl", '{"prompt": 5}', "must be text or a list of messages"),
+    ("a.jsonl", '{"prompt": "\\ud800"}', "not valid text"),
+    ("a.jsonl", '{"messages": [{"role": "robot", "content": "a"}]}', "message 1 needs a role"),
+    ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a"}]}', "ends with the assistant"),
+    ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 80 + "]" * 80 + "}", "deeper than the limit"),
+    ("a.jsonl", "[" * 100_000, "too deep"),
+    ("a.jsonl", "\n\n", "has no rows"),
+    ("a.csv", "prompt,answer\n", "has no rows"),
+    ("a.csv", "prompt,answer\nok,1\nwell, no,2\n", "line 3 has 3 cells, but the header has 2"),
+    ("a.csv", 'prompt,answer\nok,1\n"open,2\nmore,3\n', "line 3: broken quoting"),
+    ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns are named 'answer'"),
+    ("a.csv", "prompt,answer\nok,1\ncafé,2\n".encode("cp1252"), "line 3 is not UTF-8"),
+    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Can't read"),
+    ("a.parquet", b"PAR1 not really", "not a readable Parquet file"),
+    ("a.xlsx", b"PK", "unknown file type"),
+    ("folder/none.jsonl", None, "No file matches folder/none.jsonl"),
+    ("builtin:smallest", None, "Use builtin:largest"),
+    ("nobody/nothing", None, "can't be loaded as a hub data set"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[bad[2] for bad in BAD])
+def test_bad_data_is_named(load, name, content, message):
+    with pytest.raises(DataError, match=message):
+        load(name, content)
+
+
+def test_a_row_over_the_limit_is_refused(load, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_CHARS", 100)
+    with pytest.raises(DataError, match="line 3 is longer than the limit"):
+        load("a.jsonl", JSONL + json.dumps({"prompt": "x" * 100}))
+
+
+@pytest.mark.parametrize("column", ["reward_model", "reward_spec"])
+def test_verl_and_skyrl_rows_reach_the_reward_unchanged(load, column):
+    row = {
+        "id": 17,
+        "prompt": [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}],
+        column: {"style": "rule", "ground_truth": "72"},
+        "extra": {
+            "day": datetime.date(2020, 1, 2),
+            "raw": b"\xff",
+            "price": decimal.Decimal("1.50"),
+        },
+    }
+    (task,) = load("a.parquet", parquet([row]), system_prompt="unused").train
+    assert (task.task_id, task.messages, task.answers) == ("17", row["prompt"], ["72"])
+    assert unpack_row(task.packed_row) == row
+
+
+def test_keys_template_and_system_prompt(prompter, model_dir):
+    config = DataConfig(
+        prompt_key="input.text",
+        answer_key="gold",
+        system_prompt="Be brief.",
+        prompt_template=r"{topic}: {prompt} Use \boxed{answer} or {}.",
+    )
+    task = make_task(
+        "here", {"input": {"text": "{gold}?"}, "gold": 10**30, "topic": "Sums"}, 0, config
+    )
+    rendered = r"s:Be brief.<|end|>u:Sums: {gold}? Use \boxed{answer} or {}.<|end|>a:"
+    assert (prompter.render(task), task.answers) == (rendered, [str(10**30)])
+    assert Prompter(model_dir, {"think": True}).render(task) == rendered + "<think>"
+    with pytest.raises(DataError, match="no column named topic"):
+        make_task("here", {"input": {"text": "q"}, "gold": 1}, 0, config)
+
+
+def test_prompts_under_at_and_over_the_context(load):
+    content = "".join(json.dumps({"prompt": "x" * n}) + "\n" for n in (14, 15, 16))  # and 5 more
+    assert load("a.jsonl", content, context=31).longest_episode == 31
+    with pytest.raises(DataError, match=r"line 3: the prompt's 21 tokens.*max_prompt_tokens=20"):
+        load("a.jsonl", content, context=30)
+    dataset = load("a.jsonl", content, context=30, max_prompt_tokens=20)
+    assert (len(dataset.train), dataset.skipped) == (2, 1)
+
+
+def test_globs_lists_and_set_names(load, tmp_path):
+    for name in ("p1.jsonl", "p2.jsonl", "odd[1].jsonl"):
+        (tmp_path / name).write_text(JSONL)
+    dataset = load(f"{tmp_path}/p*.jsonl", eval=[f"{tmp_path}/odd[1].jsonl", "builtin:largest"])
+    assert [task.task_id for task in dataset.train] == ["0", "1", "2", "3"]
+    assert {name: len(tasks) for name, tasks in dataset.eval_sets.items()} == {
+        "odd[1]": 2,
+        "largest": 100,
+    }
+
+
+def test_a_hub_layout_loads_through_datasets(load, tmp_path, monkeypatch):
+    """`datasets` reads a local folder that is laid out like a hub repository."""
+    (tmp_path / "owner/name").mkdir(parents=True)
+    (tmp_path / "owner/name/train.parquet").write_bytes(parquet(ROWS))
+    (tmp_path / "owner/name/test.parquet").write_bytes(parquet(ROWS[:1]))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    dataset = load("hf:owner/name", eval={"a": "hf:owner/name", "b": "hf:owner/name@train"})
+    assert [len(tasks) for tasks in (dataset.train, *dataset.eval_sets.values())] == [2, 1, 2]
+
+
+def test_held_out_prompts_never_train(load):
+    content = "".join(json.dumps({"prompt": f"q{n % 20}"}) + "\n" for n in range(60))
+    split = load("a.jsonl", content, eval_fraction=0.25)
+    builtin = load("builtin:largest", eval="builtin:largest")
+    assert len(split.eval_sets["held_out"]) == 15
+    for dataset in (split, builtin):
+        (held,) = dataset.eval_sets.values()
+        assert not {task.prompt for task in held} & {task.prompt for task in dataset.train}
+
+
+def test_each_epoch_has_every_task_once():
+    order = list(itertools.islice(task_order(list(range(10)), seed=1, shuffle=True), 20))
+    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
+    assert order[:10] != order[10:]
+    assert order[:10] != list(itertools.islice(task_order(list(range(10)), 2, True), 10))
+
+
+def test_gsm8k_reads_as_it_is(load):
+    path = ROOT.parent / "shared/data/gsm8k/train.jsonl"
+    if not path.exists():
+        pytest.skip("GSM8K is not beside the checkout")
+    assert len(load(str(path), check=lambda task: check_answers("number", task)).train) == 7473

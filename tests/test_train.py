@@ -1,0 +1,222 @@
+"""Whole runs of the real command on a tiny model."""
+
+import json
+import statistics
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from offbeat.configs.compose import compose
+from tests.running import REWARDS, Run, lags, torchrun
+from tests.servers import KEY, Server
+from tests.tiny import load_reference, make_model, reference_logprobs, write_tasks
+
+SGD = ("train.optimizer=sgd", "train.lr=0.3")
+
+
+def change(run, model_dir):
+    pairs = zip(
+        load_reference(run.dir / "model").parameters(),
+        load_reference(model_dir).parameters(),
+        strict=True,
+    )
+    return torch.cat([(after - before).flatten() for after, before in pairs]).detach()
+
+
+def assert_in_step(run):
+    """Every sync left the engines with the learner's log-probs, and the weights did move."""
+    assert all(line["lag/max"] == 0 and line["mismatch/kl"] < 1e-9 for line in run.metrics)
+    assert all(line["grad_norm"] > 0.01 for line in run.metrics)
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory, model_dir, tasks_file):
+    """The default asynchronous job, with two of each role and a dead proxy in the environment."""
+    folder = tmp_path_factory.mktemp("learned")
+    small = write_tasks(folder / "données (1).jsonl", 5, seed=1)
+    settings = (
+        f"reward={REWARDS}:named",
+        f"data.eval={{small:{small}}}",
+        "data.eval_fraction=0.1",
+        "data.shuffle=false",
+        "train.steps=20",
+        "eval.every=8",
+        "eval.samples_per_prompt=4",
+        "eval.pass_reward=0.5",
+        "rollout.actors=2",
+        "engine.count=2",
+        "--json",
+    )
+    proxies = dict.fromkeys(("http_proxy", "HTTP_PROXY", "all_proxy"), "http://127.0.0.1:9")
+    return Run(folder, model_dir, tasks_file, *settings, env=proxies).finish()
+
+
+@pytest.fixture(scope="module")
+def synchronous(tmp_path_factory, model_dir, tasks_file):
+    settings = (*SGD, "staleness.max_lag=0", "rollout.temperature=0.7", "rollout.top_p=0.9")
+    return Run(tmp_path_factory.mktemp("sync"), model_dir, tasks_file, *settings).finish()
+
+
+def test_reward_rises(learned):
+    rewards = [line["reward/letters/mean"] for line in learned.metrics]
+    assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.25
+    assert [line["step"] for line in learned.metrics] == [*range(1, 21)]
+    assert max(line["lag/max"] for line in learned.metrics) == 1
+
+
+def test_evaluation_follows_each_named_set(learned):
+    for name, prompts in (("small", 5), ("held_out", 6)):
+        lines = [line for line in learned.evals if line["set"] == name]
+        assert [line["version"] for line in lines] == [0, 8, 16, 20]
+        assert lines[-1]["score"] > lines[0]["score"]
+        assert all(line["prompts"] == prompts for line in lines)
+        assert all(line["pass@1"] <= line["pass@2"] <= line["pass@4"] for line in lines)
+
+
+def test_a_failed_reward_is_counted_and_never_trained(learned):
+    episodes = [episode for step in range(1, 21) for episode in learned.episodes(step)]
+    assert not any(episode["task_id"] == "t5" for episode in episodes)
+    assert sum(line["groups/failed"] for line in learned.metrics) == 2  # once in each epoch
+    assert sum(line["episodes/failed"] for line in learned.metrics) == 8
+    assert len(episodes) == 20 * 16 - 8
+    assert "row five is broken" in learned.output
+
+
+def test_metrics_agree_with_the_recorded_episodes(learned):
+    for line in learned.metrics:
+        episodes = learned.episodes(line["step"])
+        all_lags = [lag for episode in episodes for lag in lags(episode, line["step"])]
+        assert line["tokens/trained"] == len(all_lags)
+        assert line["lag/mean"] == pytest.approx(statistics.mean(all_lags))
+        assert line["reward/mean"] == pytest.approx(statistics.mean(e["reward"] for e in episodes))
+        assert line["tokens/computed"] < line["tokens/total"]
+
+
+def test_the_folder_holds_a_config_that_reads_back_and_a_model_that_loads(learned):
+    assert compose([], learned.dir / "config.yaml").eval.every == 8
+    result = json.loads(learned.output.splitlines()[-1])
+    assert AutoTokenizer.from_pretrained(result["model_dir"]).chat_template
+    logs = {path.stem for path in (learned.dir / "logs").iterdir()}
+    assert logs == {"controller", "learner-0", "actor-0", "actor-1", "engine-0", "engine-1"}
+    assert not (learned.dir / "scratch").exists()
+
+
+def test_a_used_folder_is_refused_and_kept(learned, model_dir, tasks_file, tmp_path):
+    again = Run(tmp_path, model_dir, tasks_file, f"run.dir={learned.dir}").finish(code=2)
+    assert "holds a run already" in again.output
+    assert len(learned.metrics) == 20
+
+
+def test_a_whole_run_makes_the_updates_that_transformers_makes(synchronous, model_dir):
+    assert_in_step(synchronous)
+    model = load_reference(model_dir)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    for line in synchronous.metrics:
+        episodes = synchronous.episodes(line["step"])
+        optimizer.zero_grad()
+        for episode in episodes:
+            group = [e["reward"] for e in episodes if e["group_id"] == episode["group_id"]]
+            advantage = (episode["reward"] - statistics.mean(group)) / (
+                statistics.stdev(group) + 1e-6
+            )
+            (sequence,) = episode["sequences"]
+            mask = torch.tensor(sequence["loss_mask"][1:]).bool()
+            logprobs = reference_logprobs(model, sequence["tokens"], 0.7)[mask]
+            recorded = torch.tensor(sequence["logprobs"][1:])[mask]
+            assert torch.allclose(logprobs, recorded, atol=1e-4)
+            (-advantage * logprobs.sum() / line["tokens/trained"]).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+        optimizer.step()
+    trained = load_reference(synchronous.dir / "model")
+    for got, want in zip(trained.parameters(), model.parameters(), strict=True):
+        assert torch.allclose(got, want, atol=1e-5)
+
+
+def test_a_replay_under_another_layout_ends_with_the_same_weights(
+    synchronous, model_dir, tasks_file, tmp_path
+):
+    settings = (*SGD, f"data.replay={synchronous.dir}", "parallel.dp=2", "train.steps=50")
+    replay = Run(tmp_path, model_dir, tasks_file, *settings, "train.share_prefixes=false").finish()
+    want = change(synchronous, model_dir)
+    assert (change(replay, model_dir) - want).norm() < 1e-4 * want.norm()
+    assert replay.episodes(3) == synchronous.episodes(3)
+    assert not list((replay.dir / "logs").glob("engine*"))
+
+
+def test_torchrun_at_tp2_pp2_without_ray(tmp_path, tasks_file):
+    model = make_model(tmp_path / "model", "qwen3")
+    (tmp_path / "blocked").mkdir()
+    (tmp_path / "blocked/ray.py").write_text("raise ImportError('Ray is not installed')")
+    settings = ("parallel.tp=2", "parallel.pp=2", "staleness.max_lag=0", "sync.bucket_mb=0.01")
+    launcher, env = [*torchrun(4), "-m", "offbeat"], {"PYTHONPATH": str(tmp_path / "blocked")}
+    run = Run(tmp_path, model, tasks_file, *settings, launcher=launcher, env=env).finish()
+    assert_in_step(run)
+    assert "TP2 PP2 DP1" in run.output
+    assert change(run, model).abs().max() > 1e-3
+
+
+def test_disk_sync_in_bfloat16_with_minibatches(tmp_path, tasks_file):
+    model = make_model(tmp_path / "model", "qwen2")
+    settings = ("sync.transport=disk", "model.dtype=bf16", "train.minibatches=2", "parallel.pp=2")
+    run = Run(tmp_path, model, tasks_file, *settings, "staleness.max_lag=0").finish()
+    assert all(line["mismatch/kl"] < 1e-3 for line in run.metrics)
+    assert json.loads((run.dir / "model/config.json").read_text())["dtype"] == "bfloat16"
+    assert change(run, model).abs().max() > 5e-3
+
+
+@pytest.fixture(scope="module")
+def server(model_dir, tmp_path_factory):
+    with Server(model_dir, tmp_path_factory.mktemp("server") / "log") as server:
+        yield server
+
+
+@pytest.mark.parametrize(("max_lag", "pause"), [(0, "in_place"), (1, "retract"), (4, "retract")])
+def test_slow_episodes_keep_the_bound_and_are_all_trained(
+    tmp_path, model_dir, tasks_file, server, max_lag, pause
+):
+    """These runs follow one another on a server that they did not start."""
+    settings = (
+        f"reward={REWARDS}:slow",
+        f"staleness.max_lag={max_lag}",
+        f"sync.pause={pause}",
+        "train.steps=10",
+        "train.prompts_per_step=2",
+        "data.shuffle=false",
+        "engine=sglang",
+        f"engine.urls={server.url}",
+    )
+    env = {"SGLANG_API_KEY": KEY}
+    run = Run(tmp_path, model_dir, tasks_file, *settings, env=env).finish()
+    trained = [(step, episode) for step in range(1, 11) for episode in run.episodes(step)]
+    assert Counter(episode["task_id"] for _, episode in trained) == {f"t{n}": 4 for n in range(20)}
+    assert {lag for step, e in trained for lag in lags(e, step)} <= set(range(max_lag + 1))
+    assert max(line["lag/max"] for line in run.metrics) == max_lag
+    if max_lag == 0:
+        assert_in_step(run)
+    assert KEY not in (run.dir / "config.yaml").read_text() + run.output
+
+
+@pytest.mark.sglang
+def test_real_sglang_at_tp2_pp2(tmp_path, model_dir, tasks_file, sglang_python):
+    settings = ("engine=sglang", f"engine.python={sglang_python}", "staleness.max_lag=0")
+    layout = ("parallel.tp=2", "parallel.pp=2", "sync.bucket_mb=0.01", "sync.verify_every=1")
+    assert_in_step(Run(tmp_path, model_dir, tasks_file, *settings, *layout).finish())
+
+
+@pytest.mark.sglang
+def test_real_sglang_that_is_already_running(tmp_path, model_dir, tasks_file, sglang_python):
+    with Server(model_dir, tmp_path / "log", sglang_python) as server:
+        settings, env = ("engine=sglang", f"engine.urls={server.url}"), {"SGLANG_API_KEY": KEY}
+        endless = ("train.steps=10000", "staleness.max_lag=2", "rollout.max_new_tokens=60")
+        with Run(
+            tmp_path / "killed", model_dir, tasks_file, *settings, *endless, env=env
+        ) as killed:
+            killed.wait_for_step(4)
+        assert max(line["lag/max"] for line in killed.metrics) <= 2
+        for transport in ("broadcast", "disk"):
+            more = (f"sync.transport={transport}", "staleness.max_lag=0")
+            run = Run(tmp_path / transport, model_dir, tasks_file, *settings, *more, env=env)
+            assert_in_step(run.finish())
