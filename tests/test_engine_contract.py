@@ -17,6 +17,7 @@ from offbeat.rollout.engines.client import (
 )
 from offbeat.weight_sync.buckets import in_buckets
 from offbeat.weight_sync.checksums import Checksums
+from offbeat.weight_sync.engine_layout import EngineLayout
 from offbeat.weight_sync.sender import Sender
 from tests.servers import KEY, Server
 from tests.tiny import EOS, load_reference, make_model, reference_logprobs
@@ -65,7 +66,8 @@ class Harness:
         await self.client.resume()
 
     async def mismatched(self, version):
-        sums = Checksums(self.tp, self.references[0].config.num_key_value_heads)
+        layout = EngineLayout.of(await self.client.server_info())
+        sums = Checksums(layout, self.references[0].config.num_key_value_heads)
         for name, tensor in self.weights(version).items():
             sums.add(name, tensor)
         held = await self.client.checksums(list(sums.digests()))
@@ -183,7 +185,7 @@ def test_requests_in_flight_go_on_under_each_version(engine, check):
     async def run():
         requests = [asyncio.create_task(engine.endless(f"flight{n}")) for n in range(6)]
         for version in range(1, 400):
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.05 * version)
             await engine.push(version)
             if all(request.done() for request in requests):
                 break

@@ -42,6 +42,7 @@ def learned(tmp_path_factory, model_dir, tasks_file):
         "data.eval_fraction=0.1",
         "data.shuffle=false",
         "train.steps=20",
+        "train.lr=2e-2",
         "eval.every=8",
         "eval.samples_per_prompt=4",
         "eval.pass_reward=0.5",

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offbeat.weight_sync.engine_layout import EngineLayout
+
 _FUSED_INTO = {
     "q_proj": "qkv_proj",
     "k_proj": "qkv_proj",
@@ -26,8 +28,8 @@ Digests = dict[str, list[str]]  # by the engine's parameter name, one for each o
 class Checksums:
     """Hashes the parameters whose turn it is: one in `every`, so all within that many turns."""
 
-    def __init__(self, engine_tp: int, kv_heads: int, turn: int = 0, every: int = 1) -> None:
-        self._tp, self._kv_heads, self._turn, self._every = engine_tp, kv_heads, turn, every
+    def __init__(self, layout: EngineLayout, kv_heads: int, turn: int = 0, every: int = 1) -> None:
+        self._layout, self._kv_heads, self._turn, self._every = layout, kv_heads, turn, every
         self._hashes: dict[str, list[Any]] = {}
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -36,7 +38,7 @@ class Checksums:
         fused = name.replace(module, _FUSED_INTO.get(module, module))
         if (zlib.crc32(fused.encode()) + self._turn) % self._every:
             return
-        hashes = self._hashes.setdefault(fused, [hashlib.sha256() for _ in range(self._tp)])
+        hashes = self._hashes.setdefault(fused, [hashlib.sha256() for _ in range(self._layout.tp)])
         for digest, shard in zip(hashes, self._shards(module, tensor.cpu()), strict=True):
             digest.update(shard.contiguous().view(torch.uint8).numpy())
 
@@ -44,7 +46,9 @@ class Checksums:
         return {name: [h.hexdigest() for h in hashes] for name, hashes in self._hashes.items()}
 
     def _shards(self, module: str, tensor: Tensor) -> list[Tensor]:
-        tp = self._tp
+        tp = self._layout.tp
+        if module in ("gate_proj", "up_proj", "down_proj"):
+            tensor = _padded(tensor, int(module == "down_proj"), self._layout.mlp_multiple)
         if module in ("k_proj", "v_proj") and tp > self._kv_heads:
             heads = tensor.chunk(self._kv_heads)
             return [heads[rank * self._kv_heads // tp] for rank in range(tp)]
@@ -53,12 +57,13 @@ class Checksums:
         if module in ("o_proj", "down_proj"):
             return list(tensor.chunk(tp, dim=1))
         if module in ("embed_tokens", "lm_head"):
-            return list(_pad_vocabulary(tensor, tp).chunk(tp))
+            rows = _padded(tensor, 0, _VOCAB_MULTIPLE)
+            return list(_padded(rows, 0, _VOCAB_MULTIPLE * tp if len(rows) % tp else 1).chunk(tp))
         return [tensor] * tp
 
 
-def _pad_vocabulary(tensor: Tensor, tp: int) -> Tensor:
-    padding = -len(tensor) % _VOCAB_MULTIPLE
-    if (len(tensor) + padding) % tp:
-        padding = -len(tensor) % (_VOCAB_MULTIPLE * tp)
-    return torch.nn.functional.pad(tensor, (0, 0, 0, padding)) if padding else tensor
+def _padded(matrix: Tensor, dim: int, multiple: int) -> Tensor:
+    extra = -matrix.shape[dim] % multiple
+    return (
+        torch.nn.functional.pad(matrix, (0, extra * dim, 0, extra * (1 - dim))) if extra else matrix
+    )

@@ -12,6 +12,7 @@ from offbeat.launch.preflight import Job
 from offbeat.launch.roles.learner import LearnerService, Sent, Verify
 from offbeat.rollout.engines.client import EngineClient, RequestFailed
 from offbeat.weight_sync.buckets import Shapes, in_buckets
+from offbeat.weight_sync.engine_layout import EngineLayout
 
 _BUCKET_MB = {"cpu": 64, "cuda": 512}
 _LEAVE_TIMEOUT_S = 3
@@ -33,17 +34,17 @@ class WeightSync:
         self._config = job.config.sync
         megabytes = self._config.bucket_mb or _BUCKET_MB[job.placement.device]
         self._bucket_elements = int(megabytes * 2**20 / BYTES_PER_ELEMENT[job.dtype])
-        self._engine_tps: list[int] = []
+        self._layouts: list[EngineLayout] = []
         self._stages: list[_Stage] = []
         self._syncs = 0
 
     async def open(self, host: str) -> None:
-        self._engine_tps = await asyncio.gather(*map(self._take_over, self._engines))
+        self._layouts = await asyncio.gather(*map(self._take_over, self._engines))
         if self._job.placement.transport != "broadcast":
             return
         for sender in self._learners.senders:
             name = f"offbeat-{secrets.token_hex(8)}"
-            size = 1 + sum(self._engine_tps)
+            size = self._ranks_before(len(self._engines))
             address, shapes = await sender.call(LearnerService.open_sender, name, size, host)
             buckets = in_buckets(shapes.items(), lambda shape: shape, self._bucket_elements)
             self._stages.append(_Stage(name, address, list(buckets)))
@@ -52,9 +53,11 @@ class WeightSync:
         """If this raises, the engines stay paused, so none serves half an update."""
         # The first sync may equal what an engine loaded itself, so the second is checked whole too.
         every = 1 if self._syncs < 2 else self._config.verify_every
-        verify = Verify(sorted(set(self._engine_tps)), self._syncs, every)
+        verify = Verify(list(dict.fromkeys(self._layouts)), self._syncs, every)
         sent = await (self._broadcast if self._stages else self._through_disk)(version, verify)
-        await asyncio.gather(*(self._verify(index, sent) for index in range(len(self._engines))))
+        await asyncio.gather(
+            *(self._verify(index, verify, sent) for index in range(len(self._engines)))
+        )
         await asyncio.gather(*(engine.resume() for engine in self._engines))
         self._syncs += 1
 
@@ -66,8 +69,8 @@ class WeightSync:
                 async with asyncio.timeout(_LEAVE_TIMEOUT_S):
                     await asyncio.gather(*leaving, return_exceptions=True)
 
-    async def _take_over(self, engine: EngineClient) -> int:
-        """Check that the engine suits this run, and give its TP size."""
+    async def _take_over(self, engine: EngineClient) -> EngineLayout:
+        """Check that the engine suits this run, and pause it."""
         job, info = self._job, await engine.server_info()
         where = f"{engine.name} at {engine.endpoint.url}"
         if _DTYPE_NAMES.get(info["dtype"], info["dtype"]) != job.dtype or info.get("quantization"):
@@ -81,6 +84,8 @@ class WeightSync:
                 f"{where} runs on {info['device']} and the learner on {job.placement.device}, "
                 "so they can't share a group. Set sync.transport=disk."
             )
+        if info["device"] == "cpu" and job.architecture.num_key_value_heads % info["tp_size"]:
+            raise ConfigError(f"On a CPU, the TP size of {where} must divide the key-value heads.")
         assert job.dataset is not None
         if (room := info["max_total_num_tokens"]) <= job.dataset.longest_episode:
             raise ConfigError(
@@ -92,7 +97,11 @@ class WeightSync:
         await engine.pause("abort")
         with contextlib.suppress(RequestFailed):
             await engine.end_update()
-        return info["tp_size"]
+        return EngineLayout.of(info)
+
+    def _ranks_before(self, index: int) -> int:
+        """In a sync group the sender comes first, and then each engine's ranks."""
+        return 1 + sum(layout.tp for layout in self._layouts[:index])
 
     async def _pause(self) -> None:
         if self._syncs:
@@ -109,7 +118,7 @@ class WeightSync:
     async def _receive(self, index: int, version: int) -> None:
         engine, job = self._engines[index], self._job
         if not self._syncs:
-            offset, size = 1 + sum(self._engine_tps[:index]), 1 + sum(self._engine_tps)
+            offset, size = self._ranks_before(index), self._ranks_before(len(self._engines))
             backend = "nccl" if job.placement.device == "cuda" else "gloo"
             for stage in self._stages:
                 await engine.join_group(stage.name, stage.address, offset, size, backend)
@@ -131,14 +140,15 @@ class WeightSync:
         )
         return sent
 
-    async def _verify(self, index: int, sent: list[Sent]) -> None:
-        engine, tp = self._engines[index], self._engine_tps[index]
-        wanted = {name: sums for part in sent for name, sums in part.digests[tp].items()}
+    async def _verify(self, index: int, verify: Verify, sent: list[Sent]) -> None:
+        engine, layout = self._engines[index], self._layouts[index]
+        place = verify.layouts.index(layout)
+        wanted = {name: sums for part in sent for name, sums in part.digests[place].items()}
         if not wanted:
             return
         held = await engine.checksums(list(wanted))
         for name, sums in wanted.items():
-            if [held.get(rank, {}).get(name) for rank in range(tp)] != sums:
+            if [held.get(rank, {}).get(name) for rank in range(layout.tp)] != sums:
                 raise RunError(
                     f"After a sync, {engine.name} at {engine.endpoint.url} holds other bytes for "
                     f"{name} than the learner sent. Does it serve the architecture of model.path?"

@@ -23,6 +23,7 @@ from offbeat.launch.roles.service import Service, main
 from offbeat.launch.rpc import Address, Peer, remote
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.update import UpdateStats, update, with_advantages
+from offbeat.weight_sync.engine_layout import EngineLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,13 +61,13 @@ class GroupOrder(Struct, frozen=True):
 class Verify(Struct, frozen=True):
     """Which checksums to take of the weights as they go out."""
 
-    engine_tps: list[int]
+    layouts: list[EngineLayout]
     turn: int
     every: int
 
 
 class Sent(Struct, frozen=True):
-    digests: dict[int, dict[str, list[str]]]  # by engine TP size, parameter name and engine rank
+    digests: list[dict[str, list[str]]]  # by layout, parameter name and engine rank
     files: dict[str, str] = {}
 
 
@@ -188,17 +189,17 @@ class LearnerService(Service):
         from offbeat.weight_sync.checksums import Checksums
 
         kv_heads = self._spec.architecture.num_key_value_heads
-        sums = {tp: Checksums(tp, kv_heads, verify.turn, verify.every) for tp in verify.engine_tps}
+        sums = [Checksums(layout, kv_heads, verify.turn, verify.every) for layout in verify.layouts]
 
         def hashed() -> Iterator[tuple[str, "Tensor"]]:
             for name, tensor in self._learner.weights.gather():
-                for checksums in sums.values():
+                for checksums in sums:
                     checksums.add(name, tensor)
                 yield name, tensor
 
         # The other ranks of the stage only take part in the gather, which gives them nothing.
         files = sink(hashed()) if self._leads_stage else {name: "" for name, _ in hashed()}
-        return Sent({tp: checksums.digests() for tp, checksums in sums.items()}, files)
+        return Sent([checksums.digests() for checksums in sums], files)
 
 
 if __name__ == "__main__":

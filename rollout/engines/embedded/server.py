@@ -119,6 +119,7 @@ class EmbeddedServer:
 
     async def server_info(self, body: Body) -> Body:
         return {
+            "embedded": True,
             "tp_size": 1,
             "device": self._model.device.type,
             "dtype": str(self._model.dtype).removeprefix("torch."),

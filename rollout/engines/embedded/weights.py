@@ -13,6 +13,7 @@ from torch import Tensor
 from offbeat.rollout.engines.embedded.model import CachedModel
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_VOCAB_MULTIPLE = 64  # SGLang pads its vocabulary with zero rows
 
 
 class Group(Protocol):
@@ -70,6 +71,9 @@ class Weights:
             digest.update(
                 self._parameter(name.replace(module, part)).cpu().view(torch.uint8).numpy().data
             )
+        if module in ("embed_tokens", "lm_head"):
+            rows = self._parameter(name)
+            digest.update(bytes(-len(rows) % _VOCAB_MULTIPLE * rows[0].nbytes))
         return digest.hexdigest()
 
     def _group(self, name: str) -> Group:
