@@ -30,8 +30,18 @@ def _options(key: str) -> tuple[kinds.Type, ...]:
     return info.types if isinstance(info, kinds.UnionType) else (info,)
 
 
-def accepts(key: str, kind: type[kinds.Type]) -> bool:
-    return key in KEY_TYPES and any(isinstance(option, kind) for option in _options(key))
+def _accepts(key: str, kind: type[kinds.Type]) -> bool:
+    schema_key = "data.eval" if open_parent(key) == "data.eval" else key
+    return schema_key in KEY_TYPES and any(isinstance(o, kind) for o in _options(schema_key))
+
+
+def holds_list(key: str) -> bool:
+    return _accepts(key, kinds.ListType)
+
+
+def holds_text(key: str) -> bool:
+    """Whether the key's value is text, or lists or mappings of text."""
+    return _accepts(key, kinds.StrType) or holds_list(key)
 
 
 def open_parent(key: str) -> str | None:
@@ -43,7 +53,19 @@ def is_section(key: str) -> bool:
     return any(known.startswith(key + ".") for known in KEY_TYPES)
 
 
-def unknown_key(key: str) -> ConfigError:
+def check_key(key: str) -> None:
+    if key not in KEY_TYPES and not open_parent(key):
+        raise _unknown_key(key)
+
+
+def not_a_value(key: str) -> ConfigError:
+    example = next((known for known in KEY_TYPES if known.startswith(key + ".")), None)
+    if example is None:
+        return ConfigError(f"{key} takes one name.")
+    return ConfigError(f"{key} is a section. Set a key in it, such as {example}.")
+
+
+def _unknown_key(key: str) -> ConfigError:
     same_ending = [known for known in KEY_TYPES if known.split(".")[-1] == key.split(".")[-1]]
     close = difflib.get_close_matches(key, KEY_TYPES, n=1, cutoff=0.8) or same_ending
     section = key.rpartition(".")[0]
@@ -82,14 +104,15 @@ def _check_value(key: str, value: Any) -> Any:
     elif isinstance(value, str) and key == "engine.urls":
         value = value.split(",")
     elif isinstance(value, list) and key == "engine.args":
-        value = [str(item) for item in value]
+        flags = [item.split(" ", 1) if str(item).startswith("--") else [item] for item in value]
+        value = [word for flag in flags for word in flag]
     elif isinstance(value, str) and key == "model.dtype":
         value = {"fp32": "float32", "bf16": "bfloat16"}.get(value, value)
     try:
         return msgspec.convert(value, KEY_TYPES[key])
     except msgspec.ValidationError:
         wanted = ", or ".join(_describe(option) for option in _options(key))
-        raise ConfigError(f"{key}={value!r} is not allowed. Give {wanted}.") from None
+        raise ConfigError(f"{key}={value!r:.200} is not allowed. Give {wanted}.") from None
 
 
 def check_tree(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -101,11 +124,6 @@ def check_tree(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
             checked[name] = _check_value(key, value)
         elif is_section(key) and isinstance(value, Mapping):
             checked[name] = check_tree(value, key + ".")
-        elif is_section(key):
-            example = next(known for known in KEY_TYPES if known.startswith(key + "."))
-            raise ConfigError(f"{key} is a section. Set a key in it, such as {example}.")
-        elif isinstance(value, Mapping) and value:
-            raise unknown_key(f"{key}.{next(iter(value))}")
         else:
-            raise unknown_key(key)
+            raise not_a_value(key) if is_section(key) else _unknown_key(key)
     return checked

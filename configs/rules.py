@@ -1,9 +1,10 @@
 """Rules between keys. Those that need the model or the machine are in launch/preflight.py."""
 
+import re
 from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config, EngineConfig, MethodConfig
+from offbeat.configs.schema import Config, EngineConfig, EvalConfig, MethodConfig
 
 # SGLang flags that the run itself sets or depends on, with what to use instead.
 _RESERVED_FLAGS = {
@@ -30,22 +31,22 @@ def check_rules(config: Config) -> None:
         raise ConfigError(
             "model.path is not set. Give a hub name or a folder, or try recipe=quickstart."
         )
-    if data.train in (None, []) and data.replay is None:
+    if data.train is None and data.replay is None:
         raise ConfigError("data.train is not set. Give a file, a hub data set or builtin:largest.")
-    if data.prompt_template is not None and "{" not in data.prompt_template:
-        raise ConfigError("data.prompt_template has no field. Put {prompt} where the prompt goes.")
     if config.rollout.samples_per_prompt < 2:
         raise ConfigError(
             "rollout.samples_per_prompt=1 leaves a group's baseline nothing to compare. "
             "Use 2 or more."
         )
-    if train.minibatches > train.prompts_per_step:
+    if train.minibatches > train.prompts_per_step and not data.replay:
         raise ConfigError(
             f"train.minibatches={train.minibatches} exceeds train.prompts_per_step="
             f"{train.prompts_per_step}, and a minibatch holds whole groups. Lower it."
         )
-    if config.eval.every and not (data.eval or data.eval_fraction):
-        raise ConfigError("eval.every is set, with no data. Set data.eval or data.eval_fraction.")
+    if config.eval != EvalConfig() and not (data.eval or data.eval_fraction):
+        raise ConfigError(
+            "Keys of eval are set, with no data. Set data.eval or data.eval_fraction."
+        )
     if config.eval.samples_per_prompt > 1 and config.eval.temperature == 0:
         raise ConfigError(
             "eval.temperature=0 would make all of eval.samples_per_prompt the same. "
@@ -53,7 +54,7 @@ def check_rules(config: Config) -> None:
         )
     if config.sync.transport == "disk" and config.sync.pause == "in_place":
         raise ConfigError("sync.pause=in_place needs sync.transport=broadcast.")
-    check_method(config.method, config.staleness.max_lag)
+    check_method(config.method, 0 if data.replay else config.staleness.max_lag)
     _check_engine(config.engine)
 
 
@@ -84,6 +85,10 @@ def _check_engine(engine: EngineConfig) -> None:
                 f"The embedded engine has no flag {flag}. It takes "
                 f"{' and '.join(EMBEDDED_FLAGS)}. Add engine=sglang for SGLang's flags."
             )
+        if not re.fullmatch(
+            r"( --[a-z-]+[ =][1-9]\d{0,8})*", "".join(f" {a}" for a in engine.args)
+        ):
+            raise ConfigError("engine.args must give each flag a whole number above 0.")
     if engine.urls:
         for name in _changed(engine, "count", "tp", "python", "args"):
             raise ConfigError(f"engine.{name} has no effect on the servers of engine.urls.")

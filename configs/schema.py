@@ -15,7 +15,7 @@ TopP = Annotated[float, Meta(gt=0, le=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Samples = Annotated[int, Meta(ge=1, le=4096)]
 Text = Annotated[str, Meta(min_length=1)]
-Sources = Text | list[Text]
+Sources = Text | Annotated[list[Text], Meta(min_length=1)]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -29,7 +29,7 @@ class ModelConfig(Section, frozen=True):
 
 class DataConfig(Section, frozen=True):
     train: Sources | None = None
-    eval: Sources | dict[Text, Sources] | None = None
+    eval: Text | list[Text] | dict[Text, Sources] | None = None
     eval_fraction: Share = 0.0
     prompt_key: Text | None = None
     answer_key: Text | None = None
@@ -140,7 +140,7 @@ class CorrectionConfig(Section, frozen=True):
 
 
 class MethodConfig(Section, frozen=True):
-    name: Text = "grpo"
+    name: Literal["grpo"] = "grpo"
     advantage: AdvantageConfig = AdvantageConfig()
     ratio: RatioConfig = RatioConfig()
     surrogate: SurrogateConfig = SurrogateConfig()

@@ -1,9 +1,8 @@
-# `schema` holds the defaults of schema.py, and `user_file` what --config names.
+# `schema` holds the defaults of schema.py.
 defaults:
   - schema
   - method: grpo
   - engine: embedded
   - launcher: local
   - recipe: null
-  - user_file
   - _self_

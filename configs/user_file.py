@@ -1,6 +1,7 @@
-"""Read the YAML file that `--config` names."""
+"""Read the YAML file that `--config` names, as dotted keys."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,87 +9,91 @@ import yaml
 
 from offbeat.configs import keys
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config
+from offbeat.configs.paths import user_path
 
 MAX_FILE_BYTES = 1 << 20
 MAX_FILE_VALUES = 10_000
-PROMPT_KEYS = ("system_prompt", "prompt_template")  # "${" in these is text, not a reference
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, of which PyYAML keeps the last, and reads 1e-6 as a number."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value}")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+    """Reads 1e-6 as a number, and a date as text."""
 
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def literal(text: str) -> str:
-    """Escape what OmegaConf would take for a reference."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
-
-
-def read_user_file(path: Path) -> dict[str, Any]:
+def read_user_file(path: Path) -> list[tuple[str, Any]]:
     try:
-        with path.expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is larger than the limit of 1 MiB for a config file.")
-        tree = yaml.load(raw, _Loader) or {}
+            raise ConfigError("It is larger than the limit of 1 MiB for a config file.")
+        loader = _Loader(raw)
+        root = loader.get_single_node()
+        if root is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise ConfigError("It must hold a mapping of config keys, such as `train: {lr: 0}`.")
+        _check_nodes(root)
+        return list(_settings(loader, root, ""))
     except OSError as error:
         raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(tree, dict):
-        raise ConfigError(f"{path} must hold a mapping of config keys, such as `train: {{lr: 0}}`.")
-    _check_size(tree, path)
-    nested: dict[str, Any] = {}
-    for key, value in tree.items():  # `train.lr: 0` means the same as on the command line
-        *sections, name = str(key).split(".")
-        _merge(nested, sections, name, value, path)
-    data = nested.get("data")
-    for name in PROMPT_KEYS:
-        if isinstance(data, dict) and isinstance(data.get(name), str):
-            data[name] = literal(data[name])
-    for name, value in nested.items():
-        allowed = dict | str if name in keys.GROUPS else dict
-        if name not in keys.GROUPS and name not in Config.__struct_fields__:
-            raise ConfigError(f"{path}: {keys.unknown_key(name)}")
-        if keys.is_section(name) and not isinstance(value, allowed):
-            raise ConfigError(f"{path}: {name} is a section. Set keys in it.")
-    return nested
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
-def _merge(tree: dict[str, Any], sections: list[str], name: str, value: Any, path: Path) -> None:
-    for section in sections:
-        if section == "engine" and isinstance(tree.get(section), str):
-            tree[section] = {"kind": tree[section]}
-        tree = tree.setdefault(section, {})
-        if not isinstance(tree, dict):
-            raise ConfigError(f"{path}: {section} is given both a value and keys.")
-    if isinstance(value, dict) and name in tree:
-        for inner, item in value.items():
-            _merge(tree, [name], inner, item, path)
-    else:
-        tree[name] = value
+def _settings(loader: _Loader, mapping: yaml.MappingNode, prefix: str) -> Iterator[tuple[str, Any]]:
+    loader.flatten_mapping(mapping)
+    for name, node in mapping.value:
+        key = f"{prefix}{name.value}"
+        if keys.is_section(key) and isinstance(node, yaml.MappingNode):
+            yield from _settings(loader, node, f"{key}.")
+        elif keys.is_section(key) or key in keys.GROUPS:
+            if _is_null(node):  # as when all its keys are commented out
+                continue
+            if key not in keys.GROUPS or not isinstance(node, yaml.ScalarNode):
+                raise keys.not_a_value(key)
+            yield key, node.value
+        else:
+            keys.check_key(key)
+            yield key, _text(node) if keys.holds_text(key) else loader.construct_object(node, True)
 
 
-def _check_size(tree: Any, path: Path) -> None:
-    """YAML aliases let a small file stand for a huge tree, or an endless one."""
-    pending = [tree]
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _text(node: yaml.Node) -> Any:
+    """Scalars as they were typed. YAML would make numbers of folder names such as 2024_01."""
+    if isinstance(node, yaml.MappingNode):
+        return {str(name.value): _text(value) for name, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_text(item) for item in node.value]
+    return None if _is_null(node) else node.value
+
+
+def _check_nodes(root: yaml.Node) -> None:
+    """Aliases let a small file stand for a huge tree, and PyYAML lets a repeated key win."""
+    pending = [root]
     for _ in range(MAX_FILE_VALUES):
         if not pending:
             return
-        value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-    raise ConfigError(f"{path} holds more than the limit of {MAX_FILE_VALUES} values.")
+        node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for name, value in node.value:
+                line = f"line {name.start_mark.line + 1}"
+                if not isinstance(name, yaml.ScalarNode):
+                    raise ConfigError(f"{line} has a key that is not text. Quote the value.")
+                if name.value in seen:
+                    raise ConfigError(f"{line} repeats {name.value}.")
+                seen.add(name.value)
+                pending.append(value)
+    raise ConfigError(f"It holds more than the limit of {MAX_FILE_VALUES} values.")

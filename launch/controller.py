@@ -50,9 +50,8 @@ async def run_job(job: Job, meeting: Meeting, display: Display) -> Result:
             await launcher.supervisor.run(_run(job, launcher, recorder, cleanup))
         if not recorder.tokens_trained:
             raise RunError(f"Every group failed, so nothing was trained. See {folder.logs}.")
-    steps = job.config.train.steps
     return Result(
-        str(folder.path), str(folder.model), steps, recorder.last_step, recorder.evaluations
+        str(folder.path), str(folder.model), job.steps, recorder.last_step, recorder.evaluations
     )
 
 
@@ -61,8 +60,13 @@ async def _run(
 ) -> None:
     config, background = job.config, launcher.supervisor.background
 
+    engines_ready = background(launcher.engines())
+
     async def start_learners() -> Learners:
-        return await Learners.start(job, await launcher.learners(), launcher.group_env)
+        peers = await launcher.learners()
+        if job.placement.shares_gpus:  # SGLang sizes its cache from the memory that is free
+            await engines_ready
+        return await Learners.start(job, peers, launcher.group_env)
 
     async def start_actors() -> list[Peer]:
         peers = await launcher.actors()
@@ -71,12 +75,15 @@ async def _run(
         return peers
 
     learners, peers, engines = await asyncio.gather(
-        background(start_learners()), background(start_actors()), background(launcher.engines())
+        background(start_learners()), background(start_actors()), engines_ready
     )
     source: BatchSource
     if job.dataset is None:
         source = Replay(
-            RunFolder(Path(config.data.replay or "")), peers, job.architecture.vocab_size
+            RunFolder(Path(config.data.replay or "")),
+            job.recorded_groups,
+            peers,
+            job.architecture.vocab_size,
         )
     else:
         sync = WeightSync(job, learners, engines)
@@ -86,7 +93,7 @@ async def _run(
         tasks = task_order(job.dataset.train, config.train.seed, config.data.shuffle)
         evaluator = Evaluator(config, job.dataset.eval_sets, actors)
         source = Rollouts(config, tasks, actors, sync, evaluator, recorder.evaluation, background)
-    await train(config.train.steps, source, learners, recorder)
+    await train(job.steps, source, learners, recorder)
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ class Display:
 
     @contextlib.contextmanager
     def running(self, job: Job) -> Iterator[None]:
-        self._steps = job.config.train.steps
+        self._steps = job.steps
         for label, text in _plan(job).items():
             self.say(f"{label:<8}{text}")
         self._bar.update(self._task, total=self._steps)
@@ -119,8 +119,8 @@ def _plan(job: Job) -> dict[str, str]:
     }
     if dataset is None:
         plan["data"] = (
-            f"{config.train.steps} recorded steps of {config.data.replay}, "
-            "with no engine, reward or evaluation"
+            f"{job.steps} recorded steps of {config.data.replay} at temperature "
+            f"{config.rollout.temperature:g}, with no engine, reward or evaluation"
         )
     else:
         count = len(config.engine.urls or placement.engine_gpus)
@@ -130,4 +130,6 @@ def _plan(job: Job) -> dict[str, str]:
         skipped = [f"{dataset.skipped} skipped as too long"] if dataset.skipped else []
         counts = ", ".join([f"{len(dataset.train)} tasks to train on", *sets, *skipped])
         plan["data"] = f"{counts}; reward {config.reward}"
+        if dataset.unused_kwargs:
+            plan["warning"] = f"the chat template never uses {', '.join(dataset.unused_kwargs)}"
     return plan | {"run": str(job.folder.path)}

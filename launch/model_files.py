@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
+from offbeat.configs.paths import user_path
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import INDEX_FILE, tensor_shapes
 
@@ -28,7 +29,7 @@ BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
 
 def fetch(path: str, patterns: list[str]) -> Path:
     """The folder that `model.path` names. A hub model's matching files are downloaded."""
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     if folder.is_dir():
         return folder.absolute()
     if path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():

@@ -1,6 +1,7 @@
 """Check all that can be checked before a process starts, cheapest first."""
 
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,9 @@ from msgspec.structs import replace
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch import model_files
-from offbeat.launch.control.replay import replay_config
+from offbeat.launch.control.replay import check_recording
 from offbeat.launch.launchers.machine import check_sglang, this_machine
-from offbeat.launch.launchers.placement import Placement, Ranks, place
+from offbeat.launch.launchers.placement import Placement, Ranks, check_memory, place
 from offbeat.launch.process_setup import import_tokenizers_only
 from offbeat.launch.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
@@ -23,7 +24,7 @@ from offbeat.trainer.model.architecture import (
     check_tensor_parallel,
     read_architecture,
 )
-from offbeat.trainer.model.checkpoint import locate_tensors
+from offbeat.trainer.model.checkpoint import locate_tensors, tensor_shapes
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Job:
     dtype: str
     placement: Placement
     dataset: Dataset | None  # None in a replay
+    recorded_groups: list[int]  # in a replay, how many each step has
+
+    @property
+    def steps(self) -> int:
+        """A recording may end before `train.steps`, which still shapes the learning rate."""
+        return len(self.recorded_groups) or self.config.train.steps
 
 
 def preflight(config: Config, ranks: Ranks | None = None) -> Job:
@@ -45,8 +52,9 @@ def preflight(config: Config, ranks: Ranks | None = None) -> Job:
     folder = RunFolder.named(config.run.dir)
     folder.check_unused()
     config = replace(config, run=replace(config.run, dir=str(folder.path)))
+    recorded_groups: list[int] = []
     if config.data.replay:
-        config = replay_config(config)
+        config, recorded_groups = check_recording(config)
     else:
         check_reward(config.reward)
 
@@ -55,7 +63,13 @@ def preflight(config: Config, ranks: Ranks | None = None) -> Job:
     check_tensor_parallel(architecture, "parallel.tp", config.parallel.tp)
     check_tensor_parallel(architecture, "engine.tp", config.engine.tp)
     check_pipeline_parallel(architecture, config.parallel.pp)
-    placement = place(config, this_machine(), ranks)
+    machine = this_machine()
+    placement = place(config, machine, ranks)
+    dtype = config.model.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if placement.device == "cuda" else "float32"
+    parameters = sum(map(math.prod, tensor_shapes(architecture).values()))
+    check_memory(config, machine, placement, parameters, model_files.BYTES_PER_ELEMENT[dtype])
     if config.engine.kind == "sglang" and placement.engine_gpus:
         check_sglang(config.engine, placement)
 
@@ -63,10 +77,7 @@ def preflight(config: Config, ranks: Ranks | None = None) -> Job:
     if not (model_dir / "model.safetensors").exists():
         model_dir = model_files.fetch(path, model_files.WEIGHT_FILES)
     locate_tensors(model_dir, architecture)
-    dtype = config.model.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if placement.device == "cuda" else "float32"
-    return Job(config, folder, model_dir, architecture, dtype, placement, dataset)
+    return Job(config, folder, model_dir, architecture, dtype, placement, dataset, recorded_groups)
 
 
 def _checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Dataset:
@@ -79,6 +90,9 @@ def _checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Da
                 f"context of {context} tokens. Lower it."
             )
     check = functools.partial(check_answers, config.reward)
-    limits = TaskLimits(context, max(lengths.values()), model.vocab_size, check)
+    longest = max(lengths, key=lengths.__getitem__)
+    limits = TaskLimits(
+        context, lengths[longest], model.vocab_size, check, f"{longest}.max_new_tokens"
+    )
     import_tokenizers_only()
     return load_dataset(config.data, Prompter(model_dir, config.data.chat_template_kwargs), limits)

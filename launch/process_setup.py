@@ -12,11 +12,13 @@ _QUIET = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
 }
+# SGLang's choices. Both ends of a sync group must agree, and torch reads them on import.
+_NCCL = {"NCCL_CUMEM_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0"}
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 
 def prepare_process() -> None:
-    for name, value in _QUIET.items():
+    for name, value in (_QUIET | _NCCL).items():
         os.environ.setdefault(name, value)
     # Each episode in flight holds a connection.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

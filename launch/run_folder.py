@@ -10,6 +10,7 @@ from typing import Any
 
 from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.paths import user_path
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"
@@ -17,7 +18,7 @@ _MARKER = "run.json"
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "eval.jsonl"

@@ -29,7 +29,14 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    train.add_argument("--config", type=Path, metavar="FILE.yaml", help="a config file of your own")
+    train.add_argument(
+        "--config",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE.yaml",
+        help="a config file of your own",
+    )
     train.add_argument("--show-config", action="store_true", help="print the config and stop")
     train.add_argument("--json", action="store_true", help="print only the result, as JSON")
     return parser
@@ -42,10 +49,12 @@ def main(argv: list[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)  # overrides may stand on both sides of a flag
     if flags := [item for item in rest if item.startswith("-")]:
         parser.error(f"{flags[0]} is not a flag. Config keys are written as key=value.")
+    if len(args.config) > 1:
+        parser.error("--config takes one file.")
     args.overrides += rest
     try:
         _train(args, argv)
-    except OffbeatError as error:
+    except (OffbeatError, OSError) as error:
         from offbeat.launch.display import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -71,7 +80,7 @@ def _train(args: argparse.Namespace, argv: list[str]) -> None:
     prepare_process()
     if torchrun.is_rank() and not args.show_config:
         torchrun.run_rank(argv)
-    config = compose(args.overrides, args.config)
+    config = compose(args.overrides, *args.config)
     if args.show_config:
         print(msgspec.json.encode(config).decode() if args.json else to_yaml(config).rstrip())
         return

@@ -1,6 +1,7 @@
 """Sample and score the episodes of a group."""
 
 import asyncio
+import contextlib
 import logging
 import random
 
@@ -26,6 +27,7 @@ class GroupJob(Struct, frozen=True):
     sampling: Sampling
     seed: str | None = None  # makes each sample repeatable
     cache_salt: str | None = None
+    prefill_first: bool = False  # SGLang shares no prompt between requests that start together
 
 
 class Actor:
@@ -39,6 +41,10 @@ class Actor:
         prompt = Segment(None, np.array(ids, np.int32))
         in_reasoning = rendered.rstrip().endswith(THINK_START)
         retries = 0
+        if job.prefill_first and job.samples > 1:
+            with contextlib.suppress(RequestFailed, TimeoutError):  # the episodes will report it
+                async with asyncio.timeout(self._timeout_s):
+                    await engine.generate(ids, Sampling(1, 0), job.cache_salt)
 
         async def episode(index: int) -> Episode | str:
             nonlocal retries

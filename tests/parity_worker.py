@@ -38,7 +38,12 @@ def make_groups(reference):
         return [rng.randrange(VOCAB_SIZE) for _ in range(count)]
 
     system, groups = ids(9), []
-    for prompt_length, lengths in [(3, [1, 7, 20]), (140, [5, 150]), (11, [4, 9, 2, 30]), (1, [6])]:
+    for prompt_length, lengths in [
+        (3, [1, 7, 20]),
+        (140, [5, 150, *[70] * 7]),
+        (11, [4, 9, 2, 30]),
+        (1, [6]),
+    ]:
         prompt = system + ids(prompt_length)
         answers = [ids(length) for length in lengths]
         answers += [answers[-1], answers[-1][:3], answers[-1][:2] + ids(4)]

@@ -27,6 +27,7 @@ class Server:
         if sglang_python:
             script = Path(sglang_server.__file__).with_name("serve.py")
             command = [sglang_python, script, "--tp-size", str(tp)]
+            env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{log}.store"
         if tp > 1:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
                 map(str, sorted(os.sched_getaffinity(0))[:tp])

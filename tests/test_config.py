@@ -11,7 +11,7 @@ from offbeat.cli import main
 from offbeat.configs.compose import compose, to_yaml
 from offbeat.configs.keys import KEY_TYPES
 from offbeat.launch.display import printable
-from offbeat.launch.launchers.placement import Machine, Ranks, place
+from offbeat.launch.launchers.placement import Machine, Ranks, check_memory, place
 from offbeat.launch.preflight import preflight
 from offbeat.launch.run_folder import RunFolder, append_line
 from tests.running import ROOT
@@ -44,16 +44,16 @@ def test_lists_mappings_and_references():
         [
             *BASE,
             "engine=sglang",
-            "data.train=[é.csv, 'a,b.csv']",
-            "data.eval={one:C(1).csv,two:builtin:largest}",
+            "data.train=[é.csv, 'a,b.csv', bob's.csv,ann's.csv]",
+            'data.eval={"one":C(1).csv,2024:[builtin:largest,b.csv]}',
             "+data.chat_template_kwargs.enable_thinking=false",
             "engine.args=--log-level debug --x 'a b'",
             "train.betas=[0.8,0.9]",
             "run.dir=runs/${train.seed}",
         ]
     )
-    assert config.data.train == ["é.csv", "a,b.csv"]
-    assert config.data.eval == {"one": "C(1).csv", "two": "builtin:largest"}
+    assert config.data.train == ["é.csv", "a,b.csv", "bob's.csv", "ann's.csv"]
+    assert config.data.eval == {"one": "C(1).csv", "2024": ["builtin:largest", "b.csv"]}
     assert config.data.chat_template_kwargs == {"enable_thinking": False}
     assert config.engine.args == ["--log-level", "debug", "--x", "a b"]
     assert (config.train.betas, config.run.dir) == ((0.8, 0.9), "runs/0")
@@ -63,7 +63,10 @@ def test_named_evaluation_sets_replace_a_recipes():
     assert compose(["recipe=quickstart", "data.eval.mine=a.csv"]).data.eval == {"mine": "a.csv"}
 
 
-@pytest.mark.parametrize("text", ["Cost: ${price}, \\${x} 'or' \"so\"\nend\\", "007", "1e3", "no"])
+@pytest.mark.parametrize(
+    "text",
+    ["Cost: ${price}, \\${x} 'or' \"so\"\nend\\", r"${\frac{1}{2}}$ ${1, 2}$", "007", "1e3", "no"],
+)
 def test_prompts_stay_text_and_the_saved_config_reads_back(tmp_path, text):
     config = compose(["recipe=quickstart", f"data.system_prompt={text}"])
     assert config.data.system_prompt == text
@@ -82,6 +85,24 @@ def test_the_file_beats_the_recipe_and_overrides_beat_the_file(tmp_path):
         3,
         16,
     )
+
+
+def test_a_file_may_be_written_in_many_ways(tmp_path):
+    lines = [
+        "engine.count: 2",
+        "engine: sglang",
+        "method: {surrogate.clip.high: 0.28}",
+        "recipe: null",
+        "train:",
+        "run: {dir: 2024_01}",
+        "data: {eval: {2024: a.csv}}",
+    ]
+    (tmp_path / "c.yaml").write_text("\n".join(lines))
+    config = compose(BASE, tmp_path / "c.yaml")
+    assert (config.engine.count, config.engine.kind) == (2, "sglang")
+    assert (config.method.surrogate.clip.high, config.run.dir) == (0.28, "2024_01")
+    for typed, expected in [("{b:b.csv}", {"b": "b.csv"}), ("[b.csv]", ["b.csv"])]:
+        assert compose([*BASE, f"data.eval={typed}"], tmp_path / "c.yaml").data.eval == expected
 
 
 def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
@@ -112,6 +133,8 @@ def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
         ("run.dir=${nothing}", "nothing"),
         ("mine.yaml", "--config"),
         ("eval.every=5", "data.eval"),
+        ("engine.args=[--max-total-tokens,abc]", "whole number"),
+        ("method.name=dapo", "one of grpo"),
         ("engine.tp=2", "Add engine=sglang"),
         ("engine.args=--enable-lora", "has no flag --enable-lora"),
         ("engine=sglang engine.args=--admin-api-key=k", "may not hold --admin-api-key"),
@@ -182,6 +205,9 @@ def test_a_replay_needs_whole_steps_and_their_temperature(tmp_path, model_dir):
     for recorded in (4, 2):
         append_line(source.metrics, {"groups/trained": 4, "groups/recorded": recorded})
     base = [f"model.path={model_dir}", f"data.replay={source.path}"]
+    with pytest.raises(DataError, match=r"step-000001.jsonl is missing"):
+        preflight(compose(base))
+    (source.episodes / "step-000001.jsonl").touch()
     with pytest.raises(DataError, match=r"run.record=all, or replay with train.steps=1"):
         preflight(compose(base))
     with pytest.raises(ConfigError, match=r"rollout.temperature=0.5"):
@@ -211,7 +237,11 @@ def test_placement():
     alone = placed("3")
     assert (alone.engine_gpus, alone.shares_gpus, alone.transport) == ([("3",)], True, "disk")
     assert placed("012", "parallel.dp=2 engine.tp=2").transport == "disk"
-    assert placed("01", "parallel.dp=2 engine.urls=http://127.0.0.1:1").transport == "broadcast"
+    assert placed("01", "engine.urls=http://127.0.0.1:1").transport == "disk"
+    assert (
+        placed("01", "engine.urls=http://127.0.0.1:1 sync.transport=broadcast").transport
+        == "broadcast"
+    )
     nodes = placed("0123", "parallel.tp=2", Ranks(total=6, on_this_node=2))
     assert (nodes.dp, nodes.engine_gpus) == (3, [("2",), ("3",)])
     cpu = placed("", "parallel.pp=2")
@@ -231,6 +261,19 @@ def test_placement():
 def test_impossible_placements(arguments, message):
     with pytest.raises(ConfigError, match=message):
         placed(*arguments)
+
+
+def test_a_model_that_cannot_fit_the_gpus_is_refused():
+    machine = Machine(tuple("01234567"), 8, gpu_bytes=80 * 10**9)
+
+    def check(*overrides):
+        config = compose([*BASE, *overrides])
+        check_memory(config, machine, place(config, machine), 8 * 10**9, weight_bytes=2)
+
+    check("parallel.tp=2")
+    check("parallel.dp=4")
+    with pytest.raises(ConfigError, match=r"needs 144 GB.*product is 2 or more"):
+        check()
 
 
 def test_errors_exit_with_2_and_cannot_drive_the_terminal(capsys):

@@ -15,6 +15,7 @@ from offbeat.launch.control import recorder
 from offbeat.launch.control.actors import FailureWatch
 from offbeat.launch.control.batch import Batch, HeldGroup
 from offbeat.launch.control.evaluation import summarise
+from offbeat.launch.control.learners import _all_within
 from offbeat.launch.control.metrics import Stopwatch
 from offbeat.launch.display import Display
 from offbeat.launch.roles.actor import ActorService
@@ -71,12 +72,24 @@ def test_the_pool_balances_keeps_its_cap_and_serves_in_order():
 
 def test_only_a_high_recent_failure_rate_stops_a_run():
     watch = FailureWatch(compose(["recipe=quickstart"]))
-    watch.add(summary([], failures=8))
-    for _ in range(100):
-        watch.add(summary([1.0] * 6, failures=2))
-    with pytest.raises(RunError, match=r"of the last 64 episodes failed.*cause 0"):
-        for _ in range(4):
-            watch.add(summary([], failures=8))
+    for number in range(0, 100, 4):  # every fourth group fails, and does so at once
+        watch.add(number, summary([], failures=8))
+    for number in range(100):
+        if number % 4:
+            watch.add(number, summary([1.0] * 8))
+    with pytest.raises(RunError, match=r"of the last 128 episodes failed.*cause 0"):
+        for number in range(100, 109):
+            watch.add(number, summary([], failures=8))
+
+
+def test_a_stuck_learner_rank_is_named():
+    peers = [rpc.Peer(None, rpc.Address(f"learner-{n}", "here", ""), "") for n in range(2)]
+
+    async def run():
+        await _all_within(0.5, {peers[0]: asyncio.sleep(0), peers[1]: asyncio.Event().wait()})
+
+    with pytest.raises(RunError, match=r"^learner-1 on here did not finish within run.timeout_s"):
+        asyncio.run(run())
 
 
 def test_an_evaluation_weighs_prompts_equally_and_scores_no_failure():

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from offbeat import DataError
+from offbeat import ConfigError, DataError
 from offbeat.configs.schema import DataConfig
 from offbeat.rollout.data import files
 from offbeat.rollout.data.dataset import TaskLimits, load_dataset, task_order
@@ -64,10 +64,11 @@ FORMS = {
     "array.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=0),
+    "row-a-line.json": '{"data": [\n' + ",\n".join(JSONL.splitlines()) + "\n]}",
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "plain.csv": table(),
     "excel.csv": "\ufeffsep=;\r\n" + table(separator=";") + ";\r\n",
-    "titled.csv": "Question\nMade in May, by us\n\n"
+    "titled.csv": "Questions\nMade in May, by us\n\n"
     + table().replace("prompt,answer", "Prompt , ANSWER"),
     "tabs.tsv": table(separator="\t").encode("utf-16"),
     "quoted.csv.gz": gzip.compress(table(separator="|", quoting=csv.QUOTE_ALL).encode()),
@@ -117,6 +118,8 @@ BAD = [
     ("a.csv", "prompt,answer\nok,1\ncafé,2\n".encode("cp1252"), "line 3 is not UTF-8"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Can't read"),
     ("a.parquet", b"PAR1 not really", "not a readable Parquet file"),
+    ("a.csv", "task,kind\nfirst,math\n2,problem\n3,math\n", "line 2 has no column named prompt"),
+    ("~nobody-at-all/a.csv", None, "No file matches"),
     ("a.xlsx", b"PK", "unknown file type"),
     ("folder/none.jsonl", None, "No file matches folder/none.jsonl"),
     ("builtin:smallest", None, "Use builtin:largest"),
@@ -168,6 +171,47 @@ def test_keys_template_and_system_prompt(prompter, model_dir):
     assert Prompter(model_dir, {"think": True}).render(task) == rendered + "<think>"
     with pytest.raises(DataError, match="no column named topic"):
         make_task("here", {"input": {"text": "q"}, "gold": 1}, 0, config)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (r"{prompt} as \frac{a}{b}, x^{2} or {a, b}", r"q as \frac{a}{b}, x^{2} or {a, b}"),
+        ("{Question}: {Option A}", "q: yes"),
+        ("Put it in \\boxed{}.", None),
+        ("Solve: {}", None),
+    ],
+)
+def test_templates(template, expected):
+    row = {"question": [{"role": "user", "content": "q"}], "Option A": "yes"}
+    if expected is None:
+        with pytest.raises(ConfigError, match="has no field"):
+            make_task("here", row, 0, DataConfig(prompt_template=template))
+    else:
+        assert make_task("here", row, 0, DataConfig(prompt_template=template)).prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.csv", "prompt\nFirst\nQuestion; why?\nLast\n", ["First", "Question; why?", "Last"]),
+        ("a.csv", 'id, prompt\n1, "Well, why?"\n', ["Well, why?"]),
+        ("a.csv", """prompt\n"[{'role': 'user', 'content': 'Why?'}]"\n""", ["Why?"]),
+        ("a.jsonl", '{"prompt": "Mine", "examples": [{"prompt": "Other"}]}', ["Mine"]),
+    ],
+)
+def test_rows_that_invite_a_misreading(load, name, content, prompts):
+    assert [task.prompt for task in load(name, content).train] == prompts
+
+
+def test_an_unclear_or_empty_answer_is_not_guessed(load):
+    def check(task):
+        check_answers("number", task)
+
+    with pytest.raises(DataError, match=r"line 2: in a file with semicolons, 1.200 may be"):
+        load("a.csv", "prompt;answer\nq;1.200\n", check=check)
+    with pytest.raises(DataError, match="line 2 has no answer"):
+        load("a.csv", "prompt,answer,solution\nq,,Add 1\n", check=check)
 
 
 def test_prompts_under_at_and_over_the_context(load):

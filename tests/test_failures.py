@@ -74,7 +74,7 @@ def test_a_killed_controller_is_named_under_torchrun(tmp_path, model_dir, tasks_
 
 
 def test_a_high_failure_rate_stops_the_run_with_the_traceback(tmp_path, model_dir, tasks_file):
-    run = Run(tmp_path, model_dir, tasks_file, f"reward={REWARDS}:broken").finish(code=1)
+    run = Run(tmp_path, model_dir, tasks_file, f"reward={REWARDS}:broken", ENDLESS).finish(code=1)
     error = run.output.partition("error: ")[2]
     assert "rollout.max_failure_rate" in error
     assert "tasks.jsonl, line" in error and "KeyError: 'no such column'" in error

@@ -36,6 +36,12 @@ def call(completion, answer="1", in_reasoning=False, **row):
         ("number", "So...5", "5", True),
         ("number", "0.00001", 1e-5, True),
         ("number", "12345678901234567891", "12345678901234567890", False),
+        ("number", r"1\,200 or 1,\!200", "1200", True),
+        ("number", "It is \N{EN DASH}7", "-7", True),
+        ("number", "0.1", float(np.float32(0.1)), True),
+        ("exact", "4", 4.0, True),
+        ("exact", "paris", "['Paris', 'paris']", True),
+        ("math", r"\boxed{0.00001}", 1e-5, True),
         ("number", "no idea", "0", False),
         ("number", "7", ["3", "7"], True),
         ("number", "<think>is it 4?</think>5", "5", True),
@@ -87,6 +93,14 @@ def test_rewards_and_answers_are_checked_up_front(tmp_path):
         ("3,5", "one number"),
     ]:
         with pytest.raises(DataError, match=message):
+            check_answers("number", call("", answer).task)
+
+
+def test_an_answer_for_number_must_mean_its_number():
+    for answer in ("$1,200.50", "-3", "12%", "5 km/h", r"$\boxed{7}$", "x = 4", "The answer is 4."):
+        check_answers("number", call("", answer).task)
+    for answer in ("#DIV/0!", "(7)", "7-", r"\sqrt{2}", r"2\pi", "3 million", "5k", "1½", "1/2"):
+        with pytest.raises(DataError, match="one number"):
             check_answers("number", call("", answer).task)
 
 

@@ -1,6 +1,7 @@
 """Whole runs of the real command on a tiny model."""
 
 import json
+import re
 import statistics
 from collections import Counter
 
@@ -204,7 +205,11 @@ def test_slow_episodes_keep_the_bound_and_are_all_trained(
 def test_real_sglang_at_tp2_pp2(tmp_path, model_dir, tasks_file, sglang_python):
     settings = ("engine=sglang", f"engine.python={sglang_python}", "staleness.max_lag=0")
     layout = ("parallel.tp=2", "parallel.pp=2", "sync.bucket_mb=0.01", "sync.verify_every=1")
-    assert_in_step(Run(tmp_path, model_dir, tasks_file, *settings, *layout).finish())
+    run = Run(tmp_path, model_dir, tasks_file, *settings, *layout).finish()
+    assert_in_step(run)
+    computed = re.findall(r"#new-token: (\d+)", (run.dir / "logs/engine-0.log").read_text())
+    prompts = sum(line["tokens/total"] - line["tokens/trained"] for line in run.metrics)
+    assert 0 < sum(map(int, computed)) < 0.6 * prompts  # a group's prompt is computed once
 
 
 @pytest.mark.sglang

@@ -15,6 +15,7 @@ def join_world(
     warnings.filterwarnings("ignore", module=r"megatron\.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
     else:
         from offbeat.trainer import cpu
 

@@ -4,7 +4,9 @@ import asyncio
 import math
 import shutil
 from collections import Counter
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import TrainConfig
@@ -23,7 +25,19 @@ from offbeat.launch.rpc import Peer
 from offbeat.trainer.objective.advantages import advantages
 from offbeat.trainer.update import UpdateStats
 
+T = TypeVar("T")
+
 _MAX_NON_FINITE_STEPS = 5  # in a row
+
+
+async def _all_within(timeout_s: float, calls: Mapping[Peer, Awaitable[T]]) -> list[T]:
+    """A rank whose computation is stuck still answers pings, so each call has a deadline."""
+    tasks = {peer: asyncio.ensure_future(call) for peer, call in calls.items()}
+    try:
+        return await asyncio.wait_for(asyncio.gather(*tasks.values()), timeout_s)
+    except TimeoutError:
+        late = ", ".join(str(peer.address) for peer, task in tasks.items() if task.cancelled())
+        raise RunError(f"{late} did not finish within run.timeout_s={timeout_s:g}.") from None
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
@@ -45,6 +59,7 @@ class Learners:
         self._sources = [peer for peer, at in ranks if at.dp == 0]
         self.senders = [peer for peer, at in ranks if at.dp == at.tp == 0]
         self._non_finite_steps = 0
+        self._timeout_s = job.config.run.timeout_s
 
     @classmethod
     async def start(cls, job: Job, peers: list[Peer], env: dict[str, str]) -> "Learners":
@@ -64,25 +79,18 @@ class Learners:
                 str(job.folder.log(peer.address.name)),
             )
 
-        store, *_ = await asyncio.gather(
-            *(
-                peer.call(LearnerService.prepare, spec(peer), rank)
-                for rank, peer in enumerate(peers)
-            )
+        size, timeout_s = len(peers), job.config.run.timeout_s
+        store, *_ = await _all_within(
+            timeout_s, {p: p.call(LearnerService.prepare, spec(p), r) for r, p in enumerate(peers)}
         )
         assert store is not None
-        positions = await asyncio.gather(
-            *(
-                peer.call(
-                    LearnerService.start,
-                    store,
-                    rank,
-                    len(peers),
-                    rank % placement.learners_per_node,
-                )
-                for rank, peer in enumerate(peers)
+        starts = {
+            peer: peer.call(
+                LearnerService.start, store, rank, size, rank % placement.learners_per_node
             )
-        )
+            for rank, peer in enumerate(peers)
+        }
+        positions = await _all_within(timeout_s, starts)
         return cls(job, list(zip(peers, positions, strict=True)))
 
     async def update(self, batch: Batch) -> UpdateStats:
@@ -102,14 +110,9 @@ class Learners:
         tokens = [group.tokens for group in groups]
         shares = split(tokens, config.train.minibatches, self._job.placement.dp)
         lr = learning_rate(config.train, batch.step)
-        replies = await asyncio.gather(
-            *(
-                peer.call(
-                    LearnerService.update, [[orders[i] for i in part] for part in shares[at.dp]], lr
-                )
-                for peer, at in self._ranks
-            )
-        )
+        by_replica = [[[orders[index] for index in part] for part in share] for share in shares]
+        calls = {p: p.call(LearnerService.update, by_replica[at.dp], lr) for p, at in self._ranks}
+        replies = await _all_within(self._timeout_s, calls)
         sums: Counter[str] = Counter()
         for (_, at), reply in zip(self._ranks, replies, strict=True):
             if at.tp == 0 and at.pp == config.parallel.pp - 1:
@@ -127,20 +130,17 @@ class Learners:
             )
 
     async def broadcast(self, bucket_elements: int, verify: Verify) -> list[Sent]:
-        return await asyncio.gather(
-            *(
-                peer.call(LearnerService.broadcast, bucket_elements, verify)
-                for peer in self._sources
-            )
-        )
+        calls = {
+            p: p.call(LearnerService.broadcast, bucket_elements, verify) for p in self._sources
+        }
+        return await _all_within(self._timeout_s, calls)
 
     async def write(self, folder: Path, verify: Verify) -> list[Sent]:
         """Write the weights as a Hugging Face model folder."""
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        sent = await asyncio.gather(
-            *(peer.call(LearnerService.write, str(folder), verify) for peer in self._sources)
-        )
+        calls = {p: p.call(LearnerService.write, str(folder), verify) for p in self._sources}
+        sent = await _all_within(self._timeout_s, calls)
         files = {name: file for part in sent for name, file in part.files.items()}
         finish_folder(folder, self._job.model_dir, self._job.architecture, files, self._job.dtype)
         return sent

@@ -13,10 +13,11 @@ from offbeat.launch.control.metrics import Stopwatch
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.rpc import Peer
 from offbeat.launch.run_folder import RunFolder, read_lines
+from offbeat.rollout.episode_log import step_file
 
 
-def replay_config(config: Config) -> Config:
-    """A recording fixes the temperature and the lag, and bounds the steps."""
+def check_recording(config: Config) -> tuple[Config, list[int]]:
+    """The config with the recording's temperature and lag, and each step's number of groups."""
     source = RunFolder(Path(config.data.replay or ""))
     source.check_readable()
     lines = list(read_lines(source.metrics))[: config.train.steps]
@@ -29,6 +30,8 @@ def replay_config(config: Config) -> Config:
                 f"{line['groups/trained']} groups. Record with run.record=all"
                 + (f", or replay with train.steps={step - 1}." if step > 1 else ".")
             )
+        if not (path := step_file(source.episodes, step)).is_file():
+            raise DataError(f"{path} is missing, so step {step} can't be replayed.")
     try:
         recorded = yaml.safe_load(source.config.read_bytes())
         fixed = {
@@ -43,16 +46,20 @@ def replay_config(config: Config) -> Config:
             raise ConfigError(f"{source.path} was sampled with {section}.{name}={value}. Use that.")
         config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
     check_method(config.method, config.staleness.max_lag)
-    return replace(
-        config,
-        data=replace(config.data, replay=str(source.path)),
-        train=replace(config.train, steps=len(lines)),
-    )
+    config = replace(config, data=replace(config.data, replay=str(source.path)))
+    return config, [line["groups/trained"] for line in lines]
 
 
 class Replay:
-    def __init__(self, source: RunFolder, actors: list[Peer], vocab_size: int) -> None:
-        self._source, self._actors, self._vocab_size = source, actors, vocab_size
+    def __init__(
+        self, source: RunFolder, groups: list[int], actors: list[Peer], vocab_size: int
+    ) -> None:
+        self._source, self._groups, self._actors, self._vocab_size = (
+            source,
+            groups,
+            actors,
+            vocab_size,
+        )
 
     async def publish(self, version: int, clock: Stopwatch) -> None:
         """There is no engine to give weights to."""
@@ -60,6 +67,11 @@ class Replay:
     async def next_batch(self, step: int) -> Batch:
         actor, folder = self._actors[step % len(self._actors)], str(self._source.episodes)
         summaries = await actor.call(ActorService.load_step, folder, step, self._vocab_size)
+        if len(summaries) != self._groups[step - 1]:
+            raise DataError(
+                f"{folder} holds {len(summaries)} of step {step}'s {self._groups[step - 1]} "
+                "groups. Are its .jsonl.gz parts missing?"
+            )
         return Batch(step, [HeldGroup(actor, summary) for summary in summaries])
 
     async def finish(self) -> None:

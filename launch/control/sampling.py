@@ -45,9 +45,8 @@ class Rollouts:
         """Give the engines this version, and start the groups that it admits."""
         with clock.time("eval"):
             await self.finish()
-        with clock.time("sync"):
+        with clock.time("sync"), self._actors.switching_to(version):
             await self._sync.publish(version)
-        self._actors.version = version
         if self._evaluator.is_due(version):
             self._evaluation = self._background(self._evaluate(version))
             if version == 0:  # so that a broken reward shows before any training

@@ -5,8 +5,10 @@ import contextlib
 import os
 import secrets
 import socket
+import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -42,8 +44,10 @@ class LocalLauncher:
         self._timeout_s = job.config.run.timeout_s
         self.host: str = meeting.listener.getsockname()[0]
         self._url = network.url_of(meeting.listener)
-        # Both ends of a sync group need these to agree.
-        self.group_env = {"NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", "0")}
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="offbeat-"
+        )  # local, unlike the run folder
+        self.group_env: dict[str, str] = {}
         if self.host == network.LOOPBACK and self.sync_host() == network.LOOPBACK:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 self.group_env[name] = os.environ.get(name, network.loopback_interface())
@@ -61,6 +65,7 @@ class LocalLauncher:
             finally:
                 await launcher.supervisor.kill_children()
                 await server.cleanup()
+                launcher._scratch.cleanup()
 
     def sync_host(self) -> str:
         """The address at which engines reach the learner."""
@@ -98,7 +103,7 @@ class LocalLauncher:
             token = self._meeting.token
             if not (role == "learner" and self._meeting.learners_exist):
                 command = [*python_module(f"offbeat.launch.roles.{role}"), name]
-                await self._spawn(name, command, Ticket(self._url, token).to_env())
+                await self._spawn(name, command, Ticket(self._url, token, self.host).to_env())
             peer = rpc.Peer(
                 self._session, await self._registry.address_of(name, self._timeout_s), token
             )
@@ -119,7 +124,9 @@ class LocalLauncher:
     async def _start_engine(self, index: int) -> EngineClient:
         name, token = f"engine-{index}", self._meeting.token
         with network.reserve_port() as holder:
-            command, env = engine_process(self._job, index, holder.getsockname()[1], token)
+            command, env = engine_process(
+                self._job, index, holder.getsockname()[1], token, Path(self._scratch.name)
+            )
             await self._spawn(name, command, self.group_env | env)
             endpoint = Endpoint(name, network.url_of(holder), token, token)
             client = EngineClient(self._session, endpoint, self._timeout_s)

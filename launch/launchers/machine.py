@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.configs.errors import ConfigError
+from offbeat.configs.paths import user_path
 from offbeat.configs.schema import EngineConfig
 from offbeat.launch.launchers.placement import Machine, Placement
 
 _PROBE_TIMEOUT_S = 300
 _CUDA_PROBE = (
     "import json, torch; n = torch.cuda.device_count(); "
-    "print(json.dumps({'gpus': n, 'nccl': n and torch.cuda.nccl.version()[:3]}))"
+    "sizes = [torch.cuda.get_device_properties(i).total_memory for i in range(n)]; "
+    "print(json.dumps({'sizes': sizes, 'nccl': n and torch.cuda.nccl.version()[:3]}))"
 )
 _SGLANG_PROBE = (
     "import json, importlib.util as u, importlib.metadata as m; "
@@ -26,10 +28,11 @@ _SGLANG_PROBE = (
 
 def this_machine() -> Machine:
     has_driver = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()
-    count = _probe(sys.executable, _CUDA_PROBE)["gpus"] if has_driver else 0
+    sizes = _probe(sys.executable, _CUDA_PROBE)["sizes"] if has_driver else []
+    count = len(sizes)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(count))
-    return Machine(tuple(name.strip() for name in names)[:count], _cores())
+    return Machine(tuple(name.strip() for name in names)[:count], _cores(), min(sizes, default=0))
 
 
 def _cores() -> int:
@@ -42,7 +45,7 @@ def _cores() -> int:
 
 def sglang_python(engine: EngineConfig) -> str:
     # Links stay unresolved: a virtual environment's interpreter is one.
-    return str(Path(engine.python).expanduser()) if engine.python else sys.executable
+    return str(user_path(engine.python)) if engine.python else sys.executable
 
 
 def check_sglang(engine: EngineConfig, placement: Placement) -> None:

@@ -1,6 +1,8 @@
 """Which role gets which device. One pure function serves every launcher."""
 
+import math
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
@@ -12,6 +14,7 @@ _CORES_PER_CPU_PROCESS = 16  # small matrices gain nothing from more
 class Machine:
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
     cores: int
+    gpu_bytes: int = 0  # of the smallest
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,27 @@ def place(config: Config, machine: Machine, ranks: Ranks | None = None) -> Place
         learners_per_node=here,
         engine_gpus=[gpus[first + index * tp :][:tp] for index in range(count)],
         shares_gpus=shares_gpus,
-        transport=_transport(config, shares_gpus),
+        transport=_transport(config, shares_gpus, bool(gpus)),
         learner_threads=_threads(machine.cores, here),
         engine_threads=_threads(machine.cores, count * tp),
     )
+
+
+def check_memory(
+    config: Config, machine: Machine, placement: Placement, parameters: int, weight_bytes: int
+) -> None:
+    """Refuse a layout in which weights, gradients and optimizer state alone can't fit a GPU."""
+    state_bytes = 0.0 if weight_bytes == 4 else 4.0  # the float32 master copy
+    if config.train.optimizer == "adamw":
+        state_bytes = (state_bytes + 8) / placement.dp
+    replica = parameters * (weight_bytes + 4 + state_bytes)
+    needed = replica / (config.parallel.tp * config.parallel.pp)
+    if machine.gpus and needed > machine.gpu_bytes:
+        raise ConfigError(
+            f"Each learner GPU needs {needed / 1e9:.0f} GB before activations, and has "
+            f"{machine.gpu_bytes / 1e9:.0f}. Raise parallel.tp or parallel.pp until their product "
+            f"is {math.ceil(replica / machine.gpu_bytes)} or more."
+        )
 
 
 def _threads(cores: int, processes: int) -> int:
@@ -93,7 +113,11 @@ def _data_parallel(config: Config, ranks: Ranks | None) -> int:
     return ranks.total // replica
 
 
-def _transport(config: Config, shares_gpus: bool) -> str:
+def _transport(config: Config, shares_gpus: bool, on_gpus: bool) -> str:
+    # A user's server on this machine may be on the learner's GPU, and nothing tells us.
+    hosts = {urlsplit(url).hostname for url in config.engine.urls}
+    if on_gpus and config.sync.transport == "auto" and hosts & {"127.0.0.1", "localhost"}:
+        shares_gpus = True
     if not shares_gpus:
         return "broadcast" if config.sync.transport == "auto" else config.sync.transport
     if config.sync.transport == "broadcast" or config.sync.pause == "in_place":

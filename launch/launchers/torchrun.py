@@ -90,8 +90,11 @@ async def _rank(argv: list[str]) -> NoReturn:
 
 def _outward_address() -> str:
     # On the master's own node its name may resolve to loopback, which no other node can reach.
-    address = network.address_towards(os.environ["MASTER_ADDR"])
-    return socket.gethostbyname(socket.getfqdn()) if address == network.LOOPBACK else address
+    master = os.environ["MASTER_ADDR"]
+    address = network.address_towards(master)
+    if address != network.LOOPBACK or master in (network.LOOPBACK, "localhost"):
+        return address
+    return socket.gethostbyname(socket.getfqdn())
 
 
 async def _start_controller(argv: list[str], ranks: Ranks, host: str) -> tuple[Child, Ticket]:

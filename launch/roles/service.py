@@ -23,6 +23,7 @@ class Ticket(Struct, frozen=True):
 
     controller_url: str
     token: str
+    host: str = network.LOOPBACK  # the address to serve on
 
     def to_env(self) -> dict[str, str]:
         return {_TICKET: msgspec.json.encode(self).decode()}
@@ -59,7 +60,7 @@ def main(make_service: Callable[[str], Service]) -> None:
     ticket = msgspec.json.decode(os.environ.pop(_TICKET), type=Ticket)
 
     async def run() -> NoReturn:
-        ended_well = await attend(make_service(ticket.token), sys.argv[1], ticket, network.LOOPBACK)
+        ended_well = await attend(make_service(ticket.token), sys.argv[1], ticket, ticket.host)
         os._exit(0 if ended_well else 1)  # a thread may be stuck in a collective
 
     asyncio.run(run())

@@ -21,6 +21,7 @@ class TaskLimits:
     new_tokens: int  # the most that may be generated after a prompt
     vocab_size: int
     check: Callable[[Task], None]  # the reward's own test of a task
+    new_tokens_key: str = "rollout.max_new_tokens"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Dataset:
     train: list[Task]
     eval_sets: dict[str, list[Task]]
     skipped: int  # rows over data.max_prompt_tokens
+    unused_kwargs: list[str]  # of data.chat_template_kwargs
     longest_episode: int  # the most tokens that a prompt and its answer can have
 
 
@@ -52,7 +54,7 @@ def load_dataset(config: DataConfig, prompter: Prompter, limits: TaskLimits) -> 
                 "data.eval_fraction makes the set held_out. Rename that of data.eval."
             )
         train, eval_sets["held_out"] = _hold_out(train, config.eval_fraction)
-    return Dataset(train, eval_sets, skipped, longest + limits.new_tokens)
+    return Dataset(train, eval_sets, skipped, prompter.unused_kwargs, longest + limits.new_tokens)
 
 
 def task_order(tasks: list[Task], seed: int, shuffle: bool) -> Iterator[Task]:
@@ -99,7 +101,8 @@ def _fitting(
                 raise DataError(
                     f"{task.place}: the prompt's {len(ids)} tokens and {limits.new_tokens} new "
                     f"ones exceed the context of {limits.context_tokens}. Lower "
-                    f"rollout.max_new_tokens, or skip such rows with data.max_prompt_tokens={room}."
+                    f"{limits.new_tokens_key}, or skip such rows with "
+                    f"data.max_prompt_tokens={room}."
                 )
             if not ids or max(ids) >= limits.vocab_size:  # such an id would kill an SGLang server
                 raise DataError(

@@ -23,15 +23,26 @@ Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "data.csv, 
 IsHeader = Callable[[list[str]], bool]
 
 
+class LocalisedCell(str):
+    """From a table with semicolons, which spreadsheets write where the comma is a decimal mark."""
+
+
 def read_rows(path: Path, is_header: IsHeader) -> Rows:
     """`is_header` tells a table's column names from the title lines above them."""
+    rows = _read(path, is_header)
+    if (first := next(rows, None)) is None:
+        raise DataError(f"{path} has no rows.")
+    return itertools.chain([first], rows)
+
+
+def _read(path: Path, is_header: IsHeader) -> Rows:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         with _open(path) as file:
             if kind == ".parquet":
                 yield from _parquet(file, path)
             elif kind in (".jsonl", ".ndjson", ".json"):
-                yield from _json(_text(file), path)
+                yield from _json(_text(file), path, is_header)
             elif kind in (".csv", ".tsv"):
                 yield from _table(_text(file), path, is_header)
             else:
@@ -91,13 +102,14 @@ def _parse(source: str, path: Path, first_line: int) -> Any:
         raise DataError(f"{path}, line {first_line}: a value is too deep or too long.") from None
 
 
-def _json(text: IO[str], path: Path) -> Rows:
+def _json(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
     """The content decides between one document and a row a line, since names often lie."""
     start = text.read(MAX_ROW_CHARS).lstrip()
     text.seek(0)
     first, _, rest = start.replace("\r", "\n").partition("\n")
-    by_line = not start or (start[0] == "{" and rest.strip() and rest.lstrip("\n")[0] not in ' \t"')
-    if by_line or (first.rstrip().endswith("}") and rest.strip()):
+    first, rest = first.rstrip(), rest.strip()
+    continues = first.endswith(("[", "{", ",")) or rest.startswith((",", "}"))
+    if not start or (start[0] == "{" and rest and not continues):
         for number, line in enumerate(_lines(text, path), 1):
             if line := line.lstrip("\ufeff").strip():  # joined files keep their marks
                 yield _as_row(_parse(line, path, number), f"{path}, line {number}")
@@ -105,12 +117,12 @@ def _json(text: IO[str], path: Path) -> Rows:
     source = text.read(MAX_JSON_CHARS + 1)
     if len(source) > MAX_JSON_CHARS:
         raise DataError(f"{path} is over the limit of 1 GiB for one JSON document. Use JSONL.")
-    for number, value in enumerate(_rows_of(_parse(source, path, 1)), 1):
+    for number, value in enumerate(_rows_of(_parse(source, path, 1), is_header), 1):
         yield _as_row(value, f"{path}, row {number}")
 
 
-def _rows_of(document: Any) -> list[Any]:
-    if isinstance(document, dict):
+def _rows_of(document: Any, is_header: IsHeader) -> list[Any]:
+    if isinstance(document, dict) and not is_header(list(document)):
         for name in ("data", "rows", "examples", "items"):
             rows = document.get(name)
             if isinstance(rows, list) and rows and isinstance(rows[0], dict):
@@ -129,7 +141,9 @@ def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
     lines = _lines(text, path)
     top = list(itertools.islice(lines, _TITLE_LINES))
     skipped, separator = _find_header(top, is_header)
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
+    spaced = any(f"{separator} " in header for header in top[skipped:][:1])
+    rest = itertools.chain(top[skipped:], lines)
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     line = skipped + 1
     try:
@@ -142,22 +156,27 @@ def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
             elif [cell.strip().lstrip("\ufeff") for cell in cells] != names:  # joined files
                 yield place, _table_row(names, cells, place, separator)
     except csv.Error as error:
-        raise DataError(f"{path}, line {line}: broken quoting ({error}).") from None
+        raise DataError(
+            f"{path}, line {line}: broken quoting ({error}). A cell that starts with a quote "
+            "must end with one, and double those inside it."
+        ) from None
 
 
 def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """The header's line index and separator. A line of several columns beats a lone title."""
-    splits = [
-        (index, separator, next(csv.reader([line], delimiter=separator), []))
-        for index, line in enumerate(top)
-        for separator in _SEPARATORS
-        if not line.lower().startswith("sep=")
-    ]
-    headers = [split for split in splits if is_header([cell.strip() for cell in split[2]])]
-    wide = [split for split in headers if sum(bool(cell.strip()) for cell in split[2]) > 1]
-    if found := wide or headers:
-        return found[0][:2]
-    return max(splits[: len(_SEPARATORS)], key=lambda split: len(split[2]), default=(0, ","))[:2]
+    """The header's line index and separator: the first line that could be one."""
+    fallback = None
+    for index, line in enumerate(top):
+        if not line.strip() or line.lower().startswith("sep="):
+            continue
+        splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in _SEPARATORS}
+        widest_first = sorted(splits, key=lambda mark: -len(splits[mark]))
+        for mark in widest_first:
+            cells = [cell.strip(' "') for cell in splits[mark]]
+            is_data = fallback and any(cell.isdecimal() for cell in cells)
+            if is_header(cells) and not is_data:
+                return index, mark
+        fallback = fallback or (index, widest_first[0])
+    return fallback or (0, ",")
 
 
 def _column_names(cells: list[str], place: str) -> list[str]:
@@ -178,7 +197,8 @@ def _table_row(names: list[str], cells: list[str], place: str, separator: str) -
             f"Put quotes around text that holds {separator!r}."
         )
     pairs = itertools.zip_longest(names, cells, fillvalue="")
-    return {name: cell.replace("\r\n", "\n") for name, cell in pairs if name}
+    kind = LocalisedCell if separator == ";" else str
+    return {name: kind(cell.replace("\r\n", "\n")) for name, cell in pairs if name}
 
 
 def _parquet(file: IO[bytes], path: Path) -> Rows:

@@ -19,8 +19,8 @@ class Prompter:
             raise ConfigError(f"Can't load a tokenizer from {model_dir}: {error}") from None
         if not self._tokenizer.encode("1 a", add_special_tokens=False):
             raise ConfigError(f"{model_dir} has no tokenizer files. Copy the model's into it.")
-        if template_kwargs and not self._tokenizer.chat_template:
-            raise ConfigError("data.chat_template_kwargs is set, but the model has no template.")
+        template = str(self._tokenizer.chat_template)
+        self.unused_kwargs = [name for name in template_kwargs if name not in template]
         self._template_kwargs = template_kwargs
         self.stop_ids = sorted(_stop_ids(model_dir) | {self._tokenizer.eos_token_id} - {None})
         added = self._tokenizer.added_tokens_decoder.items()

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from offbeat.configs.errors import DataError
+from offbeat.configs.paths import user_path
 from offbeat.rollout.data.builtin import BUILTIN_TASKS
 from offbeat.rollout.data.files import IsHeader, Rows, read_rows
 
@@ -16,12 +17,13 @@ def read_source(source: str, split: str, is_header: IsHeader) -> Rows:
     """`split` is "train" or "test": the part to take where the source has several."""
     if source.startswith("builtin:"):
         return _builtin(source, split)
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         raise DataError(f"{source} is a folder. Name its files, such as {path / '*.jsonl'}.")
     matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
     if matches:
-        return (row for name in sorted(matches) for row in read_rows(Path(name), is_header))
+        files = [Path(name) for name in sorted(matches) if not Path(name).is_dir()]
+        return (row for file in files for row in read_rows(file, is_header))
     hub_set = _HUB_SET.fullmatch(source.removeprefix("hf:"))
     if hub_set and (source.startswith("hf:") or not _looks_local(source)):
         return _hub(source, hub_set, split)

@@ -1,18 +1,24 @@
 """Turn a data row into a task: find its prompt and answer, and check them."""
 
+import ast
 import base64
+import contextlib
 import datetime
 import decimal
 import json
+import math
 import re
+import struct
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
-from offbeat.configs.errors import DataError
+from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import DataConfig
-from offbeat.rollout.data.files import Row
+from offbeat.rollout.data.files import LocalisedCell, Row
+from offbeat.rollout.data.template import field_names, fill
 
 MAX_DEPTH = 64
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
@@ -36,6 +42,7 @@ class Task(Struct, frozen=True):
     messages: list[Message]
     answers: list[str]  # any one of them is right; empty if the row has none
     packed_row: str  # see `unpack_row`
+    localised: bool = False  # a comma in the answer may be a decimal mark
 
     @property
     def prompt(self) -> str:
@@ -47,15 +54,15 @@ def make_task(place: str, row: Row, index: int, config: DataConfig) -> Task:
     prompt_keys = (config.prompt_key,) if config.prompt_key else PROMPT_KEYS
     key, prompt = _first(row, prompt_keys)
     if prompt is _MISSING:
-        if config.prompt_template is None or "{prompt}" in config.prompt_template:
+        if config.prompt_key or "prompt" in field_names(config.prompt_template or "{prompt}"):
             raise _no_column(place, row, prompt_keys, "data.prompt_key")
         prompt = ""
     elif prompt is None or (isinstance(prompt, str) and not prompt.strip()):
         raise DataError(f"{place}: {key} is empty.")
     messages = _messages(prompt, f"{place}: {key}")
     if config.prompt_template is not None:
-        last = messages[-1]
-        messages[-1] = {**last, "content": _fill(config.prompt_template, last, row, place)}
+        content = _fill(config.prompt_template, messages[-1]["content"], key, row, place)
+        messages[-1] = {**messages[-1], "content": content}
     if config.system_prompt is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.system_prompt})
 
@@ -64,7 +71,14 @@ def make_task(place: str, row: Row, index: int, config: DataConfig) -> Task:
         raise _no_column(place, row, (config.answer_key,), "data.answer_key")
     task_id = _lookup(row, "id")
     task_id = index if task_id in (_MISSING, None, "") else task_id
-    task = Task(str(task_id), place, messages, _answers(answer), _pack_row(row, place))
+    task = Task(
+        str(task_id),
+        place,
+        messages,
+        _answers(answer),
+        _pack_row(row, place),
+        isinstance(answer, LocalisedCell),
+    )
     try:
         json.dumps([task.task_id, messages, task.answers], ensure_ascii=False).encode()
     except (UnicodeError, TypeError):
@@ -75,7 +89,7 @@ def make_task(place: str, row: Row, index: int, config: DataConfig) -> Task:
 def header_test(config: DataConfig) -> Callable[[list[str]], bool]:
     """Whether a table's line could be its header: it names a column that we need."""
     names = [config.prompt_key] if config.prompt_key else list(PROMPT_KEYS)
-    names += re.findall(r"\{(\w+)\}", config.prompt_template or "")
+    names += field_names(config.prompt_template or "")
     return lambda cells: bool({*map(_fold, cells)} & {*map(_fold, names)})
 
 
@@ -99,7 +113,7 @@ def _lookup(row: Any, key: str) -> Any:
 def _first(row: Row, keys: tuple[str, ...]) -> tuple[str, Any]:
     """Columnar formats fill a row's absent fields with nulls, so a filled column wins."""
     found = [(key, value) for key in keys if (value := _lookup(row, key)) is not _MISSING]
-    filled = [(key, value) for key, value in found if value not in (None, "")]
+    filled = [(key, value) for key, value in found if value is not None]
     return (filled or found or [("", _MISSING)])[0]
 
 
@@ -111,11 +125,10 @@ def _no_column(place: str, row: Row, keys: tuple[str, ...], setting: str) -> Dat
 
 
 def _messages(prompt: Any, field: str) -> list[Message]:
-    if isinstance(prompt, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', prompt):
-        try:
-            prompt = json.loads(prompt)  # a table can hold a chat only as text
-        except (ValueError, RecursionError):
-            raise DataError(f"{field} starts like a chat, but is not valid JSON.") from None
+    if isinstance(prompt, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", prompt):
+        prompt = _from_cell(prompt)
+        if prompt is None:
+            raise DataError(f"{field} starts like a chat, but is not valid JSON.")
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not prompt:
@@ -141,29 +154,49 @@ def _message(item: Any, field: str) -> Message:
     return {name: value for name, value in item.items() if value is not None} | {"content": content}
 
 
-def _fill(template: str, last: Message, row: Row, place: str) -> str:
-    """Braces after a LaTeX command, as in \\boxed{answer}, and any without a name, stay."""
+def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> str:
+    def value_of(name: str) -> str | None:
+        if _fold(name) in ("prompt", _fold(prompt_key)):
+            return prompt
+        value = _lookup(row, name)
+        if value not in (_MISSING, None):
+            return str(value)
+        if value is None or (len(name) > 1 and name.isidentifier()):  # not x^{2}, or {a, b}
+            raise _no_column(place, row, (name,), "data.prompt_template")
+        return None
 
-    def field(match: re.Match[str]) -> str:
-        if match[2] == "prompt":
-            return (match[1] or "") + str(last["content"])
-        if match[1] and match[1] not in ("\\n", "\\t"):
-            return match[0]
-        value = _lookup(row, match[2])
-        if value is _MISSING or value is None:
-            raise _no_column(place, row, (match[2],), "data.prompt_template")
-        return (match[1] or "") + str(value)
+    if all(value_of(name) is None for name in field_names(template)):
+        raise ConfigError("data.prompt_template has no field. Put {prompt} where the prompt goes.")
+    return fill(template, value_of)
 
-    return re.sub(r"(\\[A-Za-z]+)?\{([A-Za-z_][\w.]*)\}", field, template)
+
+def _from_cell(text: str) -> Any:
+    """A table holds a list only as text: JSON, or Python's spelling if pandas wrote it."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return None
 
 
 def _answers(answer: Any) -> list[str]:
+    if isinstance(answer, str) and re.match(r"""\[\s*["']""", answer):
+        answer = _from_cell(answer) or answer
     options = answer if isinstance(answer, list) else [answer]
-    plain = [
-        option for option in options if isinstance(option, str | int | float | decimal.Decimal)
-    ]
-    # A NaN is how pandas writes an empty cell.
-    return [str(option) for option in plain if option == option and str(option).strip()]
+    return [text for option in options if (text := _answer_text(option)).strip()]
+
+
+def _answer_text(value: Any) -> str:
+    """A float is written as a person would: 4 and 0.00001, not 4.0 and 1e-05."""
+    if not isinstance(value, float):
+        return str(value) if isinstance(value, str | int | decimal.Decimal) else ""
+    if not math.isfinite(value):  # a NaN is how pandas writes an empty cell
+        return ""
+    if value.is_integer():
+        return str(int(decimal.Decimal(repr(value))))
+    digits = repr(value)
+    if len(digits) > 16 and struct.unpack("f", struct.pack("f", value))[0] == value:
+        digits = f"{value:.7g}"  # it was a float32, and the further digits are noise
+    return format(decimal.Decimal(digits), "f")
 
 
 def _check_depth(row: Row, place: str) -> None:
@@ -181,6 +214,7 @@ _TAG = "__offbeat_type__"
 _EXTRA_TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
     decimal.Decimal: (str, decimal.Decimal),
+    uuid.UUID: (str, uuid.UUID),
     datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
     datetime.time: (datetime.time.isoformat, datetime.time.fromisoformat),

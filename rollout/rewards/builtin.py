@@ -12,6 +12,10 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"
 )
+_BEFORE = re.compile(r"(?:[A-Za-z ]+[ :=])? ?\\?[+$€£¥]? ?")
+_AFTER = re.compile(r" ?(?:\\?[%°$€£¥])?[A-Za-z /]*\.?")
+_MULTIPLIER = re.compile(r"(?:[kmb]| ?(?:hundred|thousand|[mb]illion|trillion|bn|pi))\b", re.I)
+_LONGEST_ANSWER = 1000
 
 
 def without_reasoning(completion: str) -> str:
@@ -24,11 +28,29 @@ def final_answer(answer: str) -> str:
     return answer.rpartition("####")[2].strip()
 
 
+def _plain(text: str) -> str:
+    """Typographic minus signs and LaTeX's thousands separators, in ASCII."""
+    text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text)
+    return re.sub(r"(?<=\d)(\{,\}|,?\\[,!])(?=\d{3})", ",", text)
+
+
+def is_one_number(answer: str) -> bool:
+    """Words, a currency or a unit may stand around it, but nothing that changes its value."""
+    text = re.sub(r"\\(?:boxed|text)\{(.*)\}", r"\1", _plain(answer)[:_LONGEST_ANSWER].strip("$"))
+    match = _NUMBER.search(text)
+    return bool(
+        match
+        and len(answer) <= _LONGEST_ANSWER
+        and _BEFORE.fullmatch(text[: match.start()])
+        and _AFTER.fullmatch(text[match.end() :])
+        and not _MULTIPLIER.match(text[match.end() :])
+    )
+
+
 def numbers_in(text: str) -> list[Decimal]:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
     return [
         Decimal(("-" if minus else "") + digits.replace(",", "") + exponent)
-        for minus, digits, exponent in _NUMBER.findall(text)
+        for minus, digits, exponent in _NUMBER.findall(_plain(text))
     ]
 
 

@@ -2,16 +2,20 @@
 
 import ast
 import difflib
+import re
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.paths import user_path
 from offbeat.rollout.data.tasks import ANSWER_KEYS, Task
-from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, final_answer, numbers_in
+from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, final_answer, is_one_number
+
+_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def split_reward(reward: str) -> tuple[Path, str]:
     file, _, function = reward.rpartition(":")
-    return Path(file).expanduser().absolute(), function
+    return user_path(file).absolute(), function
 
 
 def check_reward(reward: str) -> None:
@@ -41,13 +45,18 @@ def check_answers(reward: str, task: Task) -> None:
     """A built-in reward must be able to judge every row."""
     if reward not in BUILTIN_REWARDS:
         return
-    if not task.answers:
+    if not task.answers or not all(final_answer(answer).strip("$ ") for answer in task.answers):
         raise DataError(
             f"{task.place} has no answer, which reward={reward} needs. Fill a column named "
             f"{' or '.join(ANSWER_KEYS)}, or set data.answer_key."
         )
     for answer in task.answers:
-        if reward == "number" and len(numbers_in(final_answer(answer))) != 1:
+        if task.localised and reward != "exact" and _AMBIGUOUS.fullmatch(answer.strip()):
+            raise DataError(
+                f"{task.place}: in a file with semicolons, {answer} may be a whole number or a "
+                "decimal. Write it without a thousands mark, or save the file with commas."
+            )
+        if reward == "number" and not is_one_number(final_answer(answer)):
             raise DataError(
                 f"{task.place}: reward=number needs one number as the answer, written like 1200, "
                 f"1,200 or 3.5, not {final_answer(answer)[-60:]!r}. Or use reward=math or exact."

@@ -74,7 +74,8 @@ def _attend(
         k, v = (
             x[slots].transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (keys, values)
         )
-        causal = causal_lower_right(q.shape[2], len(slots))
+        causal = causal_lower_right(0, 0)  # given its sizes, it would allocate their product
+        causal.seq_len_q, causal.seq_len_kv = q.shape[2], len(slots)
         out[span] = F.scaled_dot_product_attention(q, k, v, causal, scale=scale).permute(2, 0, 1, 3)
     for rows, slots, real in step.decodes:
         # The query heads of a group act as that many queries of one key head.
@@ -93,6 +94,7 @@ AttentionInterface.register("offbeat_slots", _attend)
 class CachedModel:
     def __init__(self, folder: Path, dtype: str, device: str, cache_tokens: int | None) -> None:
         self.device, self.dtype = torch.device(device), getattr(torch, dtype)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
         self.module = AutoModelForCausalLM.from_pretrained(
             folder, dtype=self.dtype, attn_implementation="offbeat_slots"
         )

@@ -6,7 +6,6 @@ processes import it again, which is why the CPU set-up is at module level.
 
 import os
 import sys
-import tempfile
 
 CPU_ARGS = (
     "--host 127.0.0.1 --dtype float32 --attention-backend torch_native "
@@ -32,16 +31,10 @@ def main(argv: list[str]) -> None:
     defaults = CPU_ARGS.split() if ON_CPU else []
     if key := os.environ.get("SGLANG_API_KEY"):  # kept off the command line, which others can read
         defaults += ["--api-key", key]
-    with tempfile.TemporaryDirectory(prefix="offbeat-sglang-") as scratch:
-        # The default TCP store listens on every interface. A file store opens no port.
-        if ON_CPU:
-            os.environ.setdefault(
-                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{scratch}/store"
-            )
-        try:
-            run_server(prepare_server_args(defaults + argv))
-        finally:
-            kill_process_tree(os.getpid(), include_parent=False)
+    try:
+        run_server(prepare_server_args(defaults + argv))
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,76 @@
+"""Read one `key=value` of the command line.
+
+Hydra's grammar rejects or mangles ordinary paths and prose, so it reads only the values that
+aren't text.
+"""
+
+import contextlib
+import json
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from offbeat.configs import keys
+from offbeat.configs.errors import ConfigError
+
+# An item of a list or mapping ends at a comma outside quotes and inner lists.
+_QUOTED = r"""(?<![^\s:,])(?:"[^"]*"|'[^']*'|\[[^\]]*\])"""
+_ITEM = re.compile(rf"(?:{_QUOTED}|[^,])+")
+
+
+def read_override(override: str) -> list[tuple[str, Any]]:
+    """The keys that it sets: one, or several for `section={...}`."""
+    key, equals, text = override.lstrip("+").partition("=")
+    if not equals:
+        hint = " Pass a file with --config FILE." if key.endswith((".yaml", ".yml")) else ""
+        raise ConfigError(f"{override!r} is not of the form key=value.{hint}")
+    if key in keys.GROUPS:
+        return [(key, text)]
+    if keys.is_section(key):
+        if not _enclosed(text, "{}"):
+            raise keys.not_a_value(key)
+        inner = (f"{key}.{name}={value}" for name, value in _pairs(text))
+        return [pair for item in inner for pair in read_override(item)]
+    keys.check_key(key)
+    if text == "null":
+        return [(key, None)]
+    return [(key, _text_value(key, text) if keys.holds_text(key) else _other_value(key, text))]
+
+
+def _enclosed(text: str, brackets: str) -> bool:
+    return len(text) > 1 and text[0] + text[-1] == brackets
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in _ITEM.findall(text[1:-1]) if item.strip()]
+
+
+def _pairs(text: str) -> list[tuple[str, str]]:
+    pairs = [item.partition(":") for item in _items(text)]
+    return [(_unquoted(name.strip()), value.strip()) for name, _, value in pairs]
+
+
+def _unquoted(text: str) -> str:
+    """The user may have quoted it for Hydra already."""
+    is_quoted = (_enclosed(text, "''") or _enclosed(text, '""')) and text[0] not in text[1:-1]
+    return text[1:-1] if is_quoted else text
+
+
+def _text_value(key: str, text: str) -> Any:
+    if key == "data.eval" and _enclosed(text, "{}"):
+        return {name: _text_value(f"{key}.{name}", value) for name, value in _pairs(text)}
+    if keys.holds_list(key) and _enclosed(text, "[]"):
+        return [_unquoted(item) for item in _items(text)]
+    return _unquoted(text)
+
+
+def _other_value(key: str, text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        parsed = OverridesParser.create().parse_override(f"value={text}")
+    except (HydraException, RecursionError):
+        return text  # the schema's check says what the key takes
+    return text if parsed.is_sweep_override() else parsed.value()
