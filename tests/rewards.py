@@ -16,7 +16,10 @@ def named(completion, task, episode):
     assert episode.transcript[-1] == {"role": "assistant", "content": completion}
     if task.get("id") == "t5":
         raise ValueError("row five is broken")
-    return {"letters": letters(completion, task), "stopped": episode.finish_reason == "stop"}
+    return {
+        "letters": letters(completion, task),
+        "stopped": 0.01 * (episode.finish_reason == "stop"),
+    }
 
 
 async def slow(completion, task):

@@ -16,7 +16,8 @@ from offbeat.configs.schema import DataConfig
 from offbeat.rollout.data import files
 from offbeat.rollout.data.dataset import TaskLimits, load_dataset, task_order
 from offbeat.rollout.data.prompts import Prompter
-from offbeat.rollout.data.tasks import make_task, unpack_row
+from offbeat.rollout.data.rows import unpack_row
+from offbeat.rollout.data.tasks import make_task
 from offbeat.rollout.rewards.spec import check_answers
 from tests.running import ROOT
 from tests.tiny import VOCAB_SIZE

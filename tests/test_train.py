@@ -43,7 +43,8 @@ def learned(tmp_path_factory, model_dir, tasks_file):
         "data.eval_fraction=0.1",
         "data.shuffle=false",
         "train.steps=20",
-        "train.lr=2e-2",
+        "train.lr=1e-2",
+        "rollout.max_new_tokens=4",
         "eval.every=8",
         "eval.samples_per_prompt=4",
         "eval.pass_reward=0.5",
@@ -199,6 +200,15 @@ def test_slow_episodes_keep_the_bound_and_are_all_trained(
     if max_lag == 0:
         assert_in_step(run)
     assert KEY not in (run.dir / "config.yaml").read_text() + run.output
+
+
+def test_a_server_with_weights_that_no_sync_reaches_is_refused(tmp_path, tasks_file, server):
+    shallower = make_model(tmp_path / "model", num_hidden_layers=3)
+    settings = ("engine=sglang", f"engine.urls={server.url}")
+    run = Run(tmp_path, shallower, tasks_file, *settings, env={"SGLANG_API_KEY": KEY}).finish(
+        code=1
+    )
+    assert "differ in model.layers.3." in run.output
 
 
 @pytest.mark.sglang

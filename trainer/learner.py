@@ -64,9 +64,7 @@ class Learner:
         )
         for group in self._optimizer.param_groups:
             group["weight_decay"] = config.weight_decay * group["wd_mult"]  # 0 for norms and biases
-            if (
-                "fused" in group and config.optimizer == "adamw"
-            ):  # torch's, not Transformer Engine's
+            if "fused" in group and config.optimizer == "adamw":  # only torch's has the option
                 group["fused"] = True
         self._loss_tokens = 0
 

@@ -146,10 +146,11 @@ class WeightSync:
         wanted = {name: sums for part in sent for name, sums in part.digests[place].items()}
         if not wanted:
             return
-        held = await engine.checksums(list(wanted))
-        for name, sums in wanted.items():
-            if [held.get(rank, {}).get(name) for rank in range(layout.tp)] != sums:
+        # The first sync asks for all that the engine holds, to find any that we never send.
+        held = await engine.checksums(list(wanted) if self._syncs else None)
+        for name in sorted({*wanted, *(n for n in held[0] if n.endswith((".weight", ".bias")))}):
+            if [held.get(rank, {}).get(name) for rank in range(layout.tp)] != wanted.get(name):
                 raise RunError(
-                    f"After a sync, {engine.name} at {engine.endpoint.url} holds other bytes for "
-                    f"{name} than the learner sent. Does it serve the architecture of model.path?"
+                    f"After a sync, {engine.name} at {engine.endpoint.url} and the learner differ "
+                    f"in {name}. Does the engine serve the architecture of model.path?"
                 )

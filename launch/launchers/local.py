@@ -44,9 +44,8 @@ class LocalLauncher:
         self._timeout_s = job.config.run.timeout_s
         self.host: str = meeting.listener.getsockname()[0]
         self._url = network.url_of(meeting.listener)
-        self._scratch = tempfile.TemporaryDirectory(
-            prefix="offbeat-"
-        )  # local, unlike the run folder
+        # On a local disk: file stores need locks, which the run folder's may lack.
+        self._scratch = tempfile.TemporaryDirectory(prefix="offbeat-")
         self.group_env: dict[str, str] = {}
         if self.host == network.LOOPBACK and self.sync_host() == network.LOOPBACK:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -1,15 +1,12 @@
 """Turn a data row into a task: find its prompt and answer, and check them."""
 
 import ast
-import base64
 import contextlib
-import datetime
 import decimal
 import json
 import math
 import re
 import struct
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +15,9 @@ from msgspec import Struct
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import DataConfig
 from offbeat.rollout.data.files import LocalisedCell, Row
+from offbeat.rollout.data.rows import check_depth, pack_row
 from offbeat.rollout.data.template import field_names, fill
 
-MAX_DEPTH = 64
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 # verl keeps the answer in reward_model, and SkyRL in reward_spec.
 ANSWER_KEYS = (
@@ -50,7 +47,7 @@ class Task(Struct, frozen=True):
 
 
 def make_task(place: str, row: Row, index: int, config: DataConfig) -> Task:
-    _check_depth(row, place)
+    check_depth(row, place)
     prompt_keys = (config.prompt_key,) if config.prompt_key else PROMPT_KEYS
     key, prompt = _first(row, prompt_keys)
     if prompt is _MISSING:
@@ -76,7 +73,7 @@ def make_task(place: str, row: Row, index: int, config: DataConfig) -> Task:
         place,
         messages,
         _answers(answer),
-        _pack_row(row, place),
+        pack_row(row, place),
         isinstance(answer, LocalisedCell),
     )
     try:
@@ -197,46 +194,3 @@ def _answer_text(value: Any) -> str:
     if len(digits) > 16 and struct.unpack("f", struct.pack("f", value))[0] == value:
         digits = f"{value:.7g}"  # it was a float32, and the further digits are noise
     return format(decimal.Decimal(digits), "f")
-
-
-def _check_depth(row: Row, place: str) -> None:
-    level: list[Any] = [row]
-    for _ in range(MAX_DEPTH):
-        inner = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-        if not level:
-            return
-    raise DataError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels.")
-
-
-# Rows travel as JSON, with a tag for each Parquet type that JSON lacks.
-_TAG = "__offbeat_type__"
-_EXTRA_TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
-    decimal.Decimal: (str, decimal.Decimal),
-    uuid.UUID: (str, uuid.UUID),
-    datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
-    datetime.time: (datetime.time.isoformat, datetime.time.fromisoformat),
-    datetime.timedelta: (datetime.timedelta.total_seconds, lambda s: datetime.timedelta(seconds=s)),
-}
-_READERS = {kind.__name__: read for kind, (_, read) in _EXTRA_TYPES.items()}
-
-
-def _pack_row(row: Row, place: str) -> str:
-    def tagged(value: Any) -> Row:
-        for kind, (write, _) in _EXTRA_TYPES.items():
-            if isinstance(value, kind):
-                return {_TAG: kind.__name__, "value": write(value)}
-        raise DataError(f"{place} holds a {type(value).__name__}, which a reward can't be sent.")
-
-    return json.dumps(row, default=tagged)
-
-
-def unpack_row(packed: str) -> Row:
-    """The data row, as it was read."""
-
-    def untagged(item: Row) -> Any:
-        return _READERS[item[_TAG]](item["value"]) if _TAG in item else item
-
-    return json.loads(packed, object_hook=untagged)

@@ -172,8 +172,8 @@ class EngineClient:
         body = {"model_path": folder, "weight_version": str(version)}
         await self.call("/update_weights_from_disk", body)
 
-    async def checksums(self, names: list[str]) -> dict[int, dict[str, str]]:
-        """The SHA-256 of each named parameter, by tensor-parallel rank."""
+    async def checksums(self, names: list[str] | None) -> dict[int, dict[str, str]]:
+        """The SHA-256 of the named parameters, or of all, by tensor-parallel rank."""
         reply = await self.call("/weights_checker", {"action": "raw_checksum", "names": names})
         return {
             rank["parallelism_info"][0]["tp_rank"]: rank["checksums"] for rank in reply["ranks"]

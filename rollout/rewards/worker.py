@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from offbeat.rollout.data.tasks import unpack_row
+from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, THINK_START, without_reasoning
 from offbeat.rollout.rewards.protocol import Call, Hello, Result, frame, receive
 from offbeat.rollout.rewards.spec import split_reward

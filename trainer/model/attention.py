@@ -31,9 +31,7 @@ class TreePlan(PackedSeqParams):
         masks: list[Any] = []
         for block in blocks:
             if block.visible is None:
-                causal = causal_lower_right(
-                    0, 0
-                )  # given its sizes, it would allocate their product
+                causal = causal_lower_right(0, 0)  # with sizes, it would allocate their product
                 causal.seq_len_q, causal.seq_len_kv = block.queries, len(block.keys)
                 masks.append(causal)
                 continue

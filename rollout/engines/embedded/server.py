@@ -235,7 +235,8 @@ class EmbeddedServer:
     async def weights_checker(self, body: Body) -> Body:
         if body["action"] != "raw_checksum":
             raise ValueError("The embedded engine has the action raw_checksum only.")
-        sums = await self._on_thread(lambda: {n: self._weights.checksum(n) for n in body["names"]})
+        names = body.get("names") or self._weights.names()
+        sums = await self._on_thread(lambda: {name: self._weights.checksum(name) for name in names})
         return {
             "success": True,
             "ranks": [{"checksums": sums, "parallelism_info": [{"tp_rank": 0}]}],

@@ -21,9 +21,8 @@ class Group(Protocol):
     def close(self) -> None: ...
 
 
-JoinGroup = Callable[
-    [str, tuple[str, int], int, int, str], Group
-]  # name, store, rank, size, backend
+# Takes the name, the address of the store, our rank, the size and the backend.
+JoinGroup = Callable[[str, tuple[str, int], int, int, str], Group]
 
 
 class Weights:
@@ -63,6 +62,11 @@ class Weights:
         for path in files:
             with safe_open(path, "pt") as file:
                 self._load((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+    def names(self) -> list[str]:
+        fused_into = {part: fused for fused, parts in _FUSED.items() for part in parts}
+        split = (name.split(".") for name in self._model.parameters)
+        return list({".".join(fused_into.get(word, word) for word in words) for words in split})
 
     def checksum(self, name: str) -> str:
         module = name.split(".")[-2]
