@@ -88,7 +88,7 @@ async def _run(
     else:
         sync = WeightSync(job, learners, engines)
         cleanup.push_async_callback(sync.close)
-        await sync.open(launcher.sync_host())
+        await sync.open(launcher.sync_host)
         actors = Actors(config, peers, engines)
         tasks = task_order(job.dataset.train, config.train.seed, config.data.shuffle)
         evaluator = Evaluator(config, job.dataset.eval_sets, actors)

@@ -1,7 +1,6 @@
 """Hugging Face model folders: fetch the starting one, and finish those that the learner writes."""
 
 import json
-import math
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.checkpoint import INDEX_FILE, tensor_shapes
+from offbeat.trainer.model.checkpoint import INDEX_FILE, parameter_count
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -52,8 +51,8 @@ def finish_folder(
     folder: Path, source: Path, model: Architecture, files: dict[str, str], dtype: str
 ) -> None:
     """Add the index, config and tokenizer to a folder of weight shards."""
-    elements = sum(map(math.prod, tensor_shapes(model).values()))
-    index = {"metadata": {"total_size": elements * BYTES_PER_ELEMENT[dtype]}, "weight_map": files}
+    total_bytes = parameter_count(model) * BYTES_PER_ELEMENT[dtype]
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
     config = json.loads((source / "config.json").read_bytes())
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}

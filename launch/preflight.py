@@ -1,7 +1,6 @@
 """Check all that can be checked before a process starts, cheapest first."""
 
 import functools
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from offbeat.trainer.model.architecture import (
     check_tensor_parallel,
     read_architecture,
 )
-from offbeat.trainer.model.checkpoint import locate_tensors, tensor_shapes
+from offbeat.trainer.model.checkpoint import locate_tensors, parameter_count
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def preflight(config: Config, ranks: Ranks | None = None) -> Job:
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if placement.device == "cuda" else "float32"
-    parameters = sum(map(math.prod, tensor_shapes(architecture).values()))
+    parameters = parameter_count(architecture)
     check_memory(config, machine, placement, parameters, model_files.BYTES_PER_ELEMENT[dtype])
     if config.engine.kind == "sglang" and placement.engine_gpus:
         check_sglang(config.engine, placement)

@@ -54,12 +54,8 @@ class Replay:
     def __init__(
         self, source: RunFolder, groups: list[int], actors: list[Peer], vocab_size: int
     ) -> None:
-        self._source, self._groups, self._actors, self._vocab_size = (
-            source,
-            groups,
-            actors,
-            vocab_size,
-        )
+        self._source, self._groups = source, groups
+        self._actors, self._vocab_size = actors, vocab_size
 
     async def publish(self, version: int, clock: Stopwatch) -> None:
         """There is no engine to give weights to."""

@@ -46,8 +46,9 @@ class LocalLauncher:
         self._url = network.url_of(meeting.listener)
         # On a local disk: file stores need locks, which the run folder's may lack.
         self._scratch = tempfile.TemporaryDirectory(prefix="offbeat-")
+        self.sync_host = self._find_sync_host()
         self.group_env: dict[str, str] = {}
-        if self.host == network.LOOPBACK and self.sync_host() == network.LOOPBACK:
+        if self.sync_host == network.LOOPBACK:
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 self.group_env[name] = os.environ.get(name, network.loopback_interface())
 
@@ -66,7 +67,7 @@ class LocalLauncher:
                 await server.cleanup()
                 launcher._scratch.cleanup()
 
-    def sync_host(self) -> str:
+    def _find_sync_host(self) -> str:
         """The address at which engines reach the learner."""
         try:
             hosts = {

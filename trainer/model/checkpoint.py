@@ -1,6 +1,7 @@
 """Which tensors a Hugging Face checkpoint must hold, and in which of its files they are."""
 
 import json
+import math
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -39,6 +40,10 @@ def tensor_shapes(model: Architecture) -> dict[str, list[int]]:
     for index in range(model.num_hidden_layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
+
+
+def parameter_count(model: Architecture) -> int:
+    return sum(map(math.prod, tensor_shapes(model).values()))
 
 
 def locate_tensors(folder: Path, model: Architecture) -> dict[str, Path]:
