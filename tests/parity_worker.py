@@ -94,11 +94,11 @@ class Comparison:
         self.sequences = [sequence for group in self.groups for sequence in group]
         self.gradient = reference_backward(self.reference, self.sequences)
 
-    def learner(self, dtype=torch.float32, **settings):
+    def learner(self, dtype=torch.float32, checkpoint=None, **settings):
         from offbeat.trainer.learner import Learner
 
         architecture = read_architecture(self.folder)
-        return Learner(self.folder, architecture, TrainConfig(**settings), dtype, self.device)
+        return Learner(self.folder, architecture, TrainConfig(**settings), dtype, self.device, checkpoint)
 
     def mine(self, groups):
         from megatron.core import parallel_state as state
@@ -186,6 +186,42 @@ class Comparison:
         yield "bf16 adam norm", abs(learner.optim_step(1e-2) / norm(self.gradient.values()) - 1)
 
 
+class Checkpoints:
+    """Each layout saves after one update, and goes on from what the layout before it saved."""
+
+    def __init__(self, comparison, folder):
+        self.comparison, self.folder, self.saved = comparison, folder, {}
+
+    def step(self, learner, groups):
+        learner.forward_backward(self.comparison.mine(groups), LOSS, TEMPERATURE)
+        learner.optim_step(3e-3)
+
+    def check(self, layout, writers):
+        from offbeat.trainer.saved_weights import saved_weights
+
+        c = self.comparison
+        for dtype in (torch.float32, torch.bfloat16):
+            folder = self.folder / f"{c.folder.name}-{layout}-{dtype}"
+            unbroken = c.learner(dtype, betas=(0.5, 0.8))
+            self.step(unbroken, c.groups[:2])
+            weights = {name: w.cpu().clone() for name, w in unbroken.weights.gather()}
+            snapshot = unbroken.state.snapshot(copy=True)
+            self.step(unbroken, c.groups[2:])  # which must not reach the snapshot
+            snapshot.write(folder, writers)
+            dist.barrier()
+            read = dict(saved_weights(folder, read_architecture(c.folder)))
+            same = all(torch.equal(read[name].to(dtype), w) for name, w in weights.items())
+            yield f"export {dtype}", same and set(read) == set(c.start)
+
+            # Layouts differ by rounding, which in bfloat16 would hide a fault.
+            sources = {"same": folder, "other": self.saved.get(dtype, folder)}
+            for name in sources if dtype == torch.float32 else ["same"]:
+                resumed = c.learner(dtype, sources[name], betas=(0.5, 0.8))
+                self.step(resumed, c.groups[2:])
+                yield f"resume {name} {dtype}", relative(c.change(resumed), c.change(unbroken))
+            self.saved[dtype] = folder
+
+
 def main(models, out, device_type, *layouts):
     store, rank, size = next(dist.rendezvous("env://"))
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
@@ -194,12 +230,15 @@ def main(models, out, device_type, *layouts):
     from offbeat.trainer import learner
 
     learner._CHUNK_LOGITS[device_type] = 2000  # several chunks, even for a tiny vocabulary
-    results = {}
+    results, writers = {}, dist.new_group(backend="gloo")
+    checkpoints = {c: Checkpoints(c, Path(out) / "checkpoints") for c in comparisons[2:]}
     for layout in layouts:
         split_world(*map(int, layout.split(",")), seed=0, timeout_s=120)
         for c in comparisons:
             checks = (c.gradients, c.logprobs, c.adam_minibatches, c.skipped_steps, c.bfloat16)
             results[f"{layout}/{c.folder.name}"] = dict(pair for f in checks for pair in f())
+            if c in checkpoints:
+                results[f"{layout}/{c.folder.name}"].update(checkpoints[c].check(layout, writers))
     (Path(out) / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     os._exit(0)

@@ -13,7 +13,7 @@ from tests.tiny import FAMILIES, LLAMA3_ROPE, load_reference, make_model
 
 MODELS = (*FAMILIES, "llama3")
 # Layouts by process count, as (TP, PP). The processes left over are data-parallel replicas.
-LAYOUTS = {1: [(1, 1)], 2: [(2, 1), (1, 2), (1, 1)], 4: [(2, 2), (4, 1)]}
+LAYOUTS = {1: [(1, 1)], 2: [(2, 1), (1, 1), (1, 2)], 4: [(2, 2), (4, 1)]}
 
 
 def case(device, size, tp, pp):
@@ -49,7 +49,7 @@ def measure(models: Path, device, size):
     layouts = [f"{tp},{pp}" for tp, pp in LAYOUTS[size]]
     command = [*torchrun(size), "-m", "tests.parity_worker", models, out, device, *layouts]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    return done, [json.loads(path.read_text()) for path in out.iterdir()]
+    return done, [json.loads(path.read_text()) for path in out.glob("*.json")]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -70,6 +70,11 @@ def test_learner_matches_transformers(models, layout, model):
         assert errors["adam norm"] < tolerance
         assert errors["adam step"] < 50 * tolerance  # Adam magnifies noise in tiny gradients
         assert errors["skipped"]
+        if model.startswith("qwen"):  # one has tied embeddings, and the other biases
+            assert errors["export torch.float32"] and errors["export torch.bfloat16"]
+            noise = 0 if device == "cpu" else 0.1  # GPU kernels aren't deterministic
+            assert max(errors[f"resume same torch.{t}"] for t in ("float32", "bfloat16")) <= noise
+            assert errors["resume other torch.float32"] < 50 * tolerance
         assert errors["bf16 gradient"] < 0.1 and errors["bf16 adam norm"] < 0.05
 
     tp, pp = map(int, name.split(","))

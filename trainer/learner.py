@@ -30,6 +30,7 @@ from offbeat.trainer.model.attention import TreePlan
 from offbeat.trainer.model.gpt import PolicyModel
 from offbeat.trainer.model.weights import StageWeights
 from offbeat.trainer.packing import Pack, pack
+from offbeat.trainer.state import TrainingState
 
 # Log-probs, entropy and the sequences' arrays at the tokens with loss -> per-token loss, metrics.
 Loss = Callable[[Tensor, Tensor, Mapping[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
@@ -46,12 +47,14 @@ class Learner:
         config: TrainConfig,
         dtype: torch.dtype,
         device: torch.device,
+        checkpoint: Path | None = None,
     ) -> None:
         self.config = config
         self._model, self._dtype, self._device = model, dtype, device
         self._module = PolicyModel(model, dtype, device)
         self.weights = StageWeights(self._module, model)
-        self.weights.load(folder)  # first, since the optimizer copies the weights that it finds
+        if checkpoint is None:
+            self.weights.load(folder)  # first, since the optimizer copies the weights that it finds
 
         # The distributed optimizer insists on Adam, and with one replica it only adds copies.
         sharded = config.optimizer == "adamw" and parallel_state.get_data_parallel_world_size() > 1
@@ -66,6 +69,9 @@ class Learner:
             group["weight_decay"] = config.weight_decay * group["wd_mult"]  # 0 for norms and biases
             if "fused" in group and config.optimizer == "adamw":  # only torch's has the option
                 group["fused"] = True
+        self.state = TrainingState(self._module, self._optimizer, config.optimizer == "adamw")
+        if checkpoint:
+            self.state.load(checkpoint)
         self._loss_tokens = 0
 
     @torch.no_grad()
@@ -119,6 +125,7 @@ class Learner:
             for group in self._optimizer.param_groups:
                 group["lr"] = lr
             self._optimizer.step_with_ready_grads()
+            self.state.updates += 1
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
         self._loss_tokens = 0
