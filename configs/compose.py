@@ -1,5 +1,6 @@
 """Make a checked Config from Hydra's groups, a user's YAML file and the command line."""
 
+import operator
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,8 +51,17 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(_plain(config), sort_keys=False, allow_unicode=True)
 
 
+def as_dotted_keys(config: Config) -> dict[str, Any]:
+    return {key: operator.attrgetter(key)(config) for key in keys.KEY_TYPES}
+
+
 def _plain(config: Config) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(config))
+
+
+def register_schema() -> None:
+    """Give Hydra the defaults that train.yaml starts from."""
+    ConfigStore.instance().store(name="schema", node=_plain(Config()))
 
 
 def _from_groups(choices: dict[str, str]) -> DictConfig:
@@ -59,7 +69,7 @@ def _from_groups(choices: dict[str, str]) -> DictConfig:
         names = sorted(path.stem for path in (Path(__file__).parent / group).glob("*.yaml"))
         if choice not in names:
             raise ConfigError(f"{group}={choice} does not exist. Use one of {', '.join(names)}.")
-    ConfigStore.instance().store(name="schema", node=_plain(Config()))
+    register_schema()
     with hydra.initialize_config_module("offbeat.configs", version_base="1.3"):
         return hydra.compose("train", [f"{group}={choice}" for group, choice in choices.items()])
 

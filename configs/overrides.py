@@ -43,16 +43,16 @@ def _enclosed(text: str, brackets: str) -> bool:
     return len(text) > 1 and text[0] + text[-1] == brackets
 
 
-def _items(text: str) -> list[str]:
+def items(text: str) -> list[str]:
     return [item.strip() for item in _ITEM.findall(text[1:-1]) if item.strip()]
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
-    pairs = [item.partition(":") for item in _items(text)]
-    return [(_unquoted(name.strip()), value.strip()) for name, _, value in pairs]
+    pairs = [item.partition(":") for item in items(text)]
+    return [(unquoted(name.strip()), value.strip()) for name, _, value in pairs]
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     """The user may have quoted it for Hydra already."""
     is_quoted = (_enclosed(text, "''") or _enclosed(text, '""')) and text[0] not in text[1:-1]
     return text[1:-1] if is_quoted else text
@@ -62,8 +62,8 @@ def _text_value(key: str, text: str) -> Any:
     if key == "data.eval" and _enclosed(text, "{}"):
         return {name: _text_value(f"{key}.{name}", value) for name, value in _pairs(text)}
     if keys.holds_list(key) and _enclosed(text, "[]"):
-        return [_unquoted(item) for item in _items(text)]
-    return _unquoted(text)
+        return [unquoted(item) for item in items(text)]
+    return unquoted(text)
 
 
 def _other_value(key: str, text: str) -> Any:

@@ -17,6 +17,9 @@ _RESERVED_FLAGS = {
     "--dp-size": "engine.count",
     "--dp": "engine.count",
     "--data-parallel-size": "engine.count",
+    "--nnodes": "engine.nodes",
+    "--node-rank": "engine.nodes",
+    "--dist-init-addr": "engine.nodes",
     "--host": "engine.urls with a server of your own",
     "--port": "engine.urls with a server of your own",
     "--api-key": "engine.urls with a server of your own",
@@ -54,6 +57,13 @@ def check_rules(config: Config) -> None:
         )
     if config.sync.transport == "disk" and config.sync.pause == "in_place":
         raise ConfigError("sync.pause=in_place needs sync.transport=broadcast.")
+    if config.checkpoint.every and not config.checkpoint.keep:
+        raise ConfigError("checkpoint.keep=0 turns checkpoints off. Unset it or checkpoint.every.")
+    if config.launcher.kind != "ray":
+        if config.launcher.address:
+            raise ConfigError("launcher.address is a Ray cluster's. Add launcher=ray.")
+        if (config.engine.nodes or 1) > 1:
+            raise ConfigError(f"engine.nodes={config.engine.nodes} needs launcher=ray or Slurm.")
     check_method(config.method, 0 if data.replay else config.staleness.max_lag)
     _check_engine(config.engine)
 
@@ -78,7 +88,7 @@ def _check_engine(engine: EngineConfig) -> None:
         if flag in _RESERVED_FLAGS:
             raise ConfigError(f"engine.args may not hold {flag}. Use {_RESERVED_FLAGS[flag]}.")
     if engine.kind == "embedded":
-        for name in _changed(engine, "tp", "python", "urls"):
+        for name in _changed(engine, "tp", "nodes", "python", "urls"):
             raise ConfigError(f"engine.{name} is for SGLang. Add engine=sglang.")
         for flag in set(flags) - set(EMBEDDED_FLAGS):
             raise ConfigError(
@@ -90,10 +100,12 @@ def _check_engine(engine: EngineConfig) -> None:
         ):
             raise ConfigError("engine.args must give each flag a whole number above 0.")
     if engine.urls:
-        for name in _changed(engine, "count", "tp", "python", "args"):
+        for name in _changed(engine, "count", "tp", "nodes", "python", "args"):
             raise ConfigError(f"engine.{name} has no effect on the servers of engine.urls.")
+    if engine.tp % (engine.nodes or 1):
+        raise ConfigError(f"engine.nodes={engine.nodes} does not divide engine.tp={engine.tp}.")
     for url in engine.urls:
-        _check_url(url)
+        check_url(url, "engine.urls")
     if len({url.rstrip("/") for url in engine.urls}) < len(engine.urls):
         raise ConfigError("engine.urls names a server twice.")
 
@@ -103,13 +115,13 @@ def _changed(engine: EngineConfig, *names: str) -> list[str]:
     return [name for name in names if getattr(engine, name) != getattr(default, name)]
 
 
-def _check_url(url: str) -> None:
+def check_url(url: str, where: str) -> None:
     if "@" in url:
-        raise ConfigError("engine.urls may hold no password. Set SGLANG_ADMIN_API_KEY instead.")
+        raise ConfigError(f"{where} may hold no password. Set SGLANG_ADMIN_API_KEY instead.")
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
     if not valid:
-        raise ConfigError(f"engine.urls holds {url!r}. Give a URL such as http://127.0.0.1:30000.")
+        raise ConfigError(f"{where} holds {url!r:.200}. Give a URL such as http://127.0.0.1:30000.")

@@ -82,6 +82,7 @@ class EngineConfig(Section, frozen=True):
     kind: Literal["embedded", "sglang"] = "embedded"
     count: Annotated[int, Meta(ge=1, le=4096)] | None = None
     tp: Count = 1
+    nodes: Annotated[int, Meta(ge=1, le=1024)] | None = None
     python: Text | None = None
     urls: list[Text] = field(default_factory=list)
     args: list[str] = field(default_factory=list)
@@ -113,7 +114,21 @@ class RunConfig(Section, frozen=True):
 
 
 class LauncherConfig(Section, frozen=True):
-    kind: Literal["local"] = "local"
+    kind: Literal["local", "ray"] = "local"
+    address: Text | None = None
+    interface: Text | None = None
+
+
+class CheckpointConfig(Section, frozen=True):
+    every: CountOrZero = 0
+    minutes: Annotated[float, Meta(ge=0, le=1e6)] = 15.0
+    keep: CountOrZero = 2
+    keep_best: bool = True
+
+
+class RecoveryConfig(Section, frozen=True):
+    restarts: CountOrZero = 5
+    replacements: CountOrZero = 3
 
 
 class AdvantageConfig(Section, frozen=True):
@@ -162,3 +177,5 @@ class Config(Section, frozen=True):
     sync: SyncConfig = SyncConfig()
     launcher: LauncherConfig = LauncherConfig()
     run: RunConfig = RunConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    recovery: RecoveryConfig = RecoveryConfig()

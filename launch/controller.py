@@ -1,4 +1,4 @@
-"""The controller process: start the roles, wire the loop's parts together, and run it."""
+"""The controller process: claim the run folder, check the job, and run attempts until one ends."""
 
 import asyncio
 import contextlib
@@ -7,93 +7,136 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec import Struct
+import msgspec
 
 from offbeat.configs.compose import to_yaml
-from offbeat.configs.errors import RunError
-from offbeat.launch.control.actors import Actors
-from offbeat.launch.control.evaluation import Evaluation, Evaluator
-from offbeat.launch.control.learners import Learners
-from offbeat.launch.control.metrics import Metrics
+from offbeat.configs.errors import ConfigError, RunError
+from offbeat.configs.schema import Config
+from offbeat.launch import rpc
+from offbeat.launch.attempt import Attempt
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.control.replay import Replay
-from offbeat.launch.control.sampling import Rollouts
-from offbeat.launch.control.sync import WeightSync
 from offbeat.launch.display import Display
-from offbeat.launch.launchers.local import LocalLauncher, Meeting
-from offbeat.launch.loop import BatchSource, train
-from offbeat.launch.preflight import Job
+from offbeat.launch.fleet import engine_list
+from offbeat.launch.fleet.life import Lost
+from offbeat.launch.launchers import torchrun
+from offbeat.launch.launchers.cluster import Cluster, HostGone
+from offbeat.launch.launchers.local import LocalCluster
+from offbeat.launch.launchers.ray_cluster import OwnCluster, RayCluster
+from offbeat.launch.preflight import Job, preflight, settle, with_placement
 from offbeat.launch.process_setup import LOG_FORMAT
-from offbeat.launch.rpc import Peer
-from offbeat.launch.run_folder import RunFolder
-from offbeat.rollout.data.dataset import task_order
+from offbeat.launch.result import Result, read_result
+from offbeat.launch.stop import Stop
+from offbeat.launch.storage import checkpoints, code_copy, lock, resume
+from offbeat.launch.storage.run_folder import RunFolder, write_whole
 
 log = logging.getLogger(__name__)
 
 
-class Result(Struct, frozen=True):
-    run_dir: str
-    model_dir: str
-    steps: int
-    metrics: Metrics  # of the last step
-    evaluations: list[Evaluation]
-
-
-async def run_job(job: Job, meeting: Meeting, display: Display) -> Result:
-    folder = job.folder
-    folder.create(to_yaml(job.config))
-    recorder = Recorder(job.config, folder, display)
-    with _logging_to(folder.log("controller")), display.running(job):
-        async with contextlib.AsyncExitStack() as cleanup:
-            cleanup.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
-            launcher = await cleanup.enter_async_context(LocalLauncher.open(job, meeting))
-            await launcher.supervisor.run(_run(job, launcher, recorder, cleanup))
+def run(
+    config: Config, display: Display, stop: Stop, own_cluster: OwnCluster | None = None
+) -> Result:
+    """Start a run, or go on with the one in its folder. Raises Stopped after a signal."""
+    config, steps = settle(config)
+    folder = RunFolder.named(config.run.dir)
+    with contextlib.ExitStack() as stack:
+        with stop.reacting(stop.check):
+            stack.enter_context(_claimed(folder, display))
+            resume.check_config(folder, config)
+            if (result := read_result(folder)) and result.steps == steps:
+                display.say(f"The run in {folder.path} has finished already.")
+                torchrun.dismiss_ranks()
+                return result
+            resume.check_length(folder, steps)
+            cluster = _cluster(config, stack, own_cluster)
+            job = preflight(config, cluster)
+        _prepare_folder(job, display)
+        stack.enter_context(_logging_to(folder.log("controller")))
+        stack.callback(checkpoints.remove_unfinished, folder)
+        stack.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
+        recorder = _run_attempts(job, cluster, display, stop)
         if not recorder.tokens_trained:
             raise RunError(f"Every group failed, so nothing was trained. See {folder.logs}.")
-    return Result(
-        str(folder.path), str(folder.model), job.steps, recorder.last_step, recorder.evaluations
-    )
-
-
-async def _run(
-    job: Job, launcher: LocalLauncher, recorder: Recorder, cleanup: contextlib.AsyncExitStack
-) -> None:
-    config, background = job.config, launcher.supervisor.background
-
-    engines_ready = background(launcher.engines())
-
-    async def start_learners() -> Learners:
-        peers = await launcher.learners()
-        if job.placement.shares_gpus:  # SGLang sizes its cache from the memory that is free
-            await engines_ready
-        return await Learners.start(job, peers, launcher.group_env)
-
-    async def start_actors() -> list[Peer]:
-        peers = await launcher.actors()
-        if job.dataset:
-            await Actors.start(peers, config, str(job.model_dir))
-        return peers
-
-    learners, peers, engines = await asyncio.gather(
-        background(start_learners()), background(start_actors()), engines_ready
-    )
-    source: BatchSource
-    if job.dataset is None:
-        source = Replay(
-            RunFolder(Path(config.data.replay or "")),
-            job.recorded_groups,
-            peers,
-            job.architecture.vocab_size,
+        result = Result(
+            str(folder.path),
+            str(folder.model),
+            job.steps,
+            recorder.final_score,
+            recorder.last_step,
+            recorder.evaluations,
         )
-    else:
-        sync = WeightSync(job, learners, engines)
-        cleanup.push_async_callback(sync.close)
-        await sync.open(launcher.sync_host)
-        actors = Actors(config, peers, engines)
-        tasks = task_order(job.dataset.train, config.train.seed, config.data.shuffle)
-        evaluator = Evaluator(config, job.dataset.eval_sets, actors)
-        source = Rollouts(config, tasks, actors, sync, evaluator, recorder.evaluation, background)
-    await train(job.steps, source, learners, recorder)
+        write_whole(folder.result, msgspec.json.encode(result))
+        return result
+
+
+def _cluster(
+    config: Config, stack: contextlib.ExitStack, own_cluster: OwnCluster | None
+) -> Cluster:
+    if cluster := torchrun.take_handover(config):
+        return cluster
+    if config.launcher.kind == "ray":
+        return RayCluster(config, rpc.new_token(), stack, own_cluster)
+    return LocalCluster(config, rpc.new_token())
+
+
+def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> Recorder:
+    """When the learner is lost, every role starts again, just as it would for a resume."""
+    limit, restarts = job.config.recovery.restarts, 0
+    while True:
+        checkpoint = resume.rewind(job.folder)
+        attempt = Attempt(job, cluster, checkpoint, restarts == 0, display, stop)
+        try:
+            with display.running(job, checkpoint.step if checkpoint else 0):
+                asyncio.run(attempt.run())
+            return attempt.recorder
+        except (Lost, HostGone) as error:
+            if stop.requested:
+                display.say(f"The last steps could not be saved. {error}")
+                stop.check()
+            # torchrun's ranks are not ours to start, and a first start rarely fails by accident.
+            if cluster.ranks or not (restarts or attempt.has_started):
+                raise
+            if restarts == limit:
+                raise RunError(
+                    f"{error}\nNo restart is left of recovery.restarts={limit}."
+                ) from None
+            restarts += 1
+            display.say(f"Restart {restarts} of at most {limit}. {error}")
+        try:
+            job = with_placement(job, cluster)
+        except ConfigError as error:
+            raise RunError(f"The run can't restart on the nodes that are left. {error}") from None
+
+
+@contextlib.contextmanager
+def _claimed(folder: RunFolder, display: Display) -> Iterator[None]:
+    folder.check_usable()
+    is_new = not folder.path.exists()
+    with contextlib.ExitStack() as stack:
+        if is_new:
+            stack.callback(_remove_if_empty, folder.path)
+        try:
+            stack.enter_context(lock.hold(folder.lock, display.say))
+        except OSError as error:
+            raise ConfigError(f"Can't write run.dir={folder.path}: {error.strerror}.") from None
+        yield
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.rmdir()
+
+
+def _prepare_folder(job: Job, display: Display) -> None:
+    folder = job.folder
+    folder.create()
+    write_whole(folder.config, to_yaml(job.config).encode())
+    if job.dataset:
+        engine_list.write(folder.engines, job.config.engine.urls)
+    for edited in code_copy.settle(folder, job.config):
+        display.say(
+            f"warning {edited} has changed, and the run keeps to its copy. To use the new code, "
+            f"stop the run, delete {folder.code} and resume."
+        )
 
 
 @contextlib.contextmanager
@@ -104,9 +147,10 @@ def _logging_to(path: Path) -> Iterator[None]:
     root.setLevel(logging.INFO)
     try:
         yield
-    except BaseException:
+    except (Exception, KeyboardInterrupt):
         log.exception("The run stopped.")
         raise
     finally:
         root.removeHandler(handler)
-        handler.close()
+        with contextlib.suppress(OSError):  # on a full disk, which the run's own error reports
+            handler.close()

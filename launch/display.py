@@ -19,6 +19,7 @@ from rich.progress import (
 
 from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.control.metrics import Metrics
+from offbeat.launch.launchers.placement import Placement
 from offbeat.launch.preflight import Job
 from offbeat.trainer.objective.describe import describe
 
@@ -65,11 +66,14 @@ class Display:
         self._console.print(printable(text), soft_wrap=True)
 
     @contextlib.contextmanager
-    def running(self, job: Job) -> Iterator[None]:
+    def running(self, job: Job, step: int) -> Iterator[None]:
+        if not self._steps:  # and not again for a restart
+            for label, text in _plan(job).items():
+                self.say(f"{label:<8}{text}")
+        if step:
+            self.say(f"resume  from the checkpoint of step {step}")
         self._steps = job.steps
-        for label, text in _plan(job).items():
-            self.say(f"{label:<8}{text}")
-        self._bar.update(self._task, total=self._steps)
+        self._bar.update(self._task, total=self._steps, completed=step)
         with contextlib.nullcontext() if self._bar.disable else self._bar:
             yield
 
@@ -94,7 +98,8 @@ class Display:
 
     def summary(self, evaluations: list[Evaluation], model_dir: str) -> None:
         for name in dict.fromkeys(result.set for result in evaluations):
-            first, *_, last = [result for result in evaluations if result.set == name]
+            results = [result for result in evaluations if result.set == name]
+            first, last = results[0], results[-1]
             self.say(
                 f"\nHeld-out score on {name}: {_number(first.score)} before, "
                 f"{_number(last.score)} after"
@@ -106,6 +111,13 @@ class Display:
                     if shown:
                         self.say(f"    {label:<7}{_excerpt(shown.completion)}  [{shown.reward:g}]")
         self.say(f"\nThe trained model is in {model_dir}")
+
+
+def _nodes(placement: Placement) -> str:
+    engines = [seat for seats in placement.engines for seat in seats]
+    roles = {"the learner": placement.learners, "engines": engines, "actors": placement.actors}
+    spread = (f"{role} on {len({s.node for s in seats})}" for role, seats in roles.items() if seats)
+    return f"{len({seat.node for seat in placement.seats})} through Ray: {', '.join(spread)}"
 
 
 def _plan(job: Job) -> dict[str, str]:
@@ -123,7 +135,7 @@ def _plan(job: Job) -> dict[str, str]:
             f"{config.rollout.temperature:g}, with no engine, reward or evaluation"
         )
     else:
-        count = len(config.engine.urls or placement.engine_gpus)
+        count = len(config.engine.urls or placement.engines)
         shared = ", sharing the learner's GPUs" if placement.shares_gpus else ""
         plan["engines"] = f"{count} {config.engine.kind}{shared}, synced by {placement.transport}"
         sets = [f"{len(tasks)} in {name}" for name, tasks in dataset.eval_sets.items()]
@@ -132,4 +144,6 @@ def _plan(job: Job) -> dict[str, str]:
         plan["data"] = f"{counts}; reward {config.reward}"
         if dataset.unused_kwargs:
             plan["warning"] = f"the chat template never uses {', '.join(dataset.unused_kwargs)}"
+    if config.launcher.kind == "ray":
+        plan["nodes"] = _nodes(placement)
     return plan | {"run": str(job.folder.path)}

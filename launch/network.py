@@ -1,7 +1,12 @@
 """Sockets. Ports bind loopback unless a peer is on another host."""
 
 import ipaddress
+import os
 import socket
+
+import psutil
+
+from offbeat.configs.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
 
@@ -14,23 +19,55 @@ def url_of(listener: socket.socket) -> str:
     return "http://{}:{}".format(*listener.getsockname()[:2])
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(host: str = LOOPBACK) -> socket.socket:
     """Hold a port for a server that binds it itself. Linux lets it in, and gives it to no other."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((LOOPBACK, 0))
+    holder.bind((host, 0))
     return holder
 
 
 def address_towards(host: str) -> str:
     """Our address, as `host` would reach it."""
     target = socket.gethostbyname(host)
-    if ipaddress.ip_address(target).is_loopback:
+    if is_loopback(target):
         return LOOPBACK
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((target, 9))  # this only picks a route: nothing is sent
         return probe.getsockname()[0]
 
 
-def loopback_interface() -> str:
-    return "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
+def host_name() -> str:
+    """For messages. Slurm's name for a node is the one that its users know."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _interfaces() -> dict[str, list[str]]:
+    return {
+        name: [entry.address for entry in entries if entry.family == socket.AF_INET]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+
+
+def address_on(interface: str | None, default: str) -> str:
+    """`default`, unless the user chose an interface that doesn't have it."""
+    if interface is None:
+        return default
+    usable = {name: addresses for name, addresses in _interfaces().items() if addresses}
+    if interface not in usable:
+        raise ConfigError(
+            f"launcher.interface={interface} has no IPv4 address on {host_name()}. "
+            f"Use one of {', '.join(usable)}."
+        )
+    return default if default in usable[interface] else usable[interface][0]
+
+
+def collective_env(address: str) -> dict[str, str]:
+    """Make gloo and NCCL meet on the interface that has this address."""
+    wanted = LOOPBACK if is_loopback(address) else address
+    name = next((name for name, found in _interfaces().items() if wanted in found), None)
+    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), name) if name else {}

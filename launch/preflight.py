@@ -1,19 +1,21 @@
 """Check all that can be checked before a process starts, cheapest first."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
+from offbeat.configs.paths import offline_hint, user_path
 from offbeat.configs.schema import Config
-from offbeat.launch import model_files
-from offbeat.launch.control.replay import check_recording
-from offbeat.launch.launchers.machine import check_sglang, this_machine
-from offbeat.launch.launchers.placement import Placement, Ranks, check_memory, place
+from offbeat.launch.launchers.cluster import Cluster
+from offbeat.launch.launchers.machine import check_sglang
+from offbeat.launch.launchers.placement import Placement, check_memory, place
 from offbeat.launch.process_setup import import_tokenizers_only
-from offbeat.launch.run_folder import RunFolder
+from offbeat.launch.storage import checkpoints, code_copy, model_files, resume
+from offbeat.launch.storage.recording import check_recording
+from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.rewards.spec import check_answers, check_reward
@@ -26,7 +28,7 @@ from offbeat.trainer.model.architecture import (
 from offbeat.trainer.model.checkpoint import locate_tensors, parameter_count
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Job:
     """A config that has passed every check, with all that follows from it."""
 
@@ -45,38 +47,88 @@ class Job:
         return len(self.recorded_groups) or self.config.train.steps
 
 
-def preflight(config: Config, ranks: Ranks | None = None) -> Job:
-    assert config.model.path is not None
-    path = config.model.path
+def settle(config: Config) -> tuple[Config, int]:
+    """The config as the run folder will keep it, and the number of steps to train."""
     folder = RunFolder.named(config.run.dir)
-    folder.check_unused()
     config = replace(config, run=replace(config.run, dir=str(folder.path)))
-    recorded_groups: list[int] = []
-    if config.data.replay:
-        config, recorded_groups = check_recording(config)
-    else:
-        check_reward(config.reward)
+    if not config.data.replay:
+        return config, config.train.steps
+    config, recorded_groups = check_recording(config)
+    return config, len(recorded_groups)
 
-    model_dir = model_files.fetch(path, model_files.SMALL_FILES)
+
+def preflight(config: Config, cluster: Cluster) -> Job:
+    """Takes a settled config."""
+    folder = RunFolder.named(config.run.dir)
+    model_dir, architecture = check_model(config, folder)
+    placement, dtype = _checked_placement(config, architecture, cluster)
+    dataset = check_data(config, folder, model_dir, architecture)
+    model_dir = check_weights(config, model_dir, architecture)
+    recorded_groups = check_recording(config)[1] if config.data.replay else []
+    return Job(config, folder, model_dir, architecture, dtype, placement, dataset, recorded_groups)
+
+
+def with_placement(job: Job, cluster: Cluster) -> Job:
+    """The job on the machines that are there now."""
+    placement, _ = _checked_placement(job.config, job.architecture, cluster)
+    if placement.device != job.placement.device:
+        raise ConfigError("The job needs GPUs, and the cluster has none.")
+    return dataclasses.replace(job, placement=placement)
+
+
+def check_model(
+    config: Config, folder: RunFolder, is_submitting: bool = False
+) -> tuple[Path, Architecture]:
+    """The reward, and the model without its weights."""
+    if not config.data.replay:
+        is_fixed = code_copy.is_fixed(folder, config, is_submitting)
+        check_reward(config.reward, folder.code if is_fixed else None)
+    model_dir = model_files.fetch(config.model.path or "", model_files.SMALL_FILES)
     architecture = read_architecture(model_dir)
     check_tensor_parallel(architecture, "parallel.tp", config.parallel.tp)
     check_tensor_parallel(architecture, "engine.tp", config.engine.tp)
     check_pipeline_parallel(architecture, config.parallel.pp)
-    machine = this_machine()
-    placement = place(config, machine, ranks)
+    return model_dir, architecture
+
+
+def check_data(
+    config: Config, folder: RunFolder, model_dir: Path, model: Architecture
+) -> Dataset | None:
+    dataset = None if config.data.replay else _checked_dataset(config, model_dir, model)
+    if checkpoint := checkpoints.latest(folder):
+        resume.check_inputs(checkpoint, model, dataset)
+    return dataset
+
+
+def check_weights(config: Config, model_dir: Path, model: Architecture) -> Path:
+    if not (model_dir / "model.safetensors").exists():
+        model_dir = model_files.fetch(config.model.path or "", model_files.WEIGHT_FILES)
+    try:
+        locate_tensors(model_dir, model)
+    except ConfigError as error:
+        is_local = user_path(config.model.path or "").is_dir()
+        raise ConfigError(f"{error}{'' if is_local else offline_hint()}") from None
+    return model_dir
+
+
+def _checked_placement(
+    config: Config, model: Architecture, cluster: Cluster
+) -> tuple[Placement, str]:
+    machines = cluster.machines()
+    placement = place(config, machines, cluster.ranks)
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if placement.device == "cuda" else "float32"
-    parameters = parameter_count(architecture)
-    check_memory(config, machine, placement, parameters, model_files.BYTES_PER_ELEMENT[dtype])
-    if config.engine.kind == "sglang" and placement.engine_gpus:
+    gpu_bytes, weight_bytes = machines[0].gpu_bytes, model_files.BYTES_PER_ELEMENT[dtype]
+    check_memory(config, gpu_bytes, placement, parameter_count(model), weight_bytes)
+    if placement.device == "cpu" and model.num_key_value_heads % config.engine.tp:
+        raise ConfigError(
+            f"On a CPU, engine.tp={config.engine.tp} must divide the model's "
+            f"{model.num_key_value_heads} key-value heads."
+        )
+    if config.engine.kind == "sglang" and placement.engines:
         check_sglang(config.engine, placement)
-
-    dataset = None if config.data.replay else _checked_dataset(config, model_dir, architecture)
-    if not (model_dir / "model.safetensors").exists():
-        model_dir = model_files.fetch(path, model_files.WEIGHT_FILES)
-    locate_tensors(model_dir, architecture)
-    return Job(config, folder, model_dir, architecture, dtype, placement, dataset, recorded_groups)
+    return placement, dtype
 
 
 def _checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Dataset:

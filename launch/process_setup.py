@@ -20,6 +20,7 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 def prepare_process() -> None:
     for name, value in (_QUIET | _NCCL).items():
         os.environ.setdefault(name, value)
+    logging.raiseExceptions = False  # on a full disk, they would bury the error that says so
     # Each episode in flight holds a connection.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -15,12 +15,14 @@ import numpy as np
 from aiohttp import web
 from msgspec import Struct
 
-from offbeat.configs.errors import ConfigError, DataError, OffbeatError, RunError
+from offbeat.configs.errors import ConfigError, DataError, RunError
+from offbeat.rollout.engines.client import EngineError
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 1 << 30
-_USER_ERRORS = {kind.__name__: kind for kind in (ConfigError, DataError)}
+# These reach the caller as they are. The first that fits counts.
+_DELIBERATE = {kind.__name__: kind for kind in (ConfigError, DataError, EngineError, RunError)}
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,6 +33,10 @@ class Unreachable(RunError):
     pass
 
 
+class Crashed(RunError):
+    """The peer's method raised an error that nobody expected."""
+
+
 class Address(Struct, frozen=True):
     name: str
     host: str  # for messages
@@ -38,6 +44,10 @@ class Address(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.name} on {self.host}"
+
+
+def new_token() -> str:
+    return secrets.token_hex(16)
 
 
 def remote(method: Method) -> Method:
@@ -57,7 +67,11 @@ def _unpack_array(kind: type, value: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-_encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
+encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
+
+
+def decoder(kind: Any) -> Callable[[bytes], Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_unpack_array).decode
 
 
 @functools.cache
@@ -65,10 +79,7 @@ def _decoders(method: Callable[..., Any]) -> tuple[Callable[[bytes], Any], Calla
     hints = typing.get_type_hints(method)
     result = hints.pop("return")
     arguments = tuple.__class_getitem__(tuple(hints.values()))
-    return (
-        msgspec.msgpack.Decoder(arguments, dec_hook=_unpack_array).decode,
-        msgspec.msgpack.Decoder(result, dec_hook=_unpack_array).decode,
-    )
+    return decoder(arguments), decoder(result)
 
 
 async def serve(service: object, listener: socket.socket, token: str) -> web.AppRunner:
@@ -81,11 +92,12 @@ async def serve(service: object, listener: socket.socket, token: str) -> web.App
             return web.Response(status=404)
         try:
             arguments = _decoders(method)[0](await request.read())
-            return web.Response(body=_encode(await method(service, *arguments)))
+            return web.Response(body=encode(await method(service, *arguments)))
         except Exception as error:
             log.exception("%s failed", method.__name__)
-            message = str(error) if isinstance(error, OffbeatError) else traceback.format_exc()
-            return web.Response(status=500, body=_encode([type(error).__name__, message]))
+            kind = next((name for name, cls in _DELIBERATE.items() if isinstance(error, cls)), None)
+            message = str(error) if kind else traceback.format_exc()
+            return web.Response(status=500, body=encode([kind, message]))
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.router.add_post("/{method}", handle)
@@ -112,7 +124,7 @@ class Peer:
         assert not kwargs, "arguments travel by position"
         url = f"{self.address.url}/{method.__name__}"
         try:
-            async with self._session.post(url, data=_encode(args), headers=self._headers) as reply:
+            async with self._session.post(url, data=encode(args), headers=self._headers) as reply:
                 body = await reply.read()
         except aiohttp.ClientError as error:
             raise Unreachable(f"{self.address} has gone: {error}") from None
@@ -121,6 +133,8 @@ class Peer:
         if reply.status != 500:
             raise RunError(f"{self.address} refused {method.__name__} with HTTP {reply.status}.")
         kind, message = msgspec.msgpack.decode(body)
-        if kind in _USER_ERRORS:
-            raise _USER_ERRORS[kind](message)
-        raise RunError(f"{self.address} failed in {method.__name__}: {message}")
+        if kind not in (None, RunError.__name__):
+            raise _DELIBERATE[kind](message)
+        raise (RunError if kind else Crashed)(
+            f"{self.address} failed in {method.__name__}: {message}"
+        )

@@ -40,14 +40,14 @@ class Actor:
         (ids,) = self._prompter.encode([rendered])
         prompt = Segment(None, np.array(ids, np.int32))
         in_reasoning = rendered.rstrip().endswith(THINK_START)
-        retries = 0
+        retries, blames_engine = 0, False
         if job.prefill_first and job.samples > 1:
             with contextlib.suppress(RequestFailed, TimeoutError):  # the episodes will report it
                 async with asyncio.timeout(self._timeout_s):
                     await engine.generate(ids, Sampling(1, 0), job.cache_salt)
 
         async def episode(index: int) -> Episode | str:
-            nonlocal retries
+            nonlocal retries, blames_engine
             sampling = msgspec.structs.replace(
                 job.sampling,
                 stop_token_ids=self._prompter.stop_ids,
@@ -58,10 +58,10 @@ class Actor:
             try:
                 async with asyncio.timeout(self._timeout_s):
                     sampled = await engine.generate(ids, sampling, job.cache_salt)
-            except TimeoutError:
-                return f"{engine.name} took longer than rollout.timeout_s={self._timeout_s:g}"
-            except RequestFailed as error:
-                return str(error)
+            except (TimeoutError, RequestFailed) as error:
+                blames_engine = True
+                too_slow = f"{engine.name} took longer than rollout.timeout_s={self._timeout_s:g}"
+                return str(error) or too_slow
             retries += sampled.retries
             count = len(sampled.tokens)
             stopped = sampled.finish_reason == "stop"
@@ -79,10 +79,16 @@ class Actor:
             segments = [prompt, Segment(0, sampled.tokens, arrays)]
             return Episode(segments, text, sampled.finish_reason, result.reward, result.signals)
 
-        outcomes = await asyncio.gather(*map(episode, range(job.samples)))
+        running = [asyncio.create_task(episode(index)) for index in range(job.samples)]
+        try:
+            outcomes = await asyncio.gather(*running)
+        finally:
+            for task in running:  # if the engine is gone, the whole group starts again elsewhere
+                task.cancel()
         failures = [f"{job.task.place}: {item}" for item in outcomes if isinstance(item, str)]
         for failure in failures:
             log.warning("An episode failed. %s", failure)
         episodes = [item for item in outcomes if isinstance(item, Episode)]
         group = Group(job.group_id, job.task.task_id, job.task.prompt, episodes)
-        return group, GroupSummary.of(group, failures, retries)
+        summary = GroupSummary.of(group, failures, retries)
+        return group, msgspec.structs.replace(summary, blames_engine=blames_engine)

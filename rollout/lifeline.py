@@ -9,12 +9,20 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-_GUARD = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # ask a run to save and stop
+
+_GUARD = (
+    "exec 3<&0 </dev/null; "
+    "(trap '' TERM USR1 USR2; read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & "
+    'exec "$@" 3<&-'
+)
+_GUARDED = ("/bin/sh", "-c", _GUARD, "offbeat-lifeline")
 
 
 class Child:
@@ -28,7 +36,8 @@ class Child:
         theirs, ours = os.pipe()
         try:
             process = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _GUARD, "offbeat-lifeline", *command),
+                *_GUARDED,
+                *command,
                 stdin=theirs,
                 start_new_session=True,
                 **options,
@@ -48,6 +57,19 @@ class Child:
             os.close(self._lifeline)
             self._lifeline = None
         await self.process.wait()
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """A child that lasts as long as the block, for code outside an event loop."""
+    with subprocess.Popen(
+        [*_GUARDED, *command], stdin=subprocess.PIPE, start_new_session=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def describe_exit(code: int) -> str:

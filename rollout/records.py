@@ -110,6 +110,7 @@ class GroupSummary(Struct, frozen=True):
     failures: list[str] = field(default_factory=list)  # why each missing episode failed
     retries: int = 0  # requests that were sent again after a lost connection
     first_text: str = ""  # the start of one completion, for display
+    blames_engine: bool = False  # the engine refused or aborted a request, or was too slow
 
     @classmethod
     def of(cls, group: Group, failures: list[str], retries: int = 0) -> "GroupSummary":

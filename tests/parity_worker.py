@@ -98,7 +98,9 @@ class Comparison:
         from offbeat.trainer.learner import Learner
 
         architecture = read_architecture(self.folder)
-        return Learner(self.folder, architecture, TrainConfig(**settings), dtype, self.device, checkpoint)
+        return Learner(
+            self.folder, architecture, TrainConfig(**settings), dtype, self.device, checkpoint
+        )
 
     def mine(self, groups):
         from megatron.core import parallel_state as state

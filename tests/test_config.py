@@ -13,7 +13,7 @@ from offbeat.configs.keys import KEY_TYPES
 from offbeat.launch.display import printable
 from offbeat.launch.launchers.placement import Machine, Ranks, check_memory, place
 from offbeat.launch.preflight import preflight
-from offbeat.launch.run_folder import RunFolder, append_line
+from offbeat.launch.storage.run_folder import RunFolder, append_line
 from tests.running import ROOT
 
 BASE = ["model.path=m", "data.train=d.jsonl"]

@@ -19,7 +19,7 @@ from offbeat.launch.control.learners import _all_within
 from offbeat.launch.control.metrics import Stopwatch
 from offbeat.launch.display import Display
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.run_folder import RunFolder, read_lines
+from offbeat.launch.storage.run_folder import RunFolder, read_lines
 from offbeat.rollout import episode_log
 from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.engines.pool import EnginePool

@@ -3,7 +3,6 @@ import datetime
 import decimal
 import gzip
 import io
-import itertools
 import json
 import random
 
@@ -257,10 +256,10 @@ def test_held_out_prompts_never_train(load):
 
 
 def test_each_epoch_has_every_task_once():
-    order = list(itertools.islice(task_order(list(range(10)), seed=1, shuffle=True), 20))
+    order = list(map(task_order(list(range(10)), seed=1, shuffle=True), range(20)))
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]
-    assert order[:10] != list(itertools.islice(task_order(list(range(10)), 2, True), 10))
+    assert order[:10] != list(map(task_order(list(range(10)), 2, True), range(10)))
 
 
 def test_gsm8k_reads_as_it_is(load):

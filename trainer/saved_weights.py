@@ -1,5 +1,6 @@
 """Read a checkpoint's weights as Hugging Face tensors, in one process and without Megatron."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,25 @@ from offbeat.trainer.model.mapping import bind
 OPTIMIZER_PREFIX = "optimizer.state."
 
 
+class UnreadableCheckpoint(Exception):
+    pass
+
+
+def first_cause(error: BaseException) -> str:
+    """torch's own message holds a traceback for each rank."""
+    if isinstance(error, dcp.CheckpointException):
+        error, _ = next(iter(error.failures.values()))
+    return str(getattr(error, "strerror", None) or error).partition("\n")[0] or repr(error)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except (dcp.CheckpointException, Exception) as error:  # damage shows as any type
+        raise UnreadableCheckpoint(first_cause(error)) from None
+
+
 class _Reader(dcp.FileSystemReader):
     """Reads the index once, and not again for each tensor."""
 
@@ -28,11 +48,13 @@ class _Reader(dcp.FileSystemReader):
 def saved_weights(folder: Path, model: Architecture) -> Iterator[tuple[str, Tensor]]:
     """One parameter at a time. A whole tensor is laid out as it is on a single rank."""
     reader = _Reader(folder)
-    for key, entry in sorted(reader.read_metadata().state_dict_metadata.items()):
+    with reading():
+        entries = reader.read_metadata().state_dict_metadata
+    for key, entry in sorted(entries.items()):
         if key.startswith(OPTIMIZER_PREFIX):
             continue
         whole = torch.empty(entry.size)
-        with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        with reading(), warnings.catch_warnings(action="ignore"):  # that there is no process group
             dcp.load({key: whole}, storage_reader=reader, no_dist=True)
         binding = bind(key, model, first_layer=0)
         yield from zip(binding.hf_names, binding.layout.join([whole], model), strict=True)

@@ -6,6 +6,7 @@ weights are. It loads under any layout and dtype.
 """
 
 import dataclasses
+import io
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,8 +25,9 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 from torch import Tensor
 
+from offbeat.configs.errors import RunError
 from offbeat.trainer.model.gpt import PolicyModel
-from offbeat.trainer.saved_weights import OPTIMIZER_PREFIX
+from offbeat.trainer.saved_weights import OPTIMIZER_PREFIX, first_cause, reading
 
 _WEIGHTS = "weights"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -52,16 +54,20 @@ class Snapshot:
 
         Megatron's own writer forks, and waits for ever if one of its children is killed.
         """
-        dcp.save(
-            self.shards,
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-            planner=MCoreSavePlanner(flatten_state_dict=False),
-            process_group=group,
-        )
-        if group.rank() == 0:
-            with (folder / "common.pt").open("wb") as file:
-                torch.save({"updates": self.updates}, file)
-            save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+        try:
+            dcp.save(
+                self.shards,
+                storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+                planner=MCoreSavePlanner(flatten_state_dict=False),
+                process_group=group,
+            )
+            if group.rank() == 0:
+                common = io.BytesIO()  # since torch reports a full disk as an internal error
+                torch.save({"updates": self.updates}, common)
+                (folder / "common.pt").write_bytes(common.getvalue())
+                save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+        except (dcp.CheckpointException, OSError) as error:
+            raise RunError(f"Can't write {folder}: {first_cause(error)}") from None
 
 
 class TrainingState:
@@ -104,7 +110,8 @@ class TrainingState:
             for kind in (self._kinds if parameter in slices else (_WEIGHTS,))
         }
         # A moment is read by each replica that has a slice of it, which that check would refuse.
-        loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
+        with reading():
+            loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
         self.updates = loaded["updates"]
         for index, (parameter, _) in enumerate(templates):
             parameter.copy_(loaded[f"{_WEIGHTS}/{index}"])
@@ -144,7 +151,7 @@ class TrainingState:
 
     def _collect(self, parameter: Tensor, part: _Slice | None, kind: str, owner: int) -> Tensor:
         """This rank's shard of a weight or moment, whole on the replica `owner`."""
-        value = part and (part.master if kind == _WEIGHTS else part.state.get(kind))
+        value = {_WEIGHTS: part.master, **part.state}.get(kind) if part else None
         if value is not None and not self._is_distributed:
             return value.detach()
         whole = torch.zeros_like(parameter, dtype=torch.float32)  # a moment before any update

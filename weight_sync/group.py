@@ -4,12 +4,16 @@ It has its own store and is unknown to torch's default group, so that it can fai
 without harm to Megatron's groups. The store prefixes are those that SGLang's side uses.
 """
 
+import os
 import socket
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+_ABORT_GROUP_ONLY = "2"  # CleanUpOnly
 
 
 def host_store(listener: socket.socket, timeout_s: float) -> dist.TCPStore:
@@ -36,7 +40,6 @@ class SyncGroup:
         self, name: str, store: dist.Store, rank: int, size: int, backend: str, timeout_s: float
     ) -> None:
         self._timeout = timedelta(seconds=timeout_s)
-        self._store = store  # the server lives as long as this object
         for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
             store = dist.PrefixStore(prefix, store)
         self._backend: Any
@@ -44,7 +47,9 @@ class SyncGroup:
             options: Any = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
             options.group_name = name
-            self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
+            # By default, an error or a timeout in this group would end the whole process.
+            with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING=_ABORT_GROUP_ONLY):
+                self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
         else:
             self._backend = dist.ProcessGroupGloo(store, rank, size, self._timeout)
 
@@ -52,5 +57,11 @@ class SyncGroup:
         # With a timeout, NCCL's wait blocks the host as gloo's does, so errors surface here.
         self._backend.broadcast([buffer], dist.BroadcastOptions()).wait(self._timeout)
 
+    def abort(self) -> None:
+        """From any thread. It ends a broadcast in NCCL, while gloo's ends as its peers close."""
+        if backend := self._backend:
+            backend.abort()
+
     def close(self) -> None:
-        self._backend.abort()
+        self.abort()
+        self._backend = None  # only now does gloo close its connections

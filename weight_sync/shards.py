@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from offbeat.configs.errors import RunError
 from offbeat.weight_sync.buckets import in_buckets
 
 _SHARD_ELEMENTS = 1 << 29
@@ -17,7 +19,10 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stage: int
     on_host = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
     for index, shard in enumerate(in_buckets(on_host, Tensor.size, _SHARD_ELEMENTS)):
         path = folder / f"model-{stage:03}-{index:05}.safetensors"
-        save_file(shard, path, {"format": "pt"})
+        try:
+            save_file(shard, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise RunError(f"Can't write {path}: {error}") from None
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
         files |= dict.fromkeys(shard, path.name)
     return files

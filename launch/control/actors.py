@@ -1,6 +1,5 @@
 """Hand groups to actors and engines, and stop the run if too many episodes fail."""
 
-import asyncio
 import contextlib
 import itertools
 from collections import deque
@@ -11,10 +10,12 @@ from msgspec.structs import replace
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import HeldGroup
+from offbeat.launch.fleet.fleet import Fleet
+from offbeat.launch.fleet.life import Lost
+from offbeat.launch.fleet.members import LiveActor, LiveEngine
+from offbeat.launch.fleet.supervisor import Changes
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.rpc import Peer
 from offbeat.rollout.actor import GroupJob
-from offbeat.rollout.engines.client import EngineClient
 from offbeat.rollout.engines.pool import EnginePool
 from offbeat.rollout.records import GroupSummary
 
@@ -62,43 +63,60 @@ class FailureWatch:
 
 
 class Actors:
-    def __init__(self, config: Config, peers: list[Peer], engines: list[EngineClient]) -> None:
-        self._version = 0  # of the weights that every engine holds
-        self._dispatching = asyncio.Event()
+    def __init__(self, config: Config, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._version: int | None = None  # that the engines serve; None during a sync
+        self._gate = Changes()
         self._numbers = itertools.count()
         self._failures = FailureWatch(config)
-        self._peers, self._engines = peers, engines
-        self._loads = [0] * len(peers)
-        self._pool = EnginePool(len(engines), config.engine.max_episodes)
+        self._pool: EnginePool[LiveEngine] = EnginePool(config.engine.max_episodes)
         self._salts = config.sync.pause == "in_place"
         self._on_sglang = config.engine.kind == "sglang"
-
-    @staticmethod
-    async def start(peers: list[Peer], config: Config, model_dir: str) -> None:
-        await asyncio.gather(*(peer.call(ActorService.start, config, model_dir) for peer in peers))
+        fleet.on_change(self._refresh)
 
     @contextlib.contextmanager
     def switching_to(self, version: int) -> Iterator[None]:
         """No group starts during a sync, so none meets new weights with an old cache salt."""
-        self._dispatching.clear()
+        self._version = None
         yield
         self._version = version
-        self._dispatching.set()
+        self._refresh()
 
     async def run_group(self, job: GroupJob, hold: bool) -> HeldGroup:
-        async with self._pool.seat(job.samples) as engine:
-            await self._dispatching.wait()
-            number = next(self._numbers)
-            job = replace(
-                job,
-                cache_salt=str(self._version) if self._salts else None,
-                seed=None if self._on_sglang else job.seed,  # a server has one seed of its own
-                prefill_first=self._on_sglang,
-            )
-            actor = self._loads.index(min(self._loads))
-            self._loads[actor] += job.samples
-            endpoint = self._engines[engine].endpoint
-            summary = await self._peers[actor].call(ActorService.run_group, job, endpoint, hold)
-            self._loads[actor] -= job.samples
-        self._failures.add(number, summary)
-        return HeldGroup(self._peers[actor], summary)
+        """If its actor or engine is lost, the whole group starts again."""
+        for attempt in itertools.count():
+            async with self._pool.seat(job.samples, first=attempt > 0) as engine:
+                await self._gate.until(lambda: self._version is not None and self._fleet.actors)
+                actor = min(self._fleet.actors, key=lambda actor: actor.episodes)
+                with contextlib.suppress(Lost):
+                    summary = await self._run_on(actor, engine, job, hold)
+                    return HeldGroup(actor, replace(summary, retries=summary.retries + attempt))
+        raise AssertionError
+
+    async def _run_on(
+        self, actor: LiveActor, engine: LiveEngine, job: GroupJob, hold: bool
+    ) -> GroupSummary:
+        job = replace(
+            job,
+            cache_salt=str(self._version) if self._salts else None,
+            seed=None if self._on_sglang else job.seed,  # a server has one seed of its own
+            prefill_first=self._on_sglang,
+        )
+        number, judged = next(self._numbers), GroupSummary(job.group_id, job.task.task_id, [])
+        actor.episodes += job.samples
+        try:
+            async with engine.answerable():
+                summary = await actor.call(
+                    ActorService.run_group, job, engine.client.endpoint, hold
+                )
+                if summary.blames_engine:  # a dying engine refuses requests before it is gone
+                    await engine.client.server_info()
+            judged = summary
+            return summary
+        finally:
+            actor.episodes -= job.samples
+            self._failures.add(number, judged)
+
+    def _refresh(self) -> None:
+        self._pool.use(engine for engine in self._fleet.engines if engine.syncs)
+        self._gate.notify()

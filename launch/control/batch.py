@@ -1,16 +1,21 @@
 """A step's batch as the controller knows it, and its split over updates and replicas."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from offbeat.launch.rpc import Peer
+from offbeat.launch.fleet.members import LiveActor
 from offbeat.rollout.records import EpisodeSummary, GroupSummary
 from offbeat.trainer.objective.advantages import MIN_GROUP_SIZE
 
 
 @dataclass(frozen=True)
 class HeldGroup:
-    actor: Peer
+    actor: LiveActor
     summary: GroupSummary
+
+    @property
+    def group_id(self) -> int:
+        return self.summary.group_id
 
     @property
     def trains(self) -> bool:
@@ -35,8 +40,19 @@ class Batch:
         return [episode for group in self.trained for episode in group.summary.episodes]
 
     @property
+    def by_actor(self) -> dict[LiveActor, list[HeldGroup]]:
+        return by_actor(self.groups)
+
+    @property
     def max_lag(self) -> int | None:
         return max((self.step - 1 - e.oldest_version for e in self.episodes), default=None)
+
+
+def by_actor(groups: Iterable[HeldGroup]) -> dict[LiveActor, list[HeldGroup]]:
+    held: dict[LiveActor, list[HeldGroup]] = {}
+    for group in groups:
+        held.setdefault(group.actor, []).append(group)
+    return held
 
 
 def split(tokens: list[int], minibatches: int, replicas: int) -> list[list[list[int]]]:

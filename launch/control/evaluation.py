@@ -3,6 +3,7 @@
 import asyncio
 import math
 import statistics
+from collections import defaultdict
 from typing import Any
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from offbeat.configs.errors import RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.control.actors import Actors
 from offbeat.launch.control.metrics import mean
+from offbeat.launch.storage.run_folder import RunFolder, read_lines
 from offbeat.rollout.actor import GroupJob
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import Sampling
@@ -36,6 +38,22 @@ class Evaluation(Struct, frozen=True):
         return {"version": self.version, "set": self.set, "score": self.score, **self.details}
 
 
+def read_evaluations(folder: RunFolder) -> list[Evaluation]:
+    return [
+        Evaluation(line.pop("version"), line.pop("set"), line.pop("score"), line, [])
+        for line in read_lines(folder.evals)
+    ]
+
+
+def mean_scores(evaluations: list[Evaluation]) -> dict[int, float]:
+    """By version, the mean over the sets. A version with a set that wholly failed has none."""
+    by_version = defaultdict(list)
+    for result in evaluations:
+        by_version[result.version].append(math.nan if result.score is None else result.score)
+    means = {version: statistics.fmean(scores) for version, scores in by_version.items()}
+    return {version: score for version, score in means.items() if not math.isnan(score)}
+
+
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples, drawn without replacement, include one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
@@ -59,6 +77,14 @@ def summarise(groups: list[GroupSummary], samples: int, pass_reward: float) -> d
     }
 
 
+def last_scheduled(config: Config, version: int) -> int:
+    """The latest version, up to this one, that is to be evaluated."""
+    every = config.eval.every
+    if version == config.train.steps:
+        return version
+    return version - version % every if every else 0
+
+
 class Evaluator:
     def __init__(self, config: Config, sets: dict[str, list[Task]], actors: Actors) -> None:
         self._config, self._sets, self._actors = config, sets, actors
@@ -68,10 +94,10 @@ class Evaluator:
         max_new_tokens = config.eval.max_new_tokens or config.rollout.max_new_tokens
         self._sampling = Sampling(max_new_tokens, temperature, config.eval.top_p)
 
-    def is_due(self, version: int) -> bool:
-        every = self._config.eval.every
-        at_an_end = version in (0, self._config.train.steps)
-        return bool(self._sets) and (at_an_end or (every > 0 and version % every == 0))
+    def is_due(self, version: int, last_evaluated: int | None) -> bool:
+        """One that a failure or a stop broke off falls to the next version."""
+        scheduled = last_scheduled(self._config, version)
+        return bool(self._sets) and (last_evaluated is None or last_evaluated < scheduled)
 
     async def run(self, version: int) -> list[Evaluation]:
         """The caller holds back the next sync until this returns."""

@@ -1,17 +1,18 @@
 """All learner ranks, driven as one."""
 
 import asyncio
+import contextlib
 import math
 import shutil
 from collections import Counter
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import TrainConfig
 from offbeat.launch.control.batch import Batch, split
-from offbeat.launch.model_files import finish_folder
+from offbeat.launch.fleet.life import Lost
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.learner import (
     GroupOrder,
@@ -21,10 +22,15 @@ from offbeat.launch.roles.learner import (
     Sent,
     Verify,
 )
-from offbeat.launch.rpc import Peer
+from offbeat.launch.rpc import Crashed, Peer, Unreachable
+from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.launch.storage.model_files import finish_folder
+from offbeat.launch.storage.run_folder import writing
 from offbeat.trainer.objective.advantages import advantages
 from offbeat.trainer.update import UpdateStats
+from offbeat.weight_sync.buckets import Shapes
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_NON_FINITE_STEPS = 5  # in a row
@@ -37,7 +43,12 @@ async def _all_within(timeout_s: float, calls: Mapping[Peer, Awaitable[T]]) -> l
         return await asyncio.wait_for(asyncio.gather(*tasks.values()), timeout_s)
     except TimeoutError:
         late = ", ".join(str(peer.address) for peer, task in tasks.items() if task.cancelled())
-        raise RunError(f"{late} did not finish within run.timeout_s={timeout_s:g}.") from None
+        raise Lost(f"{late} did not finish within run.timeout_s={timeout_s:g}.") from None
+    except (Unreachable, Crashed) as error:
+        raise Lost(str(error)) from None
+    finally:
+        for task in tasks.values():
+            task.cancel()
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
@@ -55,17 +66,23 @@ def learning_rate(config: TrainConfig, step: int) -> float:
 class Learners:
     def __init__(self, job: Job, ranks: list[tuple[Peer, Position]]) -> None:
         self._job, self._ranks = job, ranks
+        self._peers = [peer for peer, _ in ranks]
         # One replica holds all the weights, and in each of its stages one rank sends them.
-        self._sources = [peer for peer, at in ranks if at.dp == 0]
-        self.senders = [peer for peer, at in ranks if at.dp == at.tp == 0]
+        self._stages = [
+            [peer for peer, at in ranks if (at.dp, at.pp) == (0, stage)]
+            for stage in range(job.config.parallel.pp)
+        ]
+        self._senders = [peer for peer, at in ranks if at.dp == at.tp == 0]
         self._non_finite_steps = 0
         self._timeout_s = job.config.run.timeout_s
 
     @classmethod
-    async def start(cls, job: Job, peers: list[Peer], env: dict[str, str]) -> "Learners":
-        placement = job.placement
+    async def start(
+        cls, job: Job, peers: list[Peer], checkpoint: Checkpoint | None, our_address: str
+    ) -> "Learners":
+        placement, env = job.placement, {}
         if placement.device == "cuda" and job.config.parallel.tp > 1:
-            env = env | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # Megatron's TP overlap needs it
+            env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's TP overlap needs it
 
         def spec(peer: Peer) -> LearnerSpec:
             return LearnerSpec(
@@ -77,6 +94,8 @@ class Learners:
                 placement.learner_threads,
                 env,
                 str(job.folder.log(peer.address.name)),
+                str(checkpoint.learner) if checkpoint else None,
+                our_address,
             )
 
         size, timeout_s = len(peers), job.config.run.timeout_s
@@ -85,15 +104,14 @@ class Learners:
         )
         assert store is not None
         starts = {
-            peer: peer.call(
-                LearnerService.start, store, rank, size, rank % placement.learners_per_node
-            )
-            for rank, peer in enumerate(peers)
+            peer: peer.call(LearnerService.start, store, rank, size, max(seat.gpus, default=0))
+            for rank, (peer, seat) in enumerate(zip(peers, placement.learners, strict=True))
         }
         positions = await _all_within(timeout_s, starts)
         return cls(job, list(zip(peers, positions, strict=True)))
 
-    async def update(self, batch: Batch) -> UpdateStats:
+    async def fetch(self, batch: Batch) -> bool:
+        """Have each rank get its groups. False if an actor was lost, and some groups with it."""
         config, groups = self._job.config, batch.trained
         if (batch.max_lag or 0) > config.staleness.max_lag:
             raise RunError(
@@ -102,17 +120,38 @@ class Learners:
             )
         rewards = [[episode.reward for episode in group.summary.episodes] for group in groups]
         orders = [
-            GroupOrder(group.actor.address, group.summary.group_id, values)
+            GroupOrder(group.actor.peer.address, group.group_id, values)
             for group, values in zip(
                 groups, advantages(rewards, config.method.advantage), strict=True
             )
         ]
         tokens = [group.tokens for group in groups]
         shares = split(tokens, config.train.minibatches, self._job.placement.dp)
-        lr = learning_rate(config.train, batch.step)
         by_replica = [[[orders[index] for index in part] for part in share] for share in shares]
-        calls = {p: p.call(LearnerService.update, by_replica[at.dp], lr) for p, at in self._ranks}
-        replies = await _all_within(self._timeout_s, calls)
+        lives = {actor.life.name: actor.life for actor in batch.by_actor}
+        try:
+            async with contextlib.AsyncExitStack() as guards:
+                for life in lives.values():
+                    await guards.enter_async_context(life.guard())
+                calls = {
+                    p: p.call(LearnerService.fetch, by_replica[at.dp]) for p, at in self._ranks
+                }
+                replies = await _all_within(self._timeout_s, calls)
+        except Lost:
+            if not any(life.cause for life in lives.values()):
+                raise
+            return False
+        unreachable = {name: why for reply in replies for name, why in reply.items()}
+        await asyncio.gather(
+            *(lives[name].blame(RunError(why)) for name, why in unreachable.items())
+        )
+        return not unreachable
+
+    async def update(self, batch: Batch) -> UpdateStats:
+        """Train on the batch that was fetched last."""
+        config = self._job.config
+        lr = learning_rate(config.train, batch.step)
+        replies = await self._call(self._peers, LearnerService.update, lr)
         sums: Counter[str] = Counter()
         for (_, at), reply in zip(self._ranks, replies, strict=True):
             if at.tp == 0 and at.pp == config.parallel.pp - 1:
@@ -129,24 +168,53 @@ class Learners:
                 "Lower train.lr."
             )
 
-    async def broadcast(self, bucket_elements: int, verify: Verify) -> list[Sent]:
-        calls = {
-            p: p.call(LearnerService.broadcast, bucket_elements, verify) for p in self._sources
-        }
+    async def open_senders(
+        self, names: list[str], size: int
+    ) -> list[tuple[tuple[str, int], Shapes]]:
+        """For each stage, its group's address and the tensors that it will send."""
+        pairs = zip(self._senders, names, strict=True)
+        calls = {p: p.call(LearnerService.open_sender, name, size) for p, name in pairs}
         return await _all_within(self._timeout_s, calls)
+
+    async def close_senders(self) -> None:
+        await self._call(self._senders, LearnerService.close_sender)
+
+    async def broadcast(self, stage: int, bucket_elements: int, verify: Verify) -> list[Sent]:
+        ranks = self._stages[stage]
+        return await self._call(ranks, LearnerService.broadcast, bucket_elements, verify)
+
+    async def snapshot(self, copy: bool) -> None:
+        await self._call(self._peers, LearnerService.snapshot, copy)
+
+    async def write_snapshot(self, folder: Path) -> None:
+        await self._call(self._peers, LearnerService.write_snapshot, str(folder))
 
     async def write(self, folder: Path, verify: Verify) -> list[Sent]:
         """Write the weights as a Hugging Face model folder."""
+        job, sources = self._job, [peer for stage in self._stages for peer in stage]
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        calls = {p: p.call(LearnerService.write, str(folder), verify) for p in self._sources}
-        sent = await _all_within(self._timeout_s, calls)
-        files = {name: file for part in sent for name, file in part.files.items()}
-        finish_folder(folder, self._job.model_dir, self._job.architecture, files, self._job.dtype)
+        with writing(folder):
+            folder.mkdir(parents=True)
+            sent = await self._call(sources, LearnerService.write, str(folder), verify)
+            files = {name: file for part in sent for name, file in part.files.items()}
+            finish_folder(folder, job.model_dir, job.architecture, files, job.dtype)
         return sent
 
     async def export(self) -> None:
         """The model appears whole or not at all."""
-        partial = self._job.folder.scratch / "model"
-        await self.write(partial, Verify([], 0, 1))
-        partial.rename(self._job.folder.model)
+        folder = self._job.folder
+        await self.write(folder.scratch / "model", Verify([], 0, 1))
+        if folder.model.exists():  # of a run that has since been given more steps
+            folder.model.rename(folder.scratch / "earlier-model")
+        (folder.scratch / "model").rename(folder.model)
+
+    async def _call(
+        self,
+        peers: list[Peer],
+        method: Callable[Concatenate[Any, P], Awaitable[T]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[T]:
+        return await _all_within(
+            self._timeout_s, {p: p.call(method, *args, **kwargs) for p in peers}
+        )

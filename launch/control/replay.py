@@ -1,74 +1,57 @@
 """Batches from an earlier run's recorded steps, one for one."""
 
-from pathlib import Path
-
-import yaml
-from msgspec.structs import replace
-
-from offbeat.configs.errors import ConfigError, DataError
-from offbeat.configs.rules import check_method
-from offbeat.configs.schema import Config
+from offbeat.configs.errors import DataError
 from offbeat.launch.control.batch import Batch, HeldGroup
+from offbeat.launch.control.delivery import Delivery
 from offbeat.launch.control.metrics import Stopwatch
+from offbeat.launch.fleet.fleet import Fleet
+from offbeat.launch.fleet.life import Lost
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.rpc import Peer
-from offbeat.launch.run_folder import RunFolder, read_lines
-from offbeat.rollout.episode_log import step_file
-
-
-def check_recording(config: Config) -> tuple[Config, list[int]]:
-    """The config with the recording's temperature and lag, and each step's number of groups."""
-    source = RunFolder(Path(config.data.replay or ""))
-    source.check_readable()
-    lines = list(read_lines(source.metrics))[: config.train.steps]
-    if not lines:
-        raise DataError(f"data.replay={source.path} has no finished step.")
-    for step, line in enumerate(lines, 1):
-        if line.get("groups/recorded") != line.get("groups/trained"):
-            raise DataError(
-                f"{source.path} recorded only {line['groups/recorded']} of step {step}'s "
-                f"{line['groups/trained']} groups. Record with run.record=all"
-                + (f", or replay with train.steps={step - 1}." if step > 1 else ".")
-            )
-        if not (path := step_file(source.episodes, step)).is_file():
-            raise DataError(f"{path} is missing, so step {step} can't be replayed.")
-    try:
-        recorded = yaml.safe_load(source.config.read_bytes())
-        fixed = {
-            ("rollout", "temperature"): float(recorded["rollout"]["temperature"]),
-            ("staleness", "max_lag"): int(recorded["staleness"]["max_lag"]),
-        }
-    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
-        raise DataError(f"Can't read {source.config}: {error!r}") from None
-    for (section, name), value in fixed.items():
-        given, default = (getattr(getattr(c, section), name) for c in (config, Config()))
-        if given not in (value, default):
-            raise ConfigError(f"{source.path} was sampled with {section}.{name}={value}. Use that.")
-        config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
-    check_method(config.method, config.staleness.max_lag)
-    config = replace(config, data=replace(config.data, replay=str(source.path)))
-    return config, [line["groups/trained"] for line in lines]
+from offbeat.launch.stop import Stop
+from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.weight_sync.ledger import LedgerState
 
 
 class Replay:
     def __init__(
-        self, source: RunFolder, groups: list[int], actors: list[Peer], vocab_size: int
+        self,
+        source: RunFolder,
+        groups: list[int],
+        vocab_size: int,
+        fleet: Fleet,
+        delivery: Delivery,
+        stop: Stop,
     ) -> None:
-        self._source, self._groups = source, groups
-        self._actors, self._vocab_size = actors, vocab_size
+        self._source, self._groups, self._vocab_size = source, groups, vocab_size
+        self._fleet, self._delivery, self._stop = fleet, delivery, stop
 
     async def publish(self, version: int, clock: Stopwatch) -> None:
         """There is no engine to give weights to."""
+        self._fleet.note_step()
 
     async def next_batch(self, step: int) -> Batch:
-        actor, folder = self._actors[step % len(self._actors)], str(self._source.episodes)
-        summaries = await actor.call(ActorService.load_step, folder, step, self._vocab_size)
-        if len(summaries) != self._groups[step - 1]:
-            raise DataError(
-                f"{folder} holds {len(summaries)} of step {step}'s {self._groups[step - 1]} "
-                "groups. Are its .jsonl.gz parts missing?"
-            )
-        return Batch(step, [HeldGroup(actor, summary) for summary in summaries])
+        fleet, folder = self._fleet, str(self._source.episodes)
+        while True:
+            await fleet.changes.until(lambda: fleet.actors or self._stop.requested)
+            self._stop.check()
+            actor = fleet.actors[step % len(fleet.actors)]
+            try:
+                summaries = await actor.call(ActorService.load_step, folder, step, self._vocab_size)
+            except Lost:
+                continue
+            if len(summaries) != self._groups[step - 1]:
+                raise DataError(
+                    f"{folder} holds {len(summaries)} of step {step}'s {self._groups[step - 1]} "
+                    "groups. Are its .jsonl.gz parts missing?"
+                )
+            batch = Batch(step, [HeldGroup(actor, summary) for summary in summaries])
+            if await self._delivery.deliver(batch):
+                await self._delivery.release(batch)
+                return batch
+
+    async def save(self, draft: Checkpoint) -> tuple[LedgerState, list[str]]:
+        return LedgerState(draft.step), []
 
     async def finish(self) -> None:
         """Nothing runs in the background."""

@@ -2,21 +2,36 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any
 
-from offbeat.configs.errors import ConfigError, RunError
+from offbeat.configs.errors import RunError
 from offbeat.launch.control.learners import Learners
-from offbeat.launch.model_files import BYTES_PER_ELEMENT
+from offbeat.launch.fleet.fleet import Fleet
+from offbeat.launch.fleet.life import Lost
+from offbeat.launch.fleet.members import LiveEngine
 from offbeat.launch.preflight import Job
-from offbeat.launch.roles.learner import LearnerService, Sent, Verify
-from offbeat.rollout.engines.client import EngineClient, RequestFailed
+from offbeat.launch.roles.learner import Sent, Verify
+from offbeat.launch.storage.model_files import BYTES_PER_ELEMENT
+from offbeat.rollout.engines.client import EngineError, RequestFailed
 from offbeat.weight_sync.buckets import Shapes, in_buckets
-from offbeat.weight_sync.engine_layout import EngineLayout
+
+log = logging.getLogger(__name__)
 
 _BUCKET_MB = {"cpu": 64, "cuda": 512}
 _LEAVE_TIMEOUT_S = 3
-_DTYPE_NAMES = {"float": "float32", "auto": "bfloat16"}  # other spellings that SGLang takes
+_MAX_BROKEN_SYNCS = 5  # in a row, with no engine to blame
+
+
+class _Broken(Exception):
+    """A broadcast broke off. The first to complain need not be the cause."""
+
+    def __init__(self, message: str, first: LiveEngine | None = None) -> None:
+        super().__init__(message)
+        self.first = first
 
 
 @dataclass(frozen=True)
@@ -29,128 +44,196 @@ class _Stage:
 
 
 class WeightSync:
-    def __init__(self, job: Job, learners: Learners, engines: list[EngineClient]) -> None:
-        self._job, self._learners, self._engines = job, learners, engines
+    def __init__(self, job: Job, learners: Learners, fleet: Fleet) -> None:
+        self._job, self._learners, self._fleet = job, learners, fleet
         self._config = job.config.sync
         megabytes = self._config.bucket_mb or _BUCKET_MB[job.placement.device]
         self._bucket_elements = int(megabytes * 2**20 / BYTES_PER_ELEMENT[job.dtype])
-        self._layouts: list[EngineLayout] = []
         self._stages: list[_Stage] = []
-        self._syncs = 0
+        self._members: list[LiveEngine] = []  # of the stages' groups
+        self._syncs = self._broken_syncs = 0
 
-    async def open(self, host: str) -> None:
-        self._layouts = await asyncio.gather(*map(self._take_over, self._engines))
-        if self._job.placement.transport != "broadcast":
+    async def publish(self, version: int) -> None:
+        """Try once. An engine that it doesn't reach stays paused, with no version, or is ended."""
+        engines = list(self._fleet.engines)
+        # The first sync may equal what an engine loaded itself, so the second is checked whole too.
+        every = 1 if any(engine.syncs < 2 for engine in engines) else self._config.verify_every
+        verify = Verify(list(dict.fromkeys(e.layout for e in engines)), self._syncs, every)
+        send = self._broadcast if self._job.placement.transport == "broadcast" else self._by_disk
+        try:
+            sent = await send(engines, version, verify)
+        except _Broken as error:
+            await self._recover(engines, error)
             return
-        for sender in self._learners.senders:
-            name = f"offbeat-{secrets.token_hex(8)}"
-            size = self._ranks_before(len(self._engines))
-            address, shapes = await sender.call(LearnerService.open_sender, name, size, host)
+
+        async def verify_and_resume(engine: LiveEngine) -> None:
+            await self._verify(engine, verify, sent)
+            await engine.client.resume()
+            engine.version, engine.syncs = version, engine.syncs + 1
+
+        await _on_each(engines, verify_and_resume)
+        self._syncs, self._broken_syncs = self._syncs + 1, 0
+
+    async def aclose(self) -> None:
+        """Servers that we did not start outlive the run, so they leave its groups."""
+        await asyncio.gather(*(_briefly(self._leave(e)) for e in self._members if not e.is_ours))
+
+    async def _pause(self, engines: list[LiveEngine]) -> None:
+        async def pause(engine: LiveEngine) -> None:
+            if engine.version is not None:
+                engine.version = None
+                await engine.client.pause(self._config.pause)
+
+        await _on_each(engines, pause)
+
+    async def _by_disk(self, engines: list[LiveEngine], version: int, verify: Verify) -> list[Sent]:
+        folder = self._job.folder.scratch / "sync"
+        sent = await self._learners.write(folder, verify)
+        await self._pause(engines)
+
+        async def load(engine: LiveEngine) -> None:
+            with engine.loading():
+                await engine.client.load_folder(str(folder), version)
+
+        await _on_each(engines, load)
+        return sent
+
+    async def _broadcast(
+        self, engines: list[LiveEngine], version: int, verify: Verify
+    ) -> list[Sent]:
+        await self._pause(engines)
+        is_new_group = engines != self._members
+        if is_new_group:
+            await self._disband()
+            await self._form(engines)
+        await _on_each(engines, lambda engine: engine.client.begin_update())
+        sent = []
+        for index in range(len(self._stages)):  # in turn, so that none waits past its deadline
+            receiving = [self._receive(engine, index, version, is_new_group) for engine in engines]
+            sent += await _all_or_none(self._send(index, verify), receiving)
+        await _on_each(engines, lambda engine: engine.client.end_update())
+        return sent
+
+    async def _send(self, index: int, verify: Verify) -> list[Sent]:
+        sent = await self._learners.broadcast(index, self._bucket_elements, verify)
+        if errors := [part.error for part in sent if part.error]:
+            raise _Broken(f"Stage {index} could not send: {errors[0]}")
+        return sent
+
+    async def _receive(self, engine: LiveEngine, index: int, version: int, joins: bool) -> None:
+        job, stage, client = self._job, self._stages[index], engine.client
+        try:
+            async with engine.life.guard():
+                with engine.loading():
+                    if joins:
+                        offset = _ranks(self._members[: self._members.index(engine)])
+                        backend = "nccl" if job.placement.device == "cuda" else "gloo"
+                        size = _ranks(self._members)
+                        await client.join_group(stage.name, stage.address, offset, size, backend)
+                    for bucket in stage.buckets:
+                        is_last = stage is self._stages[-1] and bucket is stage.buckets[-1]
+                        # Requests that pause in place keep their cache. Salts keep new ones away.
+                        flush = is_last and (self._config.pause == "retract" or not engine.syncs)
+                        named = version if is_last else None
+                        await client.receive_bucket(stage.name, bucket, job.dtype, named, flush)
+        except (Lost, EngineError) as error:
+            raise _Broken(str(error), engine) from None
+
+    async def _form(self, engines: list[LiveEngine]) -> None:
+        names = [f"offbeat-{secrets.token_hex(8)}" for _ in range(self._job.config.parallel.pp)]
+        opened = await self._learners.open_senders(names, _ranks(engines))
+        self._members = engines
+        for name, (address, shapes) in zip(names, opened, strict=True):
             buckets = in_buckets(shapes.items(), lambda shape: shape, self._bucket_elements)
             self._stages.append(_Stage(name, address, list(buckets)))
 
-    async def publish(self, version: int) -> None:
-        """If this raises, the engines stay paused, so none serves half an update."""
-        # The first sync may equal what an engine loaded itself, so the second is checked whole too.
-        every = 1 if self._syncs < 2 else self._config.verify_every
-        verify = Verify(list(dict.fromkeys(self._layouts)), self._syncs, every)
-        sent = await (self._broadcast if self._stages else self._through_disk)(version, verify)
+    async def _disband(self) -> None:
+        """All leave at once, since one that waits for another is freed as that one closes."""
+        # The sender gives up on a silent engine first, which frees those that waited with it.
+        timeout_s = 2 * self._job.config.run.stall_timeout_s
+
+        async def leave(engine: LiveEngine) -> None:
+            try:
+                with engine.loading():
+                    await asyncio.wait_for(self._leave(engine), timeout_s)
+            except TimeoutError:
+                engine.life.end(
+                    f"{engine.life.name} is stuck in a sync group after {timeout_s:g} s."
+                )
+
+        gone = [engine for engine in self._members if engine.life.cause and not engine.is_ours]
         await asyncio.gather(
-            *(self._verify(index, verify, sent) for index in range(len(self._engines)))
+            self._learners.close_senders(),
+            _on_each(self._members, leave),
+            *(_briefly(self._leave(engine)) for engine in gone),
         )
-        await asyncio.gather(*(engine.resume() for engine in self._engines))
-        self._syncs += 1
+        self._stages, self._members = [], []
 
-    async def close(self) -> None:
-        """Servers that we did not start outlive the run, so they leave its groups."""
-        if self._job.config.engine.urls:
-            leaving = (e.leave_group(stage.name) for e in self._engines for stage in self._stages)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LEAVE_TIMEOUT_S):
-                    await asyncio.gather(*leaving, return_exceptions=True)
-
-    async def _take_over(self, engine: EngineClient) -> EngineLayout:
-        """Check that the engine suits this run, and pause it."""
-        job, info = self._job, await engine.server_info()
-        where = f"{engine.name} at {engine.endpoint.url}"
-        if _DTYPE_NAMES.get(info["dtype"], info["dtype"]) != job.dtype or info.get("quantization"):
-            raise ConfigError(f"{where} must be started with --dtype {job.dtype}, unquantised.")
-        if info.get("dp_size", 1) > 1 or info.get("pp_size", 1) > 1:
-            raise ConfigError(
-                f"{where} has --dp-size or --pp-size. Start separate servers instead."
-            )
-        if job.placement.transport == "broadcast" and info["device"] != job.placement.device:
-            raise ConfigError(
-                f"{where} runs on {info['device']} and the learner on {job.placement.device}, "
-                "so they can't share a group. Set sync.transport=disk."
-            )
-        if info["device"] == "cpu" and job.architecture.num_key_value_heads % info["tp_size"]:
-            raise ConfigError(f"On a CPU, the TP size of {where} must divide the key-value heads.")
-        assert job.dataset is not None
-        if (room := info["max_total_num_tokens"]) <= job.dataset.longest_episode:
-            raise ConfigError(
-                f"{where} can cache {room} tokens, and an episode may need "
-                f"{job.dataset.longest_episode}. Raise its --max-total-tokens (see engine.args), "
-                "or lower rollout.max_new_tokens."
-            )
-        # An earlier run may have left requests, or an update that it never ended.
-        await engine.pause("abort")
+    async def _leave(self, engine: LiveEngine) -> None:
+        for stage in self._stages:
+            with contextlib.suppress(RequestFailed):  # it may never have joined
+                await engine.client.leave_group(stage.name)
         with contextlib.suppress(RequestFailed):
-            await engine.end_update()
-        return EngineLayout.of(info)
+            await engine.client.end_update()
 
-    def _ranks_before(self, index: int) -> int:
-        """In a sync group the sender comes first, and then each engine's ranks."""
-        return 1 + sum(layout.tp for layout in self._layouts[:index])
+    async def _recover(self, engines: list[LiveEngine], error: _Broken) -> None:
+        log.warning("A sync broke off. %s", error)
+        await self._disband()
+        if any(engine.life.cause for engine in engines):
+            return
+        if error.first:
+            error.first.life.end(str(error))
+            return
+        self._broken_syncs += 1
+        if self._broken_syncs == _MAX_BROKEN_SYNCS:
+            raise RunError(f"{_MAX_BROKEN_SYNCS} syncs in a row broke off. The last: {error}")
 
-    async def _pause(self) -> None:
-        if self._syncs:
-            await asyncio.gather(*(engine.pause(self._config.pause) for engine in self._engines))
-
-    async def _broadcast(self, version: int, verify: Verify) -> list[Sent]:
-        await self._pause()
-        sent, _ = await asyncio.gather(
-            self._learners.broadcast(self._bucket_elements, verify),
-            asyncio.gather(*(self._receive(index, version) for index in range(len(self._engines)))),
-        )
-        return sent
-
-    async def _receive(self, index: int, version: int) -> None:
-        engine, job = self._engines[index], self._job
-        if not self._syncs:
-            offset, size = self._ranks_before(index), self._ranks_before(len(self._engines))
-            backend = "nccl" if job.placement.device == "cuda" else "gloo"
-            for stage in self._stages:
-                await engine.join_group(stage.name, stage.address, offset, size, backend)
-        await engine.begin_update()
-        *most, last = [(stage.name, bucket) for stage in self._stages for bucket in stage.buckets]
-        for group, bucket in most:
-            await engine.receive_bucket(group, bucket, job.dtype, version=None, flush=False)
-        # Requests that pause in place keep their cache. Salts keep new ones away from it.
-        flush = self._config.pause == "retract" or not self._syncs
-        await engine.receive_bucket(*last, job.dtype, version, flush)
-        await engine.end_update()
-
-    async def _through_disk(self, version: int, verify: Verify) -> list[Sent]:
-        folder = self._job.folder.scratch / "sync"
-        sent = await self._learners.write(folder, verify)
-        await self._pause()
-        await asyncio.gather(
-            *(engine.load_folder(str(folder), version) for engine in self._engines)
-        )
-        return sent
-
-    async def _verify(self, index: int, verify: Verify, sent: list[Sent]) -> None:
-        engine, layout = self._engines[index], self._layouts[index]
-        place = verify.layouts.index(layout)
+    async def _verify(self, engine: LiveEngine, verify: Verify, sent: list[Sent]) -> None:
+        place, ranks = verify.layouts.index(engine.layout), range(engine.layout.tp)
         wanted = {name: sums for part in sent for name, sums in part.digests[place].items()}
         if not wanted:
             return
         # The first sync asks for all that the engine holds, to find any that we never send.
-        held = await engine.checksums(list(wanted) if self._syncs else None)
+        with engine.loading():
+            held = await engine.client.checksums(list(wanted) if engine.syncs else None)
         for name in sorted({*wanted, *(n for n in held[0] if n.endswith((".weight", ".bias")))}):
-            if [held.get(rank, {}).get(name) for rank in range(layout.tp)] != wanted.get(name):
-                raise RunError(
-                    f"After a sync, {engine.name} at {engine.endpoint.url} and the learner differ "
-                    f"in {name}. Does the engine serve the architecture of model.path?"
+            if [held.get(rank, {}).get(name) for rank in ranks] != wanted.get(name):
+                raise EngineError(
+                    f"After a sync, {engine.life.name} at {engine.client.endpoint.url} and the "
+                    f"learner differ in {name}. Does it serve the architecture of model.path?"
                 )
+
+
+def _ranks(engines: list[LiveEngine]) -> int:
+    """In a sync group the sender comes first, and then each engine's ranks."""
+    return 1 + sum(engine.layout.tp for engine in engines)
+
+
+async def _on_each(engines: list[LiveEngine], act: Callable[[LiveEngine], Awaitable[None]]) -> None:
+    """An engine for which it fails is ended, and the others go on."""
+
+    async def on_one(engine: LiveEngine) -> None:
+        with contextlib.suppress(Lost):
+            async with engine.answerable():
+                await act(engine)
+
+    await asyncio.gather(*map(on_one, engines))
+
+
+async def _all_or_none(
+    sending: Coroutine[Any, Any, list[Sent]], receiving: list[Coroutine[Any, Any, None]]
+) -> list[Sent]:
+    sent = asyncio.create_task(sending)
+    tasks = [sent, *map(asyncio.create_task, receiving)]
+    try:
+        await asyncio.gather(*tasks)
+        return sent.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _briefly(call: Awaitable[None]) -> None:
+    with contextlib.suppress(TimeoutError, EngineError):
+        await asyncio.wait_for(call, _LEAVE_TIMEOUT_S)

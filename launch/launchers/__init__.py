@@ -1,1 +1,1 @@
-"""Launchers place and watch processes. Roles are the same code under each."""
+"""Where a run's processes go: this machine, torchrun's ranks, or a Ray cluster."""

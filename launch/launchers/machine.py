@@ -29,18 +29,25 @@ _SGLANG_PROBE = (
 def this_machine() -> Machine:
     has_driver = shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()
     sizes = _probe(sys.executable, _CUDA_PROBE)["sizes"] if has_driver else []
-    count = len(sizes)
+    return Machine(len(sizes), _cores(), min(sizes, default=0))
+
+
+def gpu_names(count: int) -> list[str]:
+    """Our GPUs, as CUDA_VISIBLE_DEVICES must name them to a child."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(count))
-    return Machine(tuple(name.strip() for name in names)[:count], _cores(), min(sizes, default=0))
+    return [name.strip() for name in names][:count]
 
 
 def _cores() -> int:
     if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
         return int(os.environ["OMP_NUM_THREADS"])
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return usable_cores()
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
 
 
 def sglang_python(engine: EngineConfig) -> str:

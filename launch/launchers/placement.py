@@ -1,20 +1,23 @@
-"""Which role gets which device. One pure function serves every launcher."""
+"""Which role gets which node and device. One pure function serves every launcher."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 
-_CORES_PER_CPU_PROCESS = 16  # small matrices gain nothing from more
+CORES_PER_PROCESS = 0.25  # what a process without a GPU reserves of a Ray cluster
+_MOST_THREADS = 16  # small matrices gain nothing from more
 
 
 @dataclass(frozen=True)
 class Machine:
-    gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
-    cores: int
-    gpu_bytes: int = 0  # of the smallest
+    gpus: int
+    cores: float
+    gpu_bytes: int = 0  # of the smallest; 0 if unknown
 
 
 @dataclass(frozen=True)
@@ -26,55 +29,165 @@ class Ranks:
 
 
 @dataclass(frozen=True)
+class Seat:
+    node: int  # an index into the machines
+    gpus: tuple[int, ...] = ()  # indices into that machine's GPUs
+
+
+@dataclass(frozen=True)
 class Placement:
     device: str  # "cpu" or "cuda"
     dp: int
-    learners: int
-    learners_per_node: int  # each takes the GPU of its index on its node
-    engine_gpus: list[tuple[str, ...]]  # an entry for each engine to start; empty tuples on a CPU
+    learners: list[Seat]  # by rank
+    engines: list[list[Seat]]  # for each engine to start, a seat on each of its nodes
+    actors: list[Seat]
     shares_gpus: bool
     transport: str
     learner_threads: int
     engine_threads: int
 
+    @property
+    def seats(self) -> list[Seat]:
+        return [*self.learners, *(seat for seats in self.engines for seat in seats), *self.actors]
 
-def place(config: Config, machine: Machine, ranks: Ranks | None = None) -> Placement:
-    dp = _data_parallel(config, ranks)
-    learners = config.parallel.tp * config.parallel.pp * dp
-    here = ranks.on_this_node if ranks else learners
-    gpus, tp = machine.gpus, config.engine.tp
-    if gpus and here > len(gpus):
-        raise ConfigError(
-            f"The learner needs {here} GPUs on this node, which has {len(gpus)}. "
-            "Lower parallel.tp, parallel.pp or parallel.dp."
-        )
-    if config.engine.urls or config.data.replay:
-        count = 0
-    else:
-        count = config.engine.count or max(1, (len(gpus) - here) // tp)
-    if gpus and count * tp > len(gpus):
-        raise ConfigError(
-            f"engine.count={count} with engine.tp={tp} needs {count * tp} GPUs, and this node has "
-            f"{len(gpus)}. Lower either, or use engine.urls."
-        )
-    # Engines take the GPUs after the learner's, and reach back into those if they must.
-    first = max(0, min(here, len(gpus) - count * tp))
-    shares_gpus = bool(gpus) and count > 0 and first < here
+
+class _Room:
+    """What is left of each machine's GPUs, or of its room for processes."""
+
+    def __init__(self, sizes: list[float], of_gpus: bool) -> None:
+        self.sizes, self.used, self._of_gpus = sizes, [0] * len(sizes), of_gpus
+
+    def take(self, width: int, nodes: int = 1, spread: bool = False) -> list[Seat] | None:
+        """`width` on each of so many nodes: the first that fit, or with `spread`, the emptiest."""
+        fitting = [n for n, size in enumerate(self.sizes) if self.used[n] + width <= size]
+        if len(fitting) < nodes:
+            return None
+        seats = []
+        for node in (sorted(fitting, key=self.used.__getitem__) if spread else fitting)[:nodes]:
+            first, self.used[node] = self.used[node], self.used[node] + width
+            seats.append(Seat(node, tuple(range(first, first + width)) if self._of_gpus else ()))
+        return seats
+
+
+def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = None) -> Placement:
+    """The learner fills the first nodes, and a tensor-parallel group never leaves its node."""
+    dp, tp = _data_parallel(config, ranks), config.parallel.tp
+    total = tp * config.parallel.pp * dp
+    here = ranks.on_this_node if ranks else total
+    on_gpus, on_ray = any(m.gpus for m in machines), config.launcher.kind == "ray"
+    slots = _Room([m.cores // CORES_PER_PROCESS if on_ray else math.inf for m in machines], False)
+    room = _Room([m.gpus for m in machines], True) if on_gpus else slots
+    count = 0 if config.engine.urls or config.data.replay else config.engine.count
+
+    learners: list[Seat] = []
+    while len(learners) < here:
+        width = 1 if ranks else tp
+        if not (taken := room.take(width)):
+            raise _too_small(config, machines, here, count)
+        learners += [Seat(taken[0].node, taken[0].gpus[i : i + 1]) for i in range(width)]
+    # The other nodes under torchrun are like this one.
+    learners += [Seat(rank // here, learners[rank % here].gpus) for rank in range(here, total)]
+
+    engines = _engines(config, room, count, on_gpus)
+    shares_gpus = engines is None and on_gpus and len(machines) == 1 and not (on_ray and count)
+    if shares_gpus:  # engines take the last GPUs, and so reach back into the learner's
+        room.used = [max(0, machines[0].gpus - (count or 1) * config.engine.tp)]
+        engines = _engines(config, room, count or 1, on_gpus)
+    if engines is None:
+        raise _too_small(config, machines, here, count)
+
+    actors = _actors(config.rollout.actors, machines, slots, room.used)
+    if actors is None:
+        raise _too_few_cores(machines, sum(slots.used) * (not on_gpus), config.rollout.actors)
+    engine_ranks = [seat for seats in engines for seat in seats * (config.engine.tp // len(seats))]
     return Placement(
-        device="cuda" if gpus else "cpu",
+        device="cuda" if on_gpus else "cpu",
         dp=dp,
         learners=learners,
-        learners_per_node=here,
-        engine_gpus=[gpus[first + index * tp :][:tp] for index in range(count)],
+        engines=engines,
+        actors=actors,
         shares_gpus=shares_gpus,
-        transport=_transport(config, shares_gpus, bool(gpus)),
-        learner_threads=_threads(machine.cores, here),
-        engine_threads=_threads(machine.cores, count * tp),
+        transport=_transport(config, shares_gpus, on_gpus),
+        learner_threads=_threads(machines, learners[:here]),
+        engine_threads=_threads(machines, engine_ranks),
     )
 
 
+def _engines(
+    config: Config, room: _Room, count: int | None, on_gpus: bool
+) -> list[list[Seat]] | None:
+    """Without a count, as many as the GPUs hold, and at least one."""
+    tp, widest = config.engine.tp, max(room.sizes)
+    spans = (nodes for nodes in range(1, tp + 1) if tp % nodes == 0 and tp // nodes <= widest)
+    nodes = config.engine.nodes or next(spans, 1)
+    fewest = 1 if count is None else count
+    most = math.inf if count is None and on_gpus else fewest
+    engines: list[list[Seat]] = []
+    while len(engines) < most and (seats := room.take(tp // nodes, nodes, spread=not on_gpus)):
+        engines.append(seats)
+    return engines if len(engines) >= fewest else None
+
+
+def _actors(
+    count: int, machines: Sequence[Machine], slots: _Room, in_use: list[int]
+) -> list[Seat] | None:
+    """Nodes without GPUs come first, and then those that the run has already."""
+    nodes = range(len(machines))
+    kinds = [
+        (machine.gpus > 0, machine.gpus > 0 and not in_use[n]) for n, machine in enumerate(machines)
+    ]
+    used, seats = list(slots.used), []
+    for _ in range(count):
+        free = [node for node in nodes if used[node] + 1 <= slots.sizes[node]]
+        if not free:
+            return None
+        node = min(free, key=lambda node: (kinds[node], used[node]))
+        used[node] += 1
+        seats.append(Seat(node))
+    return seats
+
+
+def _too_small(
+    config: Config, machines: Sequence[Machine], learners: int, count: int | None
+) -> ConfigError:
+    engines = (1 if count is None else count) * config.engine.tp
+    sizes = Counter(m.gpus or m.cores for m in machines if m.gpus or not _gpus(machines))
+    layout = " and ".join(f"{nodes} x {size:g}" for size, nodes in sorted(sizes.items()))
+    if _gpus(machines):
+        needed, held = learners + engines, float(_gpus(machines))
+        asked = f"{needed} GPUs ({learners} for the learner and {engines} for engines)"
+    else:
+        needed, held = learners + engines, sum(m.cores // CORES_PER_PROCESS for m in machines)
+        if needed > held:
+            return _too_few_cores(machines, needed, config.rollout.actors)
+        asked = f"{needed * CORES_PER_PROCESS:g} CPUs"
+    if needed <= held:
+        return ConfigError(
+            f"The job needs {asked}, which don't fit nodes of {layout}. Each group of parallel.tp="
+            f"{config.parallel.tp} needs one node, and each engine equal parts of engine.tp="
+            f"{config.engine.tp} on its nodes (engine.nodes)."
+        )
+    where = "this node has" if config.launcher.kind == "local" else "the cluster has free"
+    return ConfigError(
+        f"The job needs {asked}, and {where} {held:g}. "
+        "Lower parallel.tp, parallel.pp, parallel.dp, engine.count or engine.tp."
+    )
+
+
+def _too_few_cores(machines: Sequence[Machine], ranks: int, actors: int) -> ConfigError:
+    return ConfigError(
+        f"The job needs {(ranks + actors) * CORES_PER_PROCESS:g} CPUs, at {CORES_PER_PROCESS} for "
+        f"each of {ranks + actors} processes without a GPU, and the cluster has free "
+        f"{sum(m.cores for m in machines):g}. Ask for more CPUs, or for fewer processes."
+    )
+
+
+def _gpus(machines: Sequence[Machine]) -> int:
+    return sum(machine.gpus for machine in machines)
+
+
 def check_memory(
-    config: Config, machine: Machine, placement: Placement, parameters: int, weight_bytes: int
+    config: Config, gpu_bytes: int, placement: Placement, parameters: int, weight_bytes: int
 ) -> None:
     """Refuse a layout in which weights, gradients and optimizer state alone can't fit a GPU."""
     state_bytes = 0.0 if weight_bytes == 4 else 4.0  # the float32 master copy
@@ -82,16 +195,17 @@ def check_memory(
         state_bytes = (state_bytes + 8) / placement.dp
     replica = parameters * (weight_bytes + 4 + state_bytes)
     needed = replica / (config.parallel.tp * config.parallel.pp)
-    if machine.gpus and needed > machine.gpu_bytes:
+    if 0 < gpu_bytes < needed:
         raise ConfigError(
             f"Each learner GPU needs {needed / 1e9:.0f} GB before activations, and has "
-            f"{machine.gpu_bytes / 1e9:.0f}. Raise parallel.tp or parallel.pp until their product "
-            f"is {math.ceil(replica / machine.gpu_bytes)} or more."
+            f"{gpu_bytes / 1e9:.0f}. Raise parallel.tp or parallel.pp until their product "
+            f"is {math.ceil(replica / gpu_bytes)} or more."
         )
 
 
-def _threads(cores: int, processes: int) -> int:
-    return max(1, min(cores // max(1, processes), _CORES_PER_CPU_PROCESS))
+def _threads(machines: Sequence[Machine], ranks: list[Seat]) -> int:
+    shares = (machines[n].cores // k for n, k in Counter(seat.node for seat in ranks).items())
+    return int(max(1, min(min(shares, default=1), _MOST_THREADS)))
 
 
 def _data_parallel(config: Config, ranks: Ranks | None) -> int:
@@ -117,6 +231,11 @@ def _transport(config: Config, shares_gpus: bool, on_gpus: bool) -> str:
     # A user's server on this machine may be on the learner's GPU, and nothing tells us.
     hosts = {urlsplit(url).hostname for url in config.engine.urls}
     if on_gpus and config.sync.transport == "auto" and hosts & {"127.0.0.1", "localhost"}:
+        if config.sync.pause == "in_place":
+            raise ConfigError(
+                "sync.pause=in_place needs a broadcast. If the servers of engine.urls have GPUs "
+                "of their own, set sync.transport=broadcast."
+            )
         shares_gpus = True
     if not shares_gpus:
         return "broadcast" if config.sync.transport == "auto" else config.sync.transport

@@ -1,6 +1,7 @@
 """Under torchrun, its processes are the learner ranks, and rank 0 starts the controller."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -12,18 +13,22 @@ from typing import NoReturn
 import msgspec
 from msgspec import Struct
 
-from offbeat.launch import network
-from offbeat.launch.launchers.local import Meeting
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import Config, LauncherConfig
+from offbeat.launch import network, rpc
+from offbeat.launch.fleet.registry import Registry
+from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.launchers.placement import Ranks
 from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.learner import LearnerService
 from offbeat.launch.roles.service import Ticket, attend
-from offbeat.rollout.lifeline import Child, describe_exit, python_module
+from offbeat.rollout.lifeline import STOP_SIGNALS, Child, describe_exit, python_module
 
 _HANDOVER = "OFFBEAT_TORCHRUN"
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")
 _PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_")
 _BLAME_DELAY_S = 5
+_DISMISS_TIMEOUT_S = 300
 
 
 class _Handover(Struct):
@@ -36,16 +41,41 @@ def is_rank() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def take_handover() -> tuple[Ranks | None, Meeting]:
-    """In the controller: what rank 0 prepared, or a fresh meeting point without torchrun."""
+def take_handover(config: Config) -> LocalCluster | None:
+    """In the controller: what rank 0 prepared, or None without torchrun."""
     if _HANDOVER not in os.environ:
-        return None, Meeting()
+        return None
     given = msgspec.json.decode(os.environ.pop(_HANDOVER), type=_Handover)
-    return given.ranks, Meeting(socket.socket(fileno=given.listener_fd), given.token, True)
+    if config.launcher != LauncherConfig():
+        raise ConfigError(
+            "Under torchrun, keys of launcher have no effect. Remove them, or start "
+            "`offbeat train` without torchrun."
+        )
+    return LocalCluster(config, given.token, socket.socket(fileno=given.listener_fd), given.ranks)
+
+
+def dismiss_ranks() -> None:
+    """In a controller that has no work for them: let the ranks exit as after a finished run."""
+    if _HANDOVER not in os.environ:
+        return
+    given = msgspec.json.decode(os.environ.pop(_HANDOVER), type=_Handover)
+
+    async def dismiss() -> None:
+        registry = Registry()
+        server = await rpc.serve(registry, socket.socket(fileno=given.listener_fd), given.token)
+        for rank in range(given.ranks.total):
+            await registry.address_of(f"learner-{rank}")
+        registry.finished.set()
+        await server.cleanup()
+
+    with contextlib.suppress(TimeoutError):
+        asyncio.run(asyncio.wait_for(dismiss(), _DISMISS_TIMEOUT_S))
 
 
 def run_rank(argv: list[str]) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in STOP_SIGNALS:  # the controller acts on these, and needs every rank to save
+        signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     cpu_tuning.before_torch()
     asyncio.run(_rank(argv))
@@ -74,6 +104,12 @@ async def _rank(argv: list[str]) -> NoReturn:
         await asyncio.sleep(_BLAME_DELAY_S)  # torchrun reports the first exit: let it be the cause
         os._exit(1)
 
+    def pass_on(number: int, frame: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            controller.process.send_signal(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, pass_on)
     terminal = os.fdopen(os.dup(2), "w")  # the learner sends its own output to its log
     learning = asyncio.create_task(learn())
     ending = asyncio.create_task(controller.process.wait())
@@ -82,7 +118,7 @@ async def _rank(argv: list[str]) -> NoReturn:
         learning.result()
     code = await ending
     if code < 0:
-        where = f"controller on {socket.gethostname()} (pid {controller.process.pid})"
+        where = f"controller on {network.host_name()} (pid {controller.process.pid})"
         print(f"error: {where} {describe_exit(code)}.", file=terminal, flush=True)
     sys.stdout.flush()
     os._exit(code if code >= 0 else 1)
@@ -98,16 +134,16 @@ def _outward_address() -> str:
 
 
 async def _start_controller(argv: list[str], ranks: Ranks, host: str) -> tuple[Child, Ticket]:
-    meeting = Meeting(network.listen(host))
+    token = rpc.new_token()
     env = {
         k: v for k, v in os.environ.items() if k not in _VARIABLES and not k.startswith(_PREFIXES)
     }
-    with meeting.listener as listener:
-        handover = _Handover(ranks, listener.fileno(), meeting.token)
+    with network.listen(host) as listener:
+        handover = _Handover(ranks, listener.fileno(), token)
         env[_HANDOVER] = msgspec.json.encode(handover).decode()
         command = [*python_module("offbeat"), *argv]
         child = await Child.start(command, env=env, pass_fds=[listener.fileno()])
-        return child, Ticket(network.url_of(listener), meeting.token)
+        return child, Ticket(network.url_of(listener), token)
 
 
 _stores: list[object] = []  # if rank 0 hosts torchrun's store, it must outlast the others' reads

@@ -4,12 +4,14 @@ import asyncio
 import gzip
 from pathlib import Path
 
-from msgspec import Struct
+import msgspec
 
 from offbeat.configs.schema import Config
 from offbeat.launch.process_setup import import_tokenizers_only
 from offbeat.launch.roles.service import Service, main
-from offbeat.launch.rpc import remote
+from offbeat.launch.rpc import decoder, encode, remote
+from offbeat.launch.storage.checkpoints import damaged
+from offbeat.launch.storage.run_folder import flush_to_disk, writing
 from offbeat.rollout import episode_log
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.data.prompts import Prompter
@@ -18,27 +20,18 @@ from offbeat.rollout.records import Group, GroupSummary
 from offbeat.rollout.rewards.pool import RewardPool
 
 
-class Release(Struct, frozen=True):
-    """Groups that are done with, by what becomes of them."""
-
-    to_return: list[int]
-    to_write: list[int]
-    to_drop: list[int]
-    part_file: str
-
-
 class ActorService(Service):
     def __init__(self, token: str) -> None:
         super().__init__(token)
-        self._held: dict[int, Group] = {}
+        self._held: dict[int, tuple[Group, GroupSummary]] = {}
 
     @remote
-    async def start(self, config: Config, model_dir: str) -> None:
+    async def start(self, config: Config, model_dir: str, code_dir: str) -> None:
         def load_prompter() -> Prompter:
             import_tokenizers_only()
             return Prompter(Path(model_dir), config.data.chat_template_kwargs)
 
-        rewards = RewardPool(config.reward, config.rollout)
+        rewards = RewardPool(config.reward, config.rollout, Path(code_dir))
         prompter, _ = await asyncio.gather(asyncio.to_thread(load_prompter), rewards.start())
         self._actor = Actor(prompter, rewards, config.rollout.timeout_s)
         self._timeout_s = config.run.timeout_s
@@ -48,34 +41,61 @@ class ActorService(Service):
         client = EngineClient(self.session, engine, self._timeout_s)
         group, summary = await self._actor.run_group(job, client)
         if hold:
-            self._held[job.group_id] = group
+            self._held[job.group_id] = group, summary
         return summary
 
     @remote
     async def load_step(self, folder: str, step: int, vocab_size: int) -> list[GroupSummary]:
         groups = await asyncio.to_thread(episode_log.read_step, Path(folder), step, vocab_size)
-        self._held.update((group.group_id, group) for group in groups)
-        return [GroupSummary.of(group, []) for group in groups]
+        return self._hold([(group, GroupSummary.of(group, [])) for group in groups])
 
     @remote
     async def fetch(self, group_ids: list[int]) -> list[Group]:
-        return [self._held[group_id] for group_id in group_ids]
+        return self._groups(group_ids)
 
     @remote
-    async def release(self, order: Release) -> list[bytes]:
+    async def record(self, to_return: list[int], to_write: list[int], file: str) -> list[bytes]:
         """Gives the episode lines of each group in `to_return`."""
-        for group_id in order.to_drop:
-            del self._held[group_id]
-        written = [self._held.pop(group_id) for group_id in order.to_write]
-        returned = [self._held.pop(group_id) for group_id in order.to_return]
+        returned, written = self._groups(to_return), self._groups(to_write)
 
         def encode() -> list[bytes]:
             if written:
-                with gzip.open(order.part_file, "wb", compresslevel=3) as file:
-                    file.writelines(map(episode_log.to_lines, written))
+                with writing(Path(file)), gzip.open(file, "wb", compresslevel=3) as part:
+                    part.writelines(map(episode_log.to_lines, written))
             return [episode_log.to_lines(group) for group in returned]
 
         return await asyncio.to_thread(encode)
+
+    @remote
+    async def release(self, group_ids: list[int]) -> None:
+        for group_id in group_ids:
+            del self._held[group_id]
+
+    @remote
+    async def save(self, group_ids: list[int], file: str) -> None:
+        held = [self._held[group_id] for group_id in group_ids]
+
+        def write() -> None:
+            with writing(Path(file)):
+                Path(file).write_bytes(encode(held))
+                flush_to_disk(Path(file))
+
+        await asyncio.to_thread(write)
+
+    @remote
+    async def restore(self, file: str) -> list[GroupSummary]:
+        decode = decoder(list[tuple[Group, GroupSummary]])
+        try:
+            return self._hold(await asyncio.to_thread(lambda: decode(Path(file).read_bytes())))
+        except (OSError, msgspec.DecodeError) as error:
+            raise damaged(Path(file), error) from None
+
+    def _hold(self, groups: list[tuple[Group, GroupSummary]]) -> list[GroupSummary]:
+        self._held.update((group.group_id, (group, summary)) for group, summary in groups)
+        return [summary for _, summary in groups]
+
+    def _groups(self, group_ids: list[int]) -> list[Group]:
+        return [self._held[group_id][0] for group_id in group_ids]
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ async def serve(args: argparse.Namespace) -> None:
     model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens)
     key = os.environ["SGLANG_ADMIN_API_KEY"]
     server = EmbeddedServer(args.model_path, model, join, key, args.max_running_requests)
-    await rpc.serve_app(server.app(), socket.create_server((network.LOOPBACK, args.port)))
+    await rpc.serve_app(server.app(), socket.create_server((args.host, args.port)))
     await server.run()
 
 
@@ -40,6 +40,7 @@ def _count(text: str) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-path", type=Path, required=True)
+    parser.add_argument("--host", default=network.LOOPBACK)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--device", default="cpu")

@@ -10,17 +10,21 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from offbeat.configs.schema import Config
 from offbeat.launch import network
 from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.roles.service import Service, main
-from offbeat.launch.rpc import Address, Peer, remote
+from offbeat.launch.rpc import Address, Peer, Unreachable, remote
+from offbeat.launch.storage.checkpoints import damaged
+from offbeat.rollout.records import Group
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.update import UpdateStats, update, with_advantages
 from offbeat.weight_sync.engine_layout import EngineLayout
@@ -28,6 +32,7 @@ from offbeat.weight_sync.engine_layout import EngineLayout
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from offbeat.trainer.state import Snapshot
     from offbeat.weight_sync.sender import Sender
 
 log = logging.getLogger("offbeat.learner")
@@ -44,6 +49,8 @@ class LearnerSpec(Struct, frozen=True):
     threads: int
     env: dict[str, str]
     log_file: str
+    checkpoint: str | None
+    controller_address: str
 
 
 class Position(Struct, frozen=True):
@@ -69,12 +76,14 @@ class Verify(Struct, frozen=True):
 class Sent(Struct, frozen=True):
     digests: list[dict[str, list[str]]]  # by layout, parameter name and engine rank
     files: dict[str, str] = {}
+    error: str | None = None  # why the broadcast broke off
 
 
 class LearnerService(Service):
     def __init__(self, token: str) -> None:
         super().__init__(token)
         self._thread = ThreadPoolExecutor(1)
+        self._writer = ThreadPoolExecutor(1)
         self._sender: Sender | None = None
 
     async def _compute(self, function: Callable[..., T], *args: Any) -> T:
@@ -84,7 +93,10 @@ class LearnerService(Service):
     async def prepare(self, spec: LearnerSpec, rank: int) -> tuple[str, int] | None:
         """Rank 0 gives the address of the store that all ranks meet at."""
         self._spec, self._timeout_s = spec, spec.config.run.timeout_s
-        os.environ.update(spec.env)
+        # Under torchrun a rank may be on loopback, while the user's engines are elsewhere.
+        self._sync_host = spec.controller_address if self.host == network.LOOPBACK else self.host
+        for name, value in (network.collective_env(self._sync_host) | spec.env).items():
+            os.environ.setdefault(name, value)
         with Path(spec.log_file).open("ab") as file:  # under torchrun, output goes to the terminal
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
@@ -118,63 +130,103 @@ class LearnerService(Service):
             *split_world(config.parallel.tp, config.parallel.pp, config.train.seed, self._timeout_s)
         )
         from offbeat.trainer.learner import Learner
+        from offbeat.trainer.saved_weights import UnreadableCheckpoint
 
         dtype = getattr(torch, spec.dtype)
-        self._learner = Learner(
-            Path(spec.model_dir), spec.architecture, config.train, dtype, device
-        )
+        checkpoint = Path(spec.checkpoint) if spec.checkpoint else None
+        try:
+            self._learner = Learner(
+                Path(spec.model_dir), spec.architecture, config.train, dtype, device, checkpoint
+            )
+        except UnreadableCheckpoint as error:
+            raise damaged(Path(spec.checkpoint or ""), error) from None
+        timeout = timedelta(seconds=self._timeout_s)
+        self._writers = torch.distributed.new_group(backend="gloo", timeout=timeout)
         self._leads_stage = position.tp == 0
         self._stage = position.pp
         log.info("Rank %d of %d is ready on %s: %s", rank, size, device, position)
         return position
 
     @remote
-    async def update(self, minibatches: list[list[GroupOrder]], lr: float) -> UpdateStats:
+    async def fetch(self, minibatches: list[list[GroupOrder]]) -> dict[str, str]:
+        """Get the next update's groups. Gives the actors that can't be reached, and why.
+
+        This is a call of its own so that no rank enters a collective unless all have their data.
+        """
         wanted = defaultdict(list)
         for order in (order for minibatch in minibatches for order in minibatch):
             wanted[order.actor].append(order.group_id)
-        fetches = (
-            Peer(self.session, actor, self.token).call(ActorService.fetch, group_ids)
-            for actor, group_ids in wanted.items()
-        )
-        groups = {
-            group.group_id: group for part in await asyncio.gather(*fetches) for group in part
-        }
+        groups: dict[int, Group] = {}
+        unreachable = {}
+
+        async def fetch_from(actor: Address) -> None:
+            try:
+                peer = Peer(self.session, actor, self.token)
+                groups.update(
+                    (g.group_id, g) for g in await peer.call(ActorService.fetch, wanted[actor])
+                )
+            except Unreachable as error:
+                unreachable[actor.name] = str(error)
+
+        await asyncio.gather(*map(fetch_from, wanted))
+        if not unreachable:
+            self._batch = [
+                [(groups[o.group_id], o.advantages) for o in part] for part in minibatches
+            ]
+        return unreachable
+
+    @remote
+    async def update(self, lr: float) -> UpdateStats:
+        batch, self._batch, config = self._batch, [], self._spec.config
 
         def run() -> UpdateStats:
-            config = self._spec.config
-            sequences = [
-                [
-                    s
-                    for order in part
-                    for s in with_advantages(groups[order.group_id], order.advantages)
-                ]
-                for part in minibatches
-            ]
+            sequences = [[s for scored in part for s in with_advantages(*scored)] for part in batch]
             return update(self._learner, sequences, config.method, config.rollout.temperature, lr)
 
         return await self._compute(run)
 
     @remote
+    async def snapshot(self, copy: bool) -> None:
+        self._snapshot: Snapshot | None = await self._compute(self._learner.state.snapshot, copy)
+
+    @remote
+    async def write_snapshot(self, folder: str) -> None:
+        """Updates go on meanwhile."""
+        snapshot, self._snapshot = self._snapshot, None
+        assert snapshot
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(self._writer, snapshot.write, Path(folder), self._writers)
+
+    @remote
     async def open_sender(
-        self, name: str, size: int, host: str
+        self, name: str, size: int
     ) -> tuple[tuple[str, int], dict[str, list[int]]]:
         """Gives the sync group's address, and the tensors that this stage will send."""
         from offbeat.weight_sync.sender import Sender
 
         backend = "nccl" if self._spec.device == "cuda" else "gloo"
-        listener = network.listen(host if self.host == network.LOOPBACK else self.host)
-        self._sender = Sender(name, listener, size, backend, self._timeout_s)
+        timeout_s = self._spec.config.run.stall_timeout_s  # for each bucket
+        self._sender = Sender(name, network.listen(self._sync_host), size, backend, timeout_s)
         return self._sender.address, self._learner.weights.shapes()
 
     @remote
+    async def close_sender(self) -> None:
+        """Also in the middle of a broadcast, which then breaks off."""
+        if sender := self._sender:
+            await asyncio.to_thread(sender.abort)
+            await self._compute(sender.close)
+
+    @remote
     async def broadcast(self, bucket_elements: int, verify: Verify) -> Sent:
+        sender, errors = self._sender, []
+
         def send(tensors: Iterator[tuple[str, "Tensor"]]) -> dict[str, str]:
-            assert self._sender
-            self._sender.send(tensors, bucket_elements)
+            assert sender
+            errors.append(sender.send(tensors, bucket_elements))
             return {}
 
-        return await self._compute(self._send, send, verify)
+        sent = await self._compute(self._send, send, verify)
+        return replace(sent, error=next(iter(errors), None))
 
     @remote
     async def write(self, folder: str, verify: Verify) -> Sent:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -11,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from offbeat.launch import network, rpc
-from offbeat.launch.launchers.registry import Registry
+from offbeat.launch.fleet.registry import Registry
 from offbeat.launch.process_setup import log_to_stderr, prepare_process
 from offbeat.rollout.engines.client import new_session
 
@@ -24,6 +23,7 @@ class Ticket(Struct, frozen=True):
     controller_url: str
     token: str
     host: str = network.LOOPBACK  # the address to serve on
+    key: str | None = None  # tells a replacement from the process that had its name before
 
     def to_env(self) -> dict[str, str]:
         return {_TICKET: msgspec.json.encode(self).decode()}
@@ -45,11 +45,12 @@ async def attend(service: Service, name: str, ticket: Ticket, host: str) -> bool
     log_to_stderr()
     service.host = host
     listener = network.listen(host)
-    address = rpc.Address(name, socket.gethostname(), network.url_of(listener))
+    address = rpc.Address(name, network.host_name(), network.url_of(listener))
     await rpc.serve(service, listener, ticket.token)
     controller = rpc.Address("controller", "", ticket.controller_url)
     try:
-        await rpc.Peer(service.session, controller, ticket.token).call(Registry.attend, address)
+        peer = rpc.Peer(service.session, controller, ticket.token)
+        await peer.call(Registry.attend, ticket.key or name, address)
     except rpc.Unreachable:
         return False
     return True

@@ -1,6 +1,8 @@
 """Load and check a run's training and evaluation tasks, and fix their order."""
 
-import itertools
+import functools
+import hashlib
+import json
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,6 +34,14 @@ class Dataset:
     unused_kwargs: list[str]  # of data.chat_template_kwargs
     longest_episode: int  # the most tokens that a prompt and its answer can have
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the training prompts and their order, which a task's position refers to."""
+        digest = hashlib.sha256()
+        for task in self.train:
+            digest.update(json.dumps([task.task_id, task.messages], default=str).encode())
+        return digest.hexdigest()
+
 
 def load_dataset(config: DataConfig, prompter: Prompter, limits: TaskLimits) -> Dataset:
     skipped = longest = 0
@@ -57,11 +67,14 @@ def load_dataset(config: DataConfig, prompter: Prompter, limits: TaskLimits) -> 
     return Dataset(train, eval_sets, skipped, prompter.unused_kwargs, longest + limits.new_tokens)
 
 
-def task_order(tasks: list[Task], seed: int, shuffle: bool) -> Iterator[Task]:
-    """Every task once an epoch, for ever."""
-    for epoch in itertools.count():
-        rng = random.Random(f"{seed}/{epoch}")
-        yield from rng.sample(tasks, len(tasks)) if shuffle else tasks
+def task_order(tasks: list[Task], seed: int, shuffle: bool) -> Callable[[int], Task]:
+    """The task at each position of an endless order that has every task once an epoch."""
+
+    @functools.lru_cache(maxsize=1)
+    def epoch(number: int) -> list[Task]:
+        return random.Random(f"{seed}/{number}").sample(tasks, len(tasks)) if shuffle else tasks
+
+    return lambda position: epoch(position // len(tasks))[position % len(tasks)]
 
 
 def _eval_sources(config: DataConfig) -> dict[str, str | list[str]]:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from offbeat.configs.errors import DataError
-from offbeat.configs.paths import user_path
+from offbeat.configs.paths import offline_hint, user_path
 from offbeat.rollout.data.builtin import BUILTIN_TASKS
 from offbeat.rollout.data.files import IsHeader, Rows, read_rows
 
@@ -56,7 +56,7 @@ def _hub(source: str, match: re.Match[str], split: str) -> Rows:
     except Exception as error:  # the library raises many unrelated types
         raise DataError(
             f"{source} is no file, and can't be loaded as a hub data set "
-            f"(OWNER/NAME[:SUBSET][@SPLIT]): {error}"
+            f"(OWNER/NAME[:SUBSET][@SPLIT]): {error}" + offline_hint()
         ) from None
     for number, row in enumerate(rows, 1):
         yield f"{source}, row {number}", row

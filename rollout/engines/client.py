@@ -18,7 +18,11 @@ class EngineError(RunError):
     pass
 
 
-class EngineUnreachable(EngineError):
+class EngineNotAnswering(EngineError):
+    pass
+
+
+class EngineUnreachable(EngineNotAnswering):
     pass
 
 
@@ -184,7 +188,7 @@ class EngineClient:
         try:
             return await asyncio.wait_for(self._send(route, body), self._timeout_s)
         except TimeoutError:
-            raise EngineError(
+            raise EngineNotAnswering(
                 f"{self.name} did not answer {route} in {self._timeout_s:g} s."
             ) from None
 

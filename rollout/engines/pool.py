@@ -2,39 +2,47 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable, Iterable
 from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+Engine = TypeVar("Engine", bound=Hashable)
 
 
-class EnginePool:
+class EnginePool(Generic[Engine]):
     """Groups go to the engine with the fewest episodes, in the order in which they asked."""
 
-    def __init__(self, engines: int, max_episodes: int) -> None:
-        self.loads = [0] * engines
+    def __init__(self, max_episodes: int) -> None:
+        self.loads: dict[Engine, int] = {}
         self._max_episodes = max_episodes
-        self._queue: deque[tuple[int, asyncio.Future[int]]] = deque()
+        self._queue: deque[tuple[int, asyncio.Future[Engine]]] = deque()
+
+    def use(self, engines: Iterable[Engine]) -> None:
+        """From now on, give seats on these engines only. With none, groups wait."""
+        self.loads = {engine: self.loads.get(engine, 0) for engine in engines}
+        self._grant()
 
     @asynccontextmanager
-    async def seat(self, episodes: int) -> AsyncIterator[int]:
-        """Wait for room, and give the engine's index."""
-        granted: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._queue.append((episodes, granted))
+    async def seat(self, episodes: int, first: bool = False) -> AsyncIterator[Engine]:
+        """Wait for room. With `first`, the group goes ahead of those that wait already."""
+        granted: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
+        (self._queue.appendleft if first else self._queue.append)((episodes, granted))
         self._grant()
         try:
             yield await granted
         finally:
-            if granted.done() and not granted.cancelled():
+            if granted.done() and not granted.cancelled() and granted.result() in self.loads:
                 self.loads[granted.result()] -= episodes
             self._grant()
 
     def _grant(self) -> None:
-        while self._queue:
+        while self._queue and self.loads:
             episodes, granted = self._queue[0]
             if not granted.cancelled():
-                load = min(self.loads)
+                engine = min(self.loads, key=self.loads.__getitem__)
+                load = self.loads[engine]
                 if load and load + episodes > self._max_episodes:  # an idle engine takes any group
                     return
-                index = self.loads.index(load)
-                self.loads[index] += episodes
-                granted.set_result(index)
+                self.loads[engine] += episodes
+                granted.set_result(engine)
             self._queue.popleft()

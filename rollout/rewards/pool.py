@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import socket
+from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import RolloutConfig
@@ -34,14 +35,19 @@ class _Worker:
         self._reading = asyncio.create_task(self._read(reader))
 
     @classmethod
-    async def start(cls, reward: str, timeout_s: float) -> "_Worker":
+    async def start(cls, reward: str, timeout_s: float, copies: Path | None) -> "_Worker":
         ours, theirs = socket.socketpair()
         with theirs:
             command = [*python_module("offbeat.rollout.rewards.worker"), reward, str(timeout_s)]
+            command += [str(copies)] if copies else []
             child = await Child.start(command, stdout=theirs)
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
             hello = await asyncio.wait_for(receive(reader, Hello), _START_TIMEOUT_S)
+        except asyncio.CancelledError:
+            writer.close()
+            await child.kill()
+            raise
         except (EOFError, OSError):
             hello = Hello(failure=f"Its process ended, or took over {_START_TIMEOUT_S} s.")
         if hello.failure is not None:
@@ -94,8 +100,9 @@ class _Worker:
 class RewardPool:
     """Async rewards share one worker. Plain ones, and suspects of a crash, get one each."""
 
-    def __init__(self, reward: str, config: RolloutConfig) -> None:
-        self._reward = reward
+    def __init__(self, reward: str, config: RolloutConfig, copies: Path | None = None) -> None:
+        """`copies` is the folder with the run's copy of the user's code, if there is one."""
+        self._reward, self._copies = reward, copies
         self._timeout_s = config.reward_timeout_s
         self._slots = asyncio.Semaphore(config.reward_workers)
         self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
@@ -130,7 +137,7 @@ class RewardPool:
             await self._shared.close()
 
     async def _new_worker(self) -> _Worker:
-        return await _Worker.start(self._reward, self._timeout_s)
+        return await _Worker.start(self._reward, self._timeout_s, self._copies)
 
     async def _together(self, call: Call) -> Result:
         async with self._replacing:

@@ -18,7 +18,8 @@ def split_reward(reward: str) -> tuple[Path, str]:
     return user_path(file).absolute(), function
 
 
-def check_reward(reward: str) -> None:
+def check_reward(reward: str, copies: Path | None = None) -> None:
+    """With `copies`, check the copy in that folder, which is what will run."""
     if reward in BUILTIN_REWARDS:
         return
     path, function = split_reward(reward)
@@ -26,6 +27,7 @@ def check_reward(reward: str) -> None:
         raise ConfigError(
             f"reward={reward} is unknown. Use {', '.join(BUILTIN_REWARDS)} or FILE.py:FUNCTION."
         )
+    path = copies / path.name if copies else path
     try:
         tree = ast.parse(path.read_bytes(), path)
     except OSError as error:

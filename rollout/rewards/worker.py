@@ -5,22 +5,26 @@ A plain function runs on the main thread, outside any event loop, so it may use 
 """
 
 import asyncio
-import importlib.util
+import importlib
 import inspect
 import math
 import os
+import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from offbeat.rollout.data.rows import unpack_row
+from offbeat.rollout.lifeline import STOP_SIGNALS
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, THINK_START, without_reasoning
 from offbeat.rollout.rewards.protocol import Call, Hello, Result, frame, receive
 from offbeat.rollout.rewards.spec import split_reward
+from offbeat.rollout.user_code import import_user_file
 
 MAX_SIGNALS = 256
 MAX_REWARD = 1e15  # far above real use, and small enough that sums and squares stay finite
@@ -29,7 +33,7 @@ _TRACEBACK_CHARS = 4000
 Scorer = Callable[[Call], Any]
 
 
-def load(reward: str) -> tuple[Scorer, bool]:
+def load(reward: str, copies: Path | None = None) -> tuple[Scorer, bool]:
     """The function, and whether it is async."""
     if reward in BUILTIN_REWARDS:
 
@@ -42,12 +46,7 @@ def load(reward: str) -> tuple[Scorer, bool]:
         return builtin, False
 
     path, name = split_reward(reward)
-    sys.path.insert(0, str(path.parent))  # the file may import its neighbours
-    spec = importlib.util.spec_from_file_location("offbeat_user_reward", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    function = getattr(module, name)
+    function = getattr(import_user_file(path, copies), name)
     signature = inspect.signature(function)
     wants_episode = "episode" in signature.parameters
     try:
@@ -117,12 +116,13 @@ def timed_out(timeout_s: float) -> str:
     return f"the reward timed out after rollout.reward_timeout_s={timeout_s:g}"
 
 
-def main(reward: str, timeout_s: float) -> None:
+def main(reward: str, timeout_s: float, copies: Path | None = None) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # as the user's code expects them
     # The channel arrives as stdout. What the user's code prints belongs in the log.
     channel = socket.socket(fileno=os.dup(1))
     os.dup2(2, 1)
     try:
-        scorer, is_async = load(reward)
+        scorer, is_async = load(reward, copies)
     except (Exception, SystemExit):
         channel.sendall(frame(Hello(failure=_traceback())))
         return
@@ -134,4 +134,4 @@ def main(reward: str, timeout_s: float) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]))
+    main(sys.argv[1], float(sys.argv[2]), *map(Path, sys.argv[3:]))

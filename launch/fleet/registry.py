@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 
-from offbeat.configs.errors import RunError
 from offbeat.launch.rpc import Address, remote
 
 
@@ -14,13 +13,14 @@ class Registry:
         self.finished = asyncio.Event()
 
     @remote
-    async def attend(self, address: Address) -> None:
+    async def attend(self, key: str, address: Address) -> None:
         """Returns when the run has finished. If it breaks off instead, the controller is gone."""
-        self._addresses[address.name].set_result(address)
+        if not self._addresses[key].done():
+            self._addresses[key].set_result(address)
         await self.finished.wait()
 
-    async def address_of(self, name: str, timeout_s: float) -> Address:
+    async def address_of(self, key: str) -> Address:
         try:
-            return await asyncio.wait_for(self._addresses[name], timeout_s)
-        except TimeoutError:
-            raise RunError(f"{name} did not start within run.timeout_s={timeout_s:g}.") from None
+            return await self._addresses[key]
+        finally:
+            del self._addresses[key]

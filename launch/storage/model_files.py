@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.paths import user_path
+from offbeat.configs.paths import offline_hint, user_path
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import INDEX_FILE, parameter_count
 
@@ -44,6 +44,7 @@ def fetch(path: str, patterns: list[str]) -> Path:
         reason = " ".join(str(error).split())[:300]
         raise ConfigError(
             f"model.path={path} is not a folder, and the hub did not give it: {reason}"
+            + offline_hint()
         ) from None
 
 
@@ -54,6 +55,11 @@ def finish_folder(
     total_bytes = parameter_count(model) * BYTES_PER_ELEMENT[dtype]
     index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    copy_description(folder, source, dtype)
+
+
+def copy_description(folder: Path, source: Path, dtype: str) -> None:
+    """Copy all of a model but its weights."""
     config = json.loads((source / "config.json").read_bytes())
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     (folder / "config.json").write_text(json.dumps(config, indent=2))

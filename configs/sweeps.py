@@ -1,0 +1,63 @@
+"""Tell the overrides that Hydra should sweep from those that every trial shares."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from offbeat.configs import keys
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.overrides import items, read_override, unquoted
+
+# A comma in these is part of the value, unless each side of it is in quotes or brackets.
+_WITH_COMMAS = ("data.system_prompt", "data.prompt_template", "engine.args", "engine.urls")
+
+
+@dataclass
+class SweepOverrides:
+    shared: list[str] = field(default_factory=list)
+    swept: list[str] = field(default_factory=list)  # in Hydra's grammar
+    hydra: list[str] = field(default_factory=list)  # for Hydra itself
+
+
+def split(overrides: Sequence[str]) -> SweepOverrides:
+    parts = SweepOverrides()
+    for override in overrides:
+        key, _, text = override.lstrip("+~").partition("=")
+        if re.match("hydra[./]", key):
+            parts.hydra.append(override)
+        elif choices := _choices(key, text):
+            if key not in keys.GROUPS:
+                keys.check_key(key)
+            if key == "run.dir":
+                raise ConfigError("run.dir can't be swept. Each trial gets a folder inside it.")
+            parts.swept.append(f"{'++' if keys.open_parent(key) else ''}{key}={choices}")
+        else:
+            read_override(override)
+            parts.shared.append(override)
+    return parts
+
+
+def from_hydra(override: str) -> str:
+    """A trial's override as Hydra gives it, in the form that `compose` reads."""
+    key, _, text = override.lstrip("+").partition("=")
+    value = OverridesParser.create().parse_override(f"value={text}").value()
+    return f"{key}={value if isinstance(value, str) else text}"
+
+
+def _choices(key: str, text: str) -> str | None:
+    if keys.holds_text(key) and not text.startswith("choice("):
+        choices = items(f"[{text}]")
+        is_prose = key in _WITH_COMMAS and any(c == unquoted(c) and c[0] != "[" for c in choices)
+        if len(choices) < 2 or is_prose or text.startswith("{"):
+            return None
+        # Hydra's grammar would reject or mangle ordinary paths.
+        return ",".join(QuotedString(unquoted(c), Quote.single).with_quotes() for c in choices)
+    try:
+        is_sweep = OverridesParser.create().parse_override(f"value={text}").is_sweep_override()
+    except (HydraException, RecursionError):
+        return None  # the schema's check says what the key takes
+    return text if is_sweep else None

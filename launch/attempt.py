@@ -1,0 +1,104 @@
+"""One attempt at a run: start the roles from a checkpoint, wire the loop's parts, and run it."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from offbeat.launch import network, rpc
+from offbeat.launch.control.delivery import Delivery
+from offbeat.launch.control.learners import Learners
+from offbeat.launch.control.metrics import Stopwatch
+from offbeat.launch.control.recorder import Recorder
+from offbeat.launch.control.replay import Replay
+from offbeat.launch.control.sampling import Rollouts
+from offbeat.launch.control.saver import Saver
+from offbeat.launch.control.sync import WeightSync
+from offbeat.launch.display import Display
+from offbeat.launch.fleet.fleet import Fleet
+from offbeat.launch.fleet.registry import Registry
+from offbeat.launch.fleet.starter import Starter
+from offbeat.launch.fleet.supervisor import Supervisor
+from offbeat.launch.launchers.cluster import Cluster
+from offbeat.launch.loop import train
+from offbeat.launch.preflight import Job
+from offbeat.launch.stop import Stop, Stopped
+from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.engines.client import new_session
+
+
+class Attempt:
+    def __init__(
+        self,
+        job: Job,
+        cluster: Cluster,
+        checkpoint: Checkpoint | None,
+        is_first: bool,
+        display: Display,
+        stop: Stop,
+    ) -> None:
+        self.recorder = Recorder(job.config, job.folder, display)
+        self._fleet: Fleet | None = None
+        self._job, self._cluster, self._checkpoint = job, cluster, checkpoint
+        self._required_urls = job.config.engine.urls if is_first else []
+        self._say, self._stop = display.say, stop
+
+    @property
+    def has_started(self) -> bool:
+        """Every role came up, and the first sync went through."""
+        return self._fleet is not None and self._fleet.is_running
+
+    async def run(self) -> None:
+        """However it ends, none of its processes is left."""
+        job, cluster = self._job, self._cluster
+        registry, supervisor, loop = Registry(), Supervisor(), asyncio.get_running_loop()
+        async with contextlib.AsyncExitStack() as stack:
+            listener = cluster.listen()
+            url = network.url_of(listener)
+            stack.push_async_callback((await rpc.serve(registry, listener, cluster.token)).cleanup)
+            nodes = await stack.enter_async_context(cluster.reserve(job.placement))
+            session = await stack.enter_async_context(new_session())
+            starter = Starter(job, cluster, nodes, registry, url, session)
+            fleet = self._fleet = Fleet(job, starter, supervisor, self._say)
+
+            def on_stop() -> None:
+                self._say("A signal asks the run to stop.")
+                fleet.changes.notify()
+                if not self.has_started:  # so there is nothing to save
+                    supervisor.fail(Stopped())
+
+            with self._stop.reacting(lambda: loop.call_soon_threadsafe(on_stop)):
+                await supervisor.run(self._train(fleet, supervisor, stack))
+            registry.finished.set()
+
+    async def _train(
+        self, fleet: Fleet, supervisor: Supervisor, stack: contextlib.AsyncExitStack
+    ) -> None:
+        job, checkpoint, background = self._job, self._checkpoint, supervisor.background
+        step = checkpoint.step if checkpoint else 0
+        learners = await self._start_roles(fleet, supervisor)
+        delivery = Delivery(learners, self.recorder)
+        source: Replay | Rollouts
+        if job.dataset is None:
+            recording = RunFolder(Path(job.config.data.replay or ""))
+            vocab_size = job.architecture.vocab_size
+            source = Replay(recording, job.recorded_groups, vocab_size, fleet, delivery, self._stop)
+        else:
+            sync = WeightSync(job, learners, fleet)
+            stack.push_async_callback(sync.aclose)
+            source = Rollouts(job, fleet, sync, delivery, self.recorder, self._stop, background)
+            if checkpoint:
+                await source.restore(checkpoint)
+        await source.publish(step, Stopwatch())
+        saver = Saver(job, step, learners, source.save, self.recorder, background, self._say)
+        await train(range(step + 1, job.steps + 1), source, learners, self.recorder, saver)
+
+    async def _start_roles(self, fleet: Fleet, supervisor: Supervisor) -> Learners:
+        actors = supervisor.background(fleet.start_actors())
+        engines = supervisor.background(fleet.start_engines(self._required_urls))
+        peers = await fleet.start_learners()
+        if self._job.placement.shares_gpus:  # SGLang sizes its cache from the memory that is free
+            await engines
+        learners = await Learners.start(self._job, peers, self._checkpoint, self._cluster.address)
+        await asyncio.gather(actors, engines)
+        return learners

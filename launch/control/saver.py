@@ -1,0 +1,110 @@
+"""Decide when to save, and write each checkpoint while training goes on."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+from offbeat.configs.errors import RunError
+from offbeat.launch.control.evaluation import last_scheduled
+from offbeat.launch.control.learners import Learners
+from offbeat.launch.control.recorder import Recorder
+from offbeat.launch.fleet.life import Lost
+from offbeat.launch.fleet.supervisor import Background
+from offbeat.launch.launchers.slurm_job import this_job
+from offbeat.launch.preflight import Job
+from offbeat.launch.storage import checkpoints
+from offbeat.launch.storage.checkpoints import Checkpoint, Progress
+from offbeat.launch.storage.model_files import copy_description
+from offbeat.weight_sync.ledger import LedgerState
+
+SaveGroups = Callable[[Checkpoint], Awaitable[tuple[LedgerState, list[str]]]]
+
+
+class Saver:
+    def __init__(
+        self,
+        job: Job,
+        step: int,
+        learners: Learners,
+        save_groups: SaveGroups,
+        recorder: Recorder,
+        background: Background,
+        say: Callable[[str], None],
+    ) -> None:
+        self._job, self._config = job, job.config.checkpoint
+        self._learners, self._save_groups, self._recorder = learners, save_groups, recorder
+        self._background, self._say = background, say
+        self._step = self._saved_step = step
+        self._saved_at = time.monotonic()
+        self._writing: asyncio.Task[None] | None = None
+
+    async def after_step(self, step: int) -> None:
+        self._step = step
+        config, dataset = self._config, self._job.dataset
+        is_scored = dataset and dataset.eval_sets and last_scheduled(self._job.config, step) == step
+        if step == self._job.steps:
+            await self._save(is_last=True)
+        elif (
+            (config.every and step % config.every == 0)
+            or 0 < config.minutes * 60 <= time.monotonic() - self._saved_at
+            or (config.keep_best and is_scored)  # its score comes too late to wait for
+        ):
+            await self._save(is_last=False)
+
+    async def finish(self) -> None:
+        """Save the last step unless it has been, and wait until it is on disk."""
+        await self._save(is_last=True)
+        await self._written()
+
+    async def _written(self) -> None:
+        if self._writing:
+            await self._writing
+
+    async def _save(self, is_last: bool) -> None:
+        if not self._config.keep or self._step == self._saved_step:
+            return
+        await self._written()
+        job, start = self._job, time.monotonic()
+        with self._explaining():
+            draft = checkpoints.begin(job.folder, self._step)
+            await self._learners.snapshot(copy=not is_last)
+            ledger, files = await self._save_groups(draft)
+        tasks = job.dataset.fingerprint if job.dataset else None
+        progress = Progress(ledger, files, tasks, this_job())
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+        self._writing = self._background(self._write(draft, progress, self._saved_at - start))
+
+    async def _write(self, draft: Checkpoint, progress: Progress, paused_s: float) -> None:
+        job, start = self._job, time.monotonic()
+        scores = self._recorder.scores if self._config.keep_best else {}
+
+        def commit() -> None:
+            copy_description(draft.description, job.model_dir, job.dtype)
+            checkpoints.commit(job.folder, draft, progress)
+            checkpoints.prune(job.folder, self._config.keep, scores)
+
+        with self._explaining():
+            await self._learners.write_snapshot(draft.learner)
+            await asyncio.to_thread(commit)
+        self._say(
+            f"saved step {draft.step}  {paused_s:.1f} s paused, "
+            f"{time.monotonic() - start:.1f} s in the background"
+        )
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Lost:
+            raise
+        except (OSError, RunError) as error:
+            folder = self._job.folder
+            free_mb = shutil.disk_usage(folder.path).free / 2**20
+            last = checkpoints.latest(folder)
+            raise RunError(
+                f"A checkpoint could not be saved, with {free_mb:,.0f} MiB free on its disk. "
+                f"{error}\nMake room, and run the same command to go on from "
+                + (f"{last.path}, which is whole." if last else "the start.")
+            ) from None

@@ -1,0 +1,57 @@
+"""engines.txt: the user's servers that a live run should use, one URL to a line."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.rules import check_url
+from offbeat.launch.storage.run_folder import write_whole
+
+MAX_BYTES = 1 << 20
+_POLL_S = 1
+_HEADER = (
+    "# Add a server's URL on a line of its own, and it joins the run. Remove it, and it leaves.\n"
+)
+
+
+def write(path: Path, urls: list[str]) -> None:
+    write_whole(path, (_HEADER + "".join(f"{url}\n" for url in urls)).encode())
+
+
+def parse(content: bytes, path: Path) -> list[str]:
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB.")
+    is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    urls = []
+    for number, line in enumerate(text.splitlines(), 1):
+        for url in re.findall(r"[^\s,;\"']+", line.partition("#")[0]):
+            check_url(url, f"{path}, line {number}")
+            urls.append(url.rstrip("/"))
+    return list(dict.fromkeys(urls))
+
+
+async def changes(path: Path, say: Callable[[str], None]) -> AsyncIterator[list[str]]:
+    """The list, at the start and after each edit. A bad edit changes nothing."""
+
+    def read() -> bytes | None:
+        try:
+            with path.open("rb") as file:
+                return file.read(MAX_BYTES + 1)
+        except OSError:
+            return None
+
+    last, applied = read(), None
+    while True:
+        content = await asyncio.to_thread(read)
+        # It must read the same twice, or we might catch an editor in the middle of saving.
+        if content is not None and content == last and content != applied:
+            applied = content
+            try:
+                yield parse(content, path)
+            except ConfigError as error:
+                say(f"The engines stay as they are. {error}")
+        last = content
+        await asyncio.sleep(_POLL_S)

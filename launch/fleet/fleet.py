@@ -1,0 +1,174 @@
+"""Keep a run's actors and engines: replace those that are lost, and let servers come and go."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from offbeat.configs.errors import OffbeatError, RunError
+from offbeat.launch.fleet import engine_list
+from offbeat.launch.fleet.life import Life, Lost
+from offbeat.launch.fleet.members import LiveActor, LiveEngine
+from offbeat.launch.fleet.starter import Starter
+from offbeat.launch.fleet.supervisor import Changes, Supervisor
+from offbeat.launch.preflight import Job
+from offbeat.launch.rpc import Peer
+from offbeat.rollout.engines.client import EngineNotAnswering
+
+Member = TypeVar("Member", LiveActor, LiveEngine)
+
+_RETRY_S = 2
+
+
+class Fleet:
+    def __init__(
+        self, job: Job, starter: Starter, supervisor: Supervisor, say: Callable[[str], None]
+    ) -> None:
+        self.actors: list[LiveActor] = []
+        self.engines: list[LiveEngine] = []
+        self.changes = Changes()
+        self.is_running = False  # until then, a loss is more likely a mistake than an accident
+        self._job, self._starter, self._supervisor, self._say = job, starter, supervisor, say
+        self._listeners: list[Callable[[], object]] = [self.changes.notify]
+        self._kept = {"actor": len(job.placement.actors), "engine": len(job.placement.engines)}
+        self._servers: dict[str, asyncio.Task[None]] = {}
+
+    def on_change(self, listener: Callable[[], object]) -> None:
+        """It is called at once when a member comes or goes."""
+        self._listeners.append(listener)
+
+    def note_step(self) -> None:
+        """Call once the engines have a step's weights, or those that the run starts from."""
+        self.is_running = True
+        serving = [engine.life for engine in self.engines if engine.syncs > 1]
+        for life in [*(actor.life for actor in self.actors), *serving]:
+            life.has_worked = True
+
+    async def start_learners(self) -> list[Peer]:
+        """They are not replaced: their state is lost with any one of them."""
+
+        async def start(rank: int) -> Peer:
+            life = Life(f"learner-{rank}")
+            self._supervisor.depend_on(life)
+            self._supervisor.background(_close_in_the_end(life))
+            return await self._starter.learner(life, rank)
+
+        ranks = range(len(self._job.placement.learners))
+        return await asyncio.gather(*(self._supervisor.background(start(rank)) for rank in ranks))
+
+    async def start_actors(self) -> None:
+        for index in range(self._kept["actor"]):
+            start = functools.partial(self._starter.actor, index=index)
+            self._supervisor.background(self._keep_ours("actor", index, start, self.actors))
+        await self.changes.until(lambda: len(self.actors) == len(self._job.placement.actors))
+
+    async def start_engines(self, required_urls: list[str]) -> None:
+        """Other servers of engines.txt join when they answer."""
+        if self._job.dataset is None:
+            return
+        for index in range(self._kept["engine"]):
+            start = functools.partial(self._starter.engine, index=index)
+            self._supervisor.background(self._keep_ours("engine", index, start, self.engines))
+        required = {url.rstrip("/") for url in required_urls}
+        self._supervisor.background(self._follow_list(required))
+        expected = len(self._job.placement.engines) + len(required)
+        await self.changes.until(lambda: len(self.engines) >= expected)
+        self._supervisor.background(self._insist_on_an_engine())
+
+    async def _live(
+        self, life: Life, start: Callable[[Life], Awaitable[Member]], members: list[Member]
+    ) -> OffbeatError:
+        """Start a member and hold it until it ends. Gives the reason."""
+        async with contextlib.aclosing(life):
+            try:
+                member = await start(life)
+            except OffbeatError as error:
+                return Lost(life.cause) if life.cause else error
+            if life.cause is None:
+                members.append(member)
+                life.on_end(lambda: members.remove(member))
+                life.on_end(self._changed)
+                self._changed()
+                if self.is_running:
+                    self._say(f"{life.name} has joined.")
+            try:
+                return await life.ended()
+            finally:
+                life.end(f"{life.name} has left.")
+
+    async def _keep_ours(
+        self,
+        role: str,
+        index: int,
+        start: Callable[[Life], Awaitable[Member]],
+        members: list[Member],
+    ) -> None:
+        limit, replaced = self._job.config.recovery.replacements, 0
+        while True:
+            life = Life(f"{role}-{index}")
+            error = await self._live(life, start, members)
+            if not self.is_running:
+                raise error
+            replaced = 0 if life.has_worked else replaced
+            if life.lost_its_node or replaced == limit:
+                break
+            replaced += 1
+            self._say(f"Replacing {life.name}. {error}")
+        self._kept[role] -= 1
+        if self._kept[role] or (role == "engine" and self._servers):
+            self._say(f"Going on without {life.name}. {error}")
+        elif life.lost_its_node:
+            raise Lost(str(error))  # a restart finds it another
+        else:
+            raise RunError(f"{error}\nNo {role} is left after recovery.replacements={limit}.")
+
+    async def _follow_list(self, required: set[str]) -> None:
+        numbers = itertools.count(len(self._job.placement.engines))
+        async for urls in engine_list.changes(self._job.folder.engines, self._say):
+            for url in set(self._servers) - set(urls):
+                self._servers.pop(url).cancel()
+                self._say(f"The server at {url} has left.")
+            for url in urls:
+                if url not in self._servers:
+                    keeping = self._keep_server(f"engine-{next(numbers)}", url, url in required)
+                    self._servers[url] = self._supervisor.background(keeping)
+
+    async def _keep_server(self, name: str, url: str, is_required: bool) -> None:
+        """We can't restart a user's server, but we take it back when it answers again."""
+        start = functools.partial(self._starter.server, url=url)
+        failures, was_silent = 0, False
+        while failures <= self._job.config.recovery.replacements:
+            life = Life(name)
+            error = await self._live(life, start, self.engines)
+            if is_required and not self.is_running:
+                raise error
+            is_silent = isinstance(error, EngineNotAnswering)
+            if not (is_silent and was_silent):
+                self._say(f"Waiting for {name}. {error}")
+            failures, was_silent = (0 if life.has_worked else failures) + (not is_silent), is_silent
+            await asyncio.sleep(_RETRY_S)
+        self._say(f"Going on without {name}. To try again, list it anew in engines.txt.")
+
+    async def _insist_on_an_engine(self) -> None:
+        """Our own have a deadline to start. This one is for the user's."""
+        timeout_s = self._job.config.run.timeout_s
+        while True:
+            await self.changes.until(lambda: not (self.engines or self._kept["engine"]))
+            try:
+                await asyncio.wait_for(self.changes.until(lambda: self.engines), timeout_s)
+            except TimeoutError:
+                raise RunError(
+                    f"No server of {self._job.folder.engines} has answered within "
+                    f"run.timeout_s={timeout_s:g}."
+                ) from None
+
+    def _changed(self) -> None:
+        for listener in self._listeners:
+            listener()
+
+
+async def _close_in_the_end(life: Life) -> None:
+    async with contextlib.aclosing(life):
+        await life.ended()

@@ -1,0 +1,140 @@
+"""Start one role's processes on their seats, and wait until it is ready for work."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Mapping
+
+import aiohttp
+
+from offbeat.configs.errors import ConfigError
+from offbeat.launch import rpc
+from offbeat.launch.fleet.engine_check import take_over
+from offbeat.launch.fleet.engine_process import EngineSite, engine_process
+from offbeat.launch.fleet.life import Life, Lost
+from offbeat.launch.fleet.members import LiveActor, LiveEngine
+from offbeat.launch.fleet.registry import Registry
+from offbeat.launch.launchers.cluster import Cluster, HostGone, Node
+from offbeat.launch.launchers.placement import Seat
+from offbeat.launch.preflight import Job
+from offbeat.launch.roles.actor import ActorService
+from offbeat.launch.roles.service import Service, Ticket
+from offbeat.rollout.engines.client import Endpoint, EngineClient, EngineError
+from offbeat.rollout.lifeline import python_module
+
+_READY_POLL_S = 0.1
+
+
+class Starter:
+    def __init__(
+        self,
+        job: Job,
+        cluster: Cluster,
+        nodes: Mapping[int, Node],
+        registry: Registry,
+        registry_url: str,
+        session: aiohttp.ClientSession,
+    ) -> None:
+        self._job, self._cluster, self._nodes, self._session = job, cluster, nodes, session
+        self._registry, self._registry_url = registry, registry_url
+        self._limits = job.config.run
+
+    async def learner(self, life: Life, rank: int) -> rpc.Peer:
+        seats = self._job.placement.learners
+        # It sees the GPUs of its node's other ranks too, which NCCL needs to reach them directly.
+        gpus = tuple(gpu for seat in seats if seat.node == seats[rank].node for gpu in seat.gpus)
+        async with self._starting(life):
+            if self._cluster.ranks:
+                return await self._greet(life, life.name)
+            return await self._role(life, "learner", Seat(seats[rank].node, gpus))
+
+    async def actor(self, life: Life, index: int) -> LiveActor:
+        job = self._job
+        async with self._starting(life):
+            peer = await self._role(life, "actor", job.placement.actors[index])
+            actor = LiveActor(life, peer)
+            if job.dataset:
+                code = str(job.folder.code)
+                await actor.call(ActorService.start, job.config, str(job.model_dir), code)
+            return actor
+
+    async def engine(self, life: Life, index: int) -> LiveEngine:
+        seats, token = self._job.placement.engines[index], self._cluster.token
+        nodes = [self._nodes[seat.node] for seat in seats]
+        async with self._starting(life):
+            ports = [await node.reserve_port() for node in nodes]
+            first = nodes[0].info.address
+            meeting = f"{first}:{await nodes[0].reserve_port()}" if len(nodes) > 1 else None
+            for part, (seat, node, port) in enumerate(zip(seats, nodes, ports, strict=True)):
+                site = EngineSite(node.info, port, part, len(nodes), meeting)
+                command, env = engine_process(self._job, index, site, token)
+                log = self._job.folder.log(f"{life.name}.{part}" if part else life.name)
+                await life.spawn(node, command, env | self._visible(seat), log)
+            client = self._client(Endpoint(life.name, f"http://{first}:{ports[0]}", token, token))
+            while not await _is_ready(client):
+                await asyncio.sleep(_READY_POLL_S)
+            return await self._adopt(life, client, is_ours=True)
+
+    async def server(self, life: Life, url: str) -> LiveEngine:
+        """A server of the user's."""
+        key = os.environ.get("SGLANG_API_KEY", "")
+        endpoint = Endpoint(life.name, url, key, os.environ.get("SGLANG_ADMIN_API_KEY", key))
+        try:
+            await EngineClient(self._session, endpoint, self._limits.stall_timeout_s).model_info()
+            async with self._starting(life):
+                return await self._adopt(life, self._client(endpoint), is_ours=False)
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise ConfigError(f"{url} does not answer as SGLang does: {error!r}") from None
+
+    @contextlib.asynccontextmanager
+    async def _starting(self, life: Life) -> AsyncIterator[None]:
+        timeout_s = self._limits.timeout_s
+        try:
+            async with life.guard(), asyncio.timeout(timeout_s):
+                yield
+        except TimeoutError:
+            raise Lost(
+                f"{life.name} was not ready within run.timeout_s={timeout_s:g}. "
+                f"Its log is {self._job.folder.log(life.name)}."
+            ) from None
+        except HostGone as error:
+            life.lost_its_node = True
+            raise Lost(f"{life.name} can't start. {error}") from None
+
+    async def _role(self, life: Life, role: str, seat: Seat) -> rpc.Peer:
+        node, key = self._nodes[seat.node], secrets.token_hex(8)
+        ticket = Ticket(self._registry_url, self._cluster.token, node.info.address, key)
+        command = [*python_module(f"offbeat.launch.roles.{role}"), life.name]
+        log = self._job.folder.log(life.name)
+        await life.spawn(node, command, ticket.to_env() | self._visible(seat), log)
+        return await self._greet(life, key)
+
+    async def _greet(self, life: Life, key: str) -> rpc.Peer:
+        peer = rpc.Peer(self._session, await self._registry.address_of(key), self._cluster.token)
+        life.watch(str(peer.address), lambda: peer.call(Service.ping), self._limits.stall_timeout_s)
+        return peer
+
+    def _visible(self, seat: Seat) -> dict[str, str]:
+        names = self._nodes[seat.node].info.gpus
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names[gpu] for gpu in seat.gpus)}
+
+    def _client(self, endpoint: Endpoint) -> EngineClient:
+        return EngineClient(self._session, endpoint, self._limits.timeout_s)
+
+    async def _adopt(self, life: Life, client: EngineClient, is_ours: bool) -> LiveEngine:
+        label, stall_s = f"{life.name} at {client.endpoint.url}", self._limits.stall_timeout_s
+        life.watch(label, client.model_info, stall_s)
+        layout = await take_over(self._job, client, self._cluster.address)
+        engine = LiveEngine(life, client, layout, is_ours)
+        # SGLang's HTTP server answers the first ping by itself. This one passes its scheduler.
+        life.watch(label, client.server_info, stall_s, lambda: engine.is_loading)
+        return engine
+
+
+async def _is_ready(client: EngineClient) -> bool:
+    try:
+        await client.ready()
+    except EngineError:
+        return False
+    return True

@@ -1,0 +1,108 @@
+"""Run one node of a Ray cluster that belongs to a single run."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from offbeat.configs.errors import RunError
+from offbeat.launch import network
+from offbeat.launch.launchers.host import short_temporary_folder
+from offbeat.launch.launchers.placement import Machine
+from offbeat.rollout import lifeline
+
+_LOOPBACK = "127.0.0.2"  # Ray would replace 127.0.0.1 with an outward address
+REAL_HOME = "OFFBEAT_HOME"
+
+_START_TIMEOUT_S = 300
+_OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum. Nothing of ours goes through it
+
+
+@dataclass(frozen=True)
+class RayNode:
+    head: str  # the cluster's address
+    process: "subprocess.Popen[bytes]"
+    folder: Path
+
+
+def use_token(token: str) -> None:
+    """Ray reads these when it is imported."""
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
+
+
+@contextlib.contextmanager
+def running(
+    address: str, machine: Machine, head: str | None = None, local_caches: bool = False
+) -> Iterator[RayNode]:
+    """Join `head`, or without one, be it. Call `use_token` first."""
+    address = _LOOPBACK if address == network.LOOPBACK else address
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(short_temporary_folder()))
+        flags = {
+            "node-ip-address": address,
+            "num-cpus": int(machine.cores),
+            "num-gpus": machine.gpus,
+            "object-store-memory": _OBJECT_STORE_BYTES,
+            "temp-dir": folder,
+            "include-log-monitor": "false",
+            # The system picks every port, since other jobs may share this node.
+            "min-worker-port": 0,
+            "max-worker-port": 0,
+            "dashboard-agent-listen-port": 0,
+        }
+        if head:
+            flags["address"] = head
+        else:
+            port = stack.enter_context(network.reserve_port(address)).getsockname()[1]
+            flags |= {"port": port, "include-dashboard": "false"}
+        command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
+        command += ["--disable-usage-stats", *([] if head else ["--head"])]
+        command += [f"--{name}={value}" for name, value in flags.items()]
+        log = folder / "start.log"
+        env = os.environ | _quiet_env(folder) | (_cache_env(folder) if local_caches else {})
+        with log.open("wb") as file:
+            child = lifeline.running(command, env=env, stdout=file, stderr=subprocess.STDOUT)
+            process = stack.enter_context(child)
+        _wait_until_up(process, folder, log)
+        yield RayNode(head or f"{address}:{flags['port']}", process, folder)
+
+
+def _quiet_env(folder: Path) -> dict[str, str]:
+    # Even without usage statistics Ray asks the clouds' metadata addresses, unless this file is in
+    # its home folder. Our own processes get the real home back.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(folder),
+        REAL_HOME: str(Path.home()),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # It would kill our host actor, and with that every role of the node, not the large one.
+        "RAY_memory_monitor_refresh_ms": "0",
+    }
+
+
+def _cache_env(folder: Path) -> dict[str, str]:
+    """Compilers lock and rewrite their caches, which breaks on a home folder that nodes share."""
+    names = (
+        "SGLANG_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TORCH_EXTENSIONS_DIR",
+        "CUDA_CACHE_PATH",
+        "FLASHINFER_WORKSPACE_BASE",
+        "TVM_FFI_CACHE_DIR",
+    )
+    return {name: os.environ.get(name, str(folder / "cache" / name.lower())) for name in names}
+
+
+def _wait_until_up(process: "subprocess.Popen[bytes]", folder: Path, log: Path) -> None:
+    deadline = time.monotonic() + _START_TIMEOUT_S
+    while not (folder / "ray_current_cluster").exists():  # the last thing that `ray start` does
+        if process.poll() is not None or time.monotonic() > deadline:
+            ending = log.read_text(errors="replace")[-2000:]
+            raise RunError(f"Ray did not start on {network.host_name()}:\n{ending}")
+        time.sleep(0.1)

@@ -1,0 +1,155 @@
+"""A Ray cluster over a Slurm job's nodes. Each node runs one task, and the first is the head.
+
+They meet through a file that only the user can read. It is empty at first, then holds the
+invitation, and at last says that the job is over.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from offbeat.configs.errors import OffbeatError, RunError
+from offbeat.configs.schema import Config
+from offbeat.launch import network
+from offbeat.launch.launchers import ray_node
+from offbeat.launch.launchers.local import own_address
+from offbeat.launch.launchers.machine import this_machine, usable_cores
+from offbeat.launch.launchers.placement import Machine
+from offbeat.rollout.lifeline import STOP_SIGNALS
+
+_OVER = b"over"
+_POLL_S = 0.5
+_INVITATION_TIMEOUT_S = 1800
+
+
+class _Invitation(Struct):
+    head: str
+    token: str
+    interface: str | None
+
+
+def this_job() -> tuple[str, int] | None:
+    """Its id, which a requeue keeps, and how often it has been requeued."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    return os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def node_count() -> int:
+    return int(os.environ.get("SLURM_NNODES", 1))
+
+
+def is_head() -> bool:
+    return os.environ.get("SLURM_PROCID", "0") == "0"
+
+
+class SlurmHead:
+    def __init__(self, meeting: Path, config: Config) -> None:
+        self._meeting, self._config = meeting, config
+
+    def start(self, stack: contextlib.ExitStack, token: str) -> str:
+        interface = self._config.launcher.interface
+        address = _address(interface) if node_count() > 1 else own_address(self._config)
+        node = stack.enter_context(ray_node.running(address, _allocated(), local_caches=True))
+        _post(self._meeting, msgspec.json.encode(_Invitation(node.head, token, interface)))
+        stack.callback(end, self._meeting)
+        return node.head
+
+    def wait_for_nodes(self, joined: Callable[[], int]) -> None:
+        deadline = time.monotonic() + self._config.run.timeout_s
+        while joined() < node_count():
+            if errors := _read(_errors(self._meeting)):
+                raise RunError(errors.decode(errors="replace").partition("\0")[0])
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"Only {joined()} of {node_count()} nodes joined within run.timeout_s. They "
+                    f"must all see {self._meeting.parent}, and may need launcher.interface."
+                )
+            time.sleep(_POLL_S)
+        _post(self._meeting, b"")  # nobody needs the token any more
+
+
+def end(meeting: Path) -> None:
+    with contextlib.suppress(OSError):  # the others also end when they lose the head
+        _post(meeting, _OVER)
+
+
+def follow(meeting: Path) -> None:
+    """Be a node of the cluster until the head says that it is over. Only the head reports."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if os.environ.get("SLURM_LOCALID", "0") != "0":  # the job was given several tasks to a node
+        return
+    try:
+        if invitation := _await_invitation(meeting):
+            ray_node.use_token(invitation.token)
+            address = _address(invitation.interface, towards=invitation.head.rpartition(":")[0])
+            with ray_node.running(address, _allocated(), invitation.head, True) as node:
+                while _read(meeting) != _OVER and node.process.poll() is None:
+                    time.sleep(_POLL_S)
+    except (OffbeatError, OSError) as error:
+        message = f"{network.host_name()} can't join the job: {error}"
+        try:
+            with _errors(meeting).open("a") as file:
+                file.write(message + "\0")
+        except OSError:
+            print(message, file=sys.stderr)
+
+
+def _await_invitation(meeting: Path) -> _Invitation | None:
+    deadline = time.monotonic() + _INVITATION_TIMEOUT_S
+    while (content := _read(meeting)) != _OVER and time.monotonic() < deadline:
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(content, type=_Invitation)
+        time.sleep(_POLL_S)
+    return None
+
+
+def _allocated() -> Machine:
+    """Other jobs may have the rest of the node."""
+    machine = this_machine()
+    cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_ON_NODE", 1 << 30)))
+    gpus = min(machine.gpus, int(os.environ.get("SLURM_GPUS_ON_NODE", machine.gpus)))
+    if gpus > cores:
+        print(
+            f"warning: {network.host_name()} has {gpus} GPUs for this job, and only {cores} CPUs. "
+            "Submit with --exclusive or --cpus-per-gpu.",
+            file=sys.stderr,
+        )
+    return replace(machine, gpus=gpus, cores=cores)
+
+
+def _address(interface: str | None, towards: str | None = None) -> str:
+    """What this node's name resolves to, unless that is a loopback alias in its /etc/hosts."""
+    address = network.LOOPBACK
+    for name in (socket.gethostname(), network.host_name()):
+        with contextlib.suppress(OSError):
+            found = socket.gethostbyname(name)
+            address = found if network.is_loopback(address) else address
+    if network.is_loopback(address) and towards and not network.is_loopback(towards):
+        address = network.address_towards(towards)
+    return network.address_on(interface, address)
+
+
+def _errors(meeting: Path) -> Path:
+    return meeting.with_name(f"{meeting.name}.errors")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def _post(meeting: Path, content: bytes) -> None:
+    with open(meeting, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(content)

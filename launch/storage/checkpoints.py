@@ -1,0 +1,103 @@
+"""The checkpoints of a run folder. One appears by a rename, after all its parts are on disk."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from offbeat.configs.errors import DataError
+from offbeat.launch.storage.run_folder import RunFolder, flush_to_disk
+from offbeat.weight_sync.ledger import LedgerState
+
+_UNFINISHED = ".unfinished-"
+
+
+class Progress(Struct, frozen=True):
+    """The controller's part of a checkpoint."""
+
+    ledger: LedgerState
+    group_files: list[str]  # of groups that were finished, and not yet trained
+    tasks: str | None  # the training data's fingerprint
+    slurm_job: tuple[str, int] | None  # its id, and how often it had been requeued
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+
+    @property
+    def learner(self) -> Path:
+        return self.path / "learner"
+
+    @property
+    def description(self) -> Path:
+        """The model's config and tokenizer."""
+        return self.path / "model"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.json"
+
+    def progress(self) -> Progress:
+        try:
+            return msgspec.json.decode(self.progress_file.read_bytes(), type=Progress)
+        except (OSError, msgspec.DecodeError) as error:
+            raise damaged(self.progress_file, error) from None
+
+
+def damaged(part: Path, error: object) -> DataError:
+    return DataError(
+        f"Can't read {part}: {error}\nMove {part.parent} away to use the checkpoint before it."
+    )
+
+
+def saved(folder: RunFolder) -> list[Checkpoint]:
+    """Oldest first."""
+    matches = ((p, re.fullmatch(r"step-(\d+)", p.name)) for p in folder.checkpoints.glob("step-*"))
+    return sorted((Checkpoint(p, int(m[1])) for p, m in matches if m), key=lambda c: c.step)
+
+
+def latest(folder: RunFolder) -> Checkpoint | None:
+    return next(reversed(saved(folder)), None)
+
+
+def begin(folder: RunFolder, step: int) -> Checkpoint:
+    draft = Checkpoint(folder.checkpoints / f"{_UNFINISHED}{step}", step)
+    for part in (draft.learner, draft.description):
+        part.mkdir(parents=True)
+    return draft
+
+
+def commit(folder: RunFolder, draft: Checkpoint, progress: Progress) -> None:
+    draft.progress_file.write_bytes(msgspec.json.encode(progress))
+    # The lines up to this step must outlast a crash too, since a resume writes none of them again.
+    lines = [path for path in (folder.metrics, folder.evals) if path.exists()]
+    for path in [*lines, *draft.path.rglob("*"), draft.path]:
+        flush_to_disk(path)
+    draft.path.rename(folder.checkpoints / f"step-{draft.step:06}")
+    flush_to_disk(folder.checkpoints)
+
+
+def best(found: list[Checkpoint], scores: Mapping[int, float]) -> Checkpoint | None:
+    """Of equals, the latest."""
+    scored = (checkpoint for checkpoint in found if checkpoint.step in scores)
+    return max(scored, key=lambda c: (scores[c.step], c.step), default=None)
+
+
+def prune(folder: RunFolder, keep: int, scores: Mapping[int, float]) -> None:
+    """Keep the last few, and the one with the best of these scores."""
+    found = saved(folder)
+    for checkpoint in set(found[:-keep]) - {best(found, scores)}:
+        # Renamed first, so that half a checkpoint never looks whole.
+        checkpoint.path.rename(folder.checkpoints / f"{_UNFINISHED}old-{checkpoint.step}")
+    remove_unfinished(folder)
+
+
+def remove_unfinished(folder: RunFolder) -> None:
+    for path in folder.checkpoints.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(path, ignore_errors=True)

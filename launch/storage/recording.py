@@ -1,0 +1,48 @@
+"""Check that an earlier run's folder can be replayed."""
+
+from pathlib import Path
+
+import yaml
+from msgspec.structs import replace
+
+from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.rules import check_method
+from offbeat.configs.schema import Config
+from offbeat.launch.storage.run_folder import RunFolder, read_lines
+from offbeat.rollout.episode_log import step_file
+
+
+def check_recording(config: Config) -> tuple[Config, list[int]]:
+    """The config with the recording's temperature and lag, and each step's number of groups."""
+    source = RunFolder(Path(config.data.replay or ""))
+    source.check_readable()
+    if source.path == Path(config.run.dir or ""):
+        raise ConfigError("data.replay and run.dir are one folder. Choose another run.dir.")
+    lines = list(read_lines(source.metrics))[: config.train.steps]
+    if not lines:
+        raise DataError(f"data.replay={source.path} has no finished step.")
+    for step, line in enumerate(lines, 1):
+        if line.get("groups/recorded") != line.get("groups/trained"):
+            raise DataError(
+                f"{source.path} recorded only {line['groups/recorded']} of step {step}'s "
+                f"{line['groups/trained']} groups. Record with run.record=all"
+                + (f", or replay with train.steps={step - 1}." if step > 1 else ".")
+            )
+        if not (path := step_file(source.episodes, step)).is_file():
+            raise DataError(f"{path} is missing, so step {step} can't be replayed.")
+    try:
+        recorded = yaml.safe_load(source.config.read_bytes())
+        fixed = {
+            ("rollout", "temperature"): float(recorded["rollout"]["temperature"]),
+            ("staleness", "max_lag"): int(recorded["staleness"]["max_lag"]),
+        }
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"Can't read {source.config}: {error!r}") from None
+    for (section, name), value in fixed.items():
+        given, default = (getattr(getattr(c, section), name) for c in (config, Config()))
+        if given not in (value, default):
+            raise ConfigError(f"{source.path} was sampled with {section}.{name}={value}. Use that.")
+        config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
+    check_method(config.method, config.staleness.max_lag)
+    config = replace(config, data=replace(config.data, replay=str(source.path)))
+    return config, [line["groups/trained"] for line in lines]

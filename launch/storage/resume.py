@@ -1,0 +1,131 @@
+"""Whether a command may go on with a run folder, and taking the folder back to a checkpoint."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from offbeat.configs.compose import as_dotted_keys
+from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.schema import Config
+from offbeat.launch.storage import checkpoints
+from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.data.dataset import Dataset
+from offbeat.trainer.model.architecture import Architecture, read_architecture
+
+# These say how the run is carried out and for how long, and not what it learns from.
+MAY_CHANGE = (
+    "parallel.*",
+    "engine.*",
+    "sync.*",
+    "launcher.*",
+    "run.*",
+    "checkpoint.*",
+    "recovery.*",
+    "train.steps",
+    "train.microbatch_tokens",
+    "train.share_prefixes",
+    "rollout.actors",
+    "rollout.timeout_s",
+    "rollout.reward_timeout_s",
+    "rollout.reward_workers",
+    "rollout.max_failure_rate",
+    "eval.every",
+)
+
+
+def check_config(folder: RunFolder, config: Config) -> None:
+    """A folder whose run ended before its first step may be used for anything."""
+    checkpoint = checkpoints.latest(folder)
+    if not (checkpoint or folder.metrics.exists()):
+        return
+    before, now = as_dotted_keys(_saved_config(folder)), as_dotted_keys(config)
+    changes = [
+        f"{key} was {before[key]!r:.80} and is now {now[key]!r:.80}"
+        for key in now
+        if before[key] != now[key] and not {key, f"{key.partition('.')[0]}.*"} & {*MAY_CHANGE}
+    ]
+    if changes:
+        raise ConfigError(
+            f"run.dir={folder.path} holds a run that can't resume with this change: "
+            f"{'; '.join(changes)}. Undo it, or choose another folder."
+        )
+
+
+def check_length(folder: RunFolder, steps: int) -> None:
+    """For a run that has steps left, or that was asked for another number of them."""
+    checkpoint = checkpoints.latest(folder)
+    if folder.model.exists() and not checkpoint:
+        raise ConfigError(
+            f"run.dir={folder.path} holds a final model, and no checkpoint to go on from. "
+            f"Choose another folder, with model.path={folder.model} to train that model further."
+        )
+    if checkpoint:
+        leases = checkpoint.progress().ledger.leases
+        fewest = max((lease.last_step for lease in leases), default=checkpoint.step)
+        if steps < fewest:
+            raise ConfigError(
+                f"train.steps={steps} is too few for {checkpoint.path}, whose tasks reach to step "
+                f"{fewest}. Use {fewest} or more."
+            )
+
+
+def check_inputs(checkpoint: Checkpoint, model: Architecture, dataset: Dataset | None) -> None:
+    """The config may be the same while the files that it names have changed."""
+    if read_architecture(checkpoint.description) != model:
+        raise ConfigError(f"model.path now has another architecture than {checkpoint.path}.")
+    if dataset and dataset.fingerprint != checkpoint.progress().tasks:
+        raise DataError(
+            f"The rows of data.train have changed since {checkpoint.path} was saved, so its place "
+            "in them is lost. Put the old rows back, or choose another run.dir."
+        )
+
+
+def rewind(folder: RunFolder) -> Checkpoint | None:
+    """Discard all that is newer than the last checkpoint, or without one, all that was trained."""
+    checkpoint = checkpoints.latest(folder)
+    step = checkpoint.step if checkpoint else -1
+    folder.result.unlink(missing_ok=True)
+    checkpoints.remove_unfinished(folder)
+    shutil.rmtree(folder.scratch, ignore_errors=True)
+    _cut_after(folder.metrics, "step", step)
+    _cut_after(folder.evals, "version", step)
+    for path in folder.episodes.glob("step-*"):
+        if (match := re.match(r"step-(\d+)\.", path.name)) and int(match[1]) > step:
+            path.unlink()
+    return checkpoint
+
+
+def _saved_config(folder: RunFolder) -> Config:
+    try:
+        return msgspec.convert(yaml.safe_load(folder.config.read_bytes()), Config)
+    except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
+        raise DataError(f"Can't read {folder.config}, which a resume needs: {error}") from None
+
+
+def _cut_after(path: Path, key: str, last: int) -> None:
+    """In place, so that it works on a full disk. A crash may have left the end of it torn."""
+    if not path.exists():
+        return
+    size, torn = 0, None
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                is_kept = not line.strip() or json.loads(line)[key] <= last
+            except (ValueError, KeyError, TypeError):
+                torn = torn or number
+                continue
+            if not is_kept or not line.endswith(b"\n"):
+                break
+            if torn and line.strip():
+                raise DataError(f"{path}, line {torn} is damaged. Mend or remove it to resume.")
+            size += 0 if torn else len(line)
+    if size:
+        os.truncate(path, size)
+    else:
+        path.unlink()

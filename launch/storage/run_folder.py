@@ -1,0 +1,126 @@
+"""The folder that a run writes. docs/run-folder.md describes it."""
+
+import contextlib
+import errno
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from offbeat import __version__
+from offbeat.configs.errors import ConfigError, DataError, RunError
+from offbeat.configs.paths import user_path
+
+FORMAT_VERSION = 1
+_MARKER = "run.json"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = user_path(path).absolute()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.evals = self.path / "eval.jsonl"
+        self.episodes = self.path / "episodes"
+        self.logs = self.path / "logs"
+        self.model = self.path / "model"
+        self.scratch = self.path / "scratch"
+        self.checkpoints = self.path / "checkpoints"
+        self.code = self.path / "code"
+        self.engines = self.path / "engines.txt"
+        self.result = self.path / "result.json"
+        self.lock = self.path / ".lock"
+
+    @classmethod
+    def named(cls, path: str | None) -> "RunFolder":
+        return cls(Path(path or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}"))
+
+    def check_usable(self) -> None:
+        """It must be a run folder already, or hold nothing that a run would overwrite."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ConfigError(f"run.dir={self.path} is a file.")
+        if (self.path / _MARKER).exists():
+            self.check_readable()
+            return
+        ours = [path for path in vars(self).values() if path not in (self.path, self.lock)]
+        if taken := [path for path in ours if path.exists()]:
+            raise ConfigError(f"run.dir would overwrite {taken[0]}. Choose another folder.")
+
+    def create(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        marker = {"format": FORMAT_VERSION, "offbeat": __version__}
+        write_whole(self.path / _MARKER, json.dumps(marker).encode() + b"\n")
+        for folder in (self.episodes, self.logs):
+            folder.mkdir(exist_ok=True)
+
+    def check_readable(self) -> None:
+        try:
+            version = json.loads((self.path / _MARKER).read_bytes())["format"]
+        except (OSError, ValueError, KeyError):
+            raise DataError(f"{self.path} is not a run folder: it has no {_MARKER}.") from None
+        if version != FORMAT_VERSION:
+            raise DataError(f"{self.path} has format {version}. Upgrade offbeat to read it.")
+
+    def log(self, role: str) -> Path:
+        return self.logs / f"{role}.log"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk's error names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Can't write {path}: {error.strerror or error}.") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, even after a crash."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with writing(path):
+        try:
+            partial.write_bytes(content)
+            flush_to_disk(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems can't, for folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def append_lines(path: Path, *records: Mapping[str, Any]) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+
+    def plain(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    lines = (json.dumps({k: plain(v) for k, v in record.items()}) + "\n" for record in records)
+    with writing(path), path.open("a") as file:
+        file.write("".join(lines))
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A last line that a killed run left unfinished is passed over."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield json.loads(line)
+            except ValueError:
+                if line.endswith(b"\n"):
+                    raise DataError(f"{path}, line {number} is not valid JSON.") from None

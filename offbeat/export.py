@@ -1,0 +1,75 @@
+"""`offbeat export`: a checkpoint as a Hugging Face model, written by one process on a CPU."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from msgspec import Struct
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.paths import user_path
+from offbeat.launch.control.evaluation import mean_scores, read_evaluations
+from offbeat.launch.storage import checkpoints
+from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.launch.storage.model_files import finish_folder
+from offbeat.launch.storage.run_folder import RunFolder, writing
+from offbeat.trainer.model.architecture import read_architecture
+
+
+class Exported(Struct, frozen=True):
+    step: int
+    model_dir: str
+
+
+def export(run: Path, step: str | None, out: Path | None) -> Exported:
+    """The run may be live. The model appears whole or not at all."""
+    folder = RunFolder(run)
+    folder.check_readable()
+    checkpoint = _choose(folder, step)
+    target = user_path(out or folder.path / "exports" / checkpoint.path.name).absolute()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ConfigError(f"{target} exists already. Remove it, or choose another with --out.")
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        with writing(target):
+            partial.mkdir(parents=True)
+            _write(checkpoint, partial)
+            partial.rename(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return Exported(checkpoint.step, str(target))
+
+
+def _choose(folder: RunFolder, step: str | None) -> Checkpoint:
+    saved = checkpoints.saved(folder)
+    if not saved:
+        final = f" Its final model is in {folder.model}." if folder.model.exists() else ""
+        raise ConfigError(f"{folder.path} has no checkpoint.{final}")
+    if step is None:
+        return saved[-1]
+    if step == "best":
+        chosen = checkpoints.best(saved, mean_scores(read_evaluations(folder)))
+    else:
+        chosen = next((c for c in saved if step.isdecimal() and c.step == int(step[:20])), None)
+    if chosen is None:
+        lacks = "that was evaluated" if step == "best" else f"of step {step}"
+        steps = ", ".join(str(checkpoint.step) for checkpoint in saved)
+        raise ConfigError(f"{folder.path} has no checkpoint {lacks}. It has steps {steps}.")
+    return chosen
+
+
+def _write(checkpoint: Checkpoint, folder: Path) -> None:
+    import torch
+
+    from offbeat.trainer.saved_weights import UnreadableCheckpoint, saved_weights
+    from offbeat.weight_sync.shards import write_shards
+
+    model = read_architecture(checkpoint.description)
+    dtype = json.loads((checkpoint.description / "config.json").read_bytes())["dtype"]
+    tensors = saved_weights(checkpoint.learner, model)
+    try:
+        files = write_shards(((n, t.to(getattr(torch, dtype))) for n, t in tensors), folder, 0)
+    except UnreadableCheckpoint as error:
+        raise checkpoints.damaged(checkpoint.learner, error) from None
+    finish_folder(folder, checkpoint.description, model, files, dtype)

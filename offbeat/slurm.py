@@ -1,0 +1,64 @@
+"""What slurm/launch.sh runs on each node: `python -m offbeat.slurm MEETING_FILE OVERRIDES...`."""
+
+import os
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from offbeat import ConfigError, RunError, cli
+from offbeat.configs.compose import compose
+from offbeat.launch.launchers import slurm_job
+from offbeat.launch.process_setup import prepare_process
+from offbeat.launch.stop import Stopped
+from offbeat.launch.storage import checkpoints
+from offbeat.launch.storage.run_folder import RunFolder
+
+MAX_IDLE_JOBS = 2
+
+
+def main(meeting: Path, argv: list[str]) -> int:
+    prepare_process()
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    if not slurm_job.is_head():
+        slurm_job.follow(meeting)
+        return 0  # srun reports the highest code, which must be the trainer's
+    try:
+        return cli.exit_code(lambda: _train(meeting, argv))
+    finally:
+        slurm_job.end(meeting)
+
+
+def _train(meeting: Path, argv: list[str]) -> None:
+    args = cli.parse(["train", *argv[argv[:1] == ["train"] :]])
+    if args.multirun or args.show_config:
+        raise ConfigError("slurm/launch.sh runs one job. Run that with `offbeat train` instead.")
+    job, requeues = slurm_job.this_job() or ("", 0)
+    config = compose(["launcher=ray", *args.overrides], *args.config)
+    if config.launcher.address or (config.launcher.kind != "ray" and slurm_job.node_count() > 1):
+        raise ConfigError("A Slurm job starts its own Ray. Remove launcher and launcher.address.")
+    config = replace(config, run=replace(config.run, dir=config.run.dir or f"runs/slurm-{job}"))
+    folder = RunFolder.named(config.run.dir)
+    _check_progress(folder, job, requeues)  # Slurm itself requeues a job whose node failed
+    try:
+        cli.train(config, args.json, slurm_job.SlurmHead(meeting, config))
+    except Stopped:
+        _check_progress(folder, job, requeues + 1)
+        raise
+
+
+def _check_progress(folder: RunFolder, job: str, ended: int) -> None:
+    """`ended` counts the times that this job has run."""
+    checkpoint = checkpoints.latest(folder)
+    saved_by = checkpoint.progress().slurm_job if checkpoint else None
+    idle = ended - (saved_by[1] + 1 if saved_by and saved_by[0] == job else 0)
+    if idle >= MAX_IDLE_JOBS:
+        raise RunError(
+            f"Job {job} ran {idle} times in a row without saving a new checkpoint, so it ends "
+            "here. Give it a longer --time, or see why it stops, and submit it again with "
+            f"run.dir={folder.path}."
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,1 @@
+"""`offbeat train -m`: many runs, chosen by a Hydra sweeper and started by a Hydra launcher."""

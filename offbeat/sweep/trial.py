@@ -1,0 +1,97 @@
+"""One trial of a sweep, as the task that Hydra's launcher calls, here or in a Slurm job."""
+
+import hashlib
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from hydra.core.hydra_config import HydraConfig
+from msgspec import Struct
+
+from offbeat.configs.sweeps import from_hydra
+from offbeat.launch import stop
+from offbeat.launch.launchers import slurm_job
+from offbeat.launch.result import read_result
+from offbeat.launch.storage.run_folder import RunFolder, write_whole
+from offbeat.rollout import lifeline
+
+_MAX_NAME_BYTES = 120
+
+
+class Trial(Struct, frozen=True):
+    overrides: list[str]  # those that set it apart
+    run_dir: str
+    exit_code: int | None = None  # None until it ends
+    score: float | None = None
+
+
+def folder_name(overrides: list[str]) -> str:
+    """The same for the same values, so that a second sweep finds the trial again."""
+    text = ",".join(sorted(overrides)) or "trial"
+    name = re.sub(r"[^\w.=,+-]", "_", text).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    return name if name == text else f"{name}-{digest}"
+
+
+@dataclass(frozen=True)
+class RunTrial:
+    """A launcher may pickle this."""
+
+    shared: list[str]  # arguments of `offbeat train`
+    folder: Path
+    records: Path  # a file for each trial of this sweep
+
+    def trial(self, overrides: list[str]) -> Trial:
+        return Trial(overrides, str(self.folder / folder_name(overrides)))
+
+    def record(self, trial: Trial) -> None:
+        write_whole(self.records / f"{Path(trial.run_dir).name}.json", msgspec.json.encode(trial))
+
+    def __call__(self, config: object) -> float:
+        """The trial's score, for the sweeper. NaN if it has none, so that the others go on."""
+        trial = self.trial([from_hydra(item) for item in HydraConfig.get().overrides.task])
+        arguments = [*self.shared, *trial.overrides, f"run.dir={trial.run_dir}"]
+        in_slurm = os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
+        command = [*lifeline.python_module("offbeat"), "train", *arguments]
+        if in_slurm:
+            meeting = self.records / ".meeting-{}-{}".format(*slurm_job.this_job() or ())
+            command = [*lifeline.python_module("offbeat.slurm"), str(meeting), *arguments]
+            if not slurm_job.is_head():
+                _run(command)
+                return math.nan
+        self.record(trial)
+        code, was_signalled = _run(command)
+        result = read_result(RunFolder(Path(trial.run_dir))) if code == 0 else None
+        score = result.score if result else None
+        self.record(Trial(trial.overrides, trial.run_dir, code, score))
+        if in_slurm and code == stop.EXIT_CODE:
+            _requeue()
+        if was_signalled and not in_slurm:
+            raise stop.Stopped
+        return math.nan if score is None else score
+
+
+def _run(command: list[str]) -> tuple[int, bool]:
+    """Its exit code, and whether a signal asked us to stop. That goes on to the trial."""
+    with (
+        stop.listening(restores=True) as signals,
+        lifeline.running(command, stdout=2) as process,
+        signals.reacting(lambda: process.send_signal(signal.SIGUSR1)),
+    ):
+        return process.wait(), signals.requested
+
+
+def _requeue() -> None:
+    """submitit requeues a job in its handler of this signal. A cancelled job must not come back."""
+    from submitit import JobEnvironment
+
+    query = ["squeue", "--noheader", "--job", os.environ["SLURM_JOB_ID"], "--format", "%T"]
+    if "RUNNING" in subprocess.run(query, capture_output=True, text=True).stdout:
+        signal.raise_signal(getattr(signal, f"SIG{JobEnvironment.USR_SIG}"))
+    sys.exit(stop.EXIT_CODE)

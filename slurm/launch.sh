@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Usage: sbatch --nodes 4 --gpus-per-node 8 --exclusive --time 4:00:00 slurm/launch.sh OVERRIDES...
+# Submit it from a folder that all nodes share. docs/clusters.md has the details.
+#   OFFBEAT_VENV    the environment; by default the active one, or else ./.venv-gpu or ./.venv
+#   OFFBEAT_IMAGE   a container: FILE.sif for Apptainer, anything else for Pyxis
+#   OFFBEAT_MOUNTS  further folders for the container, as /data:/data,/models:/models
+#SBATCH --job-name=offbeat
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+set -u
+: "${SLURM_JOB_ID:?Submit this script with sbatch.}"
+
+step=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --export=ALL)
+[[ ${SLURM_HET_SIZE:-} ]] && step+=("--het-group=0-$((SLURM_HET_SIZE - 1))")
+venv=${OFFBEAT_VENV:-}
+mounts=$PWD:$PWD${OFFBEAT_MOUNTS:+,$OFFBEAT_MOUNTS}
+case ${OFFBEAT_IMAGE:-} in
+    '') found=$(PATH=$PATH:$PWD/.venv-gpu/bin:$PWD/.venv/bin command -v offbeat)
+        [[ ! $venv && -x ${found%/*}/python3 ]] && venv=${found%/bin/*} ;;
+    *.sif) step+=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$OFFBEAT_IMAGE") ;;
+    *) step+=("--container-image=$OFFBEAT_IMAGE" "--container-mounts=$mounts" "--container-workdir=$PWD") ;;
+esac
+
+meeting=$(mktemp "$PWD/.offbeat-$SLURM_JOB_ID.XXXXXX") || exit  # how the nodes find each other
+trap 'rm -f "$meeting" "$meeting.errors"' EXIT
+"${step[@]}" "${venv:+$venv/bin/}python3" -P -m offbeat.slurm "$meeting" "$@" &
+task=$!
+trap 'kill -USR1 $task; signalled=1' USR1 TERM
+signalled=1
+while ((signalled)); do  # a signal interrupts the wait
+    signalled=0
+    wait $task
+    code=$?
+done
+
+# 75 means that it saved and has steps left. A job that was cancelled is no longer running.
+if ((code == 75)) && [[ $(squeue --noheader --job "$SLURM_JOB_ID" --format %T) == RUNNING* ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"
