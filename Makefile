@@ -4,13 +4,19 @@ ARGS ?=
 BIN := .venv/bin
 SGLANG := rollout/engines/sglang_server
 
-.PHONY: quickstart test test-sglang test-install test-gpu lint benchmark
+.PHONY: quickstart test test-slow test-cluster test-sglang test-install test-gpu lint benchmark chaos
 
 quickstart: .venv/ready
 	$(BIN)/offbeat train recipe=quickstart $(ARGS)
 
 test: .venv/ready
 	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/ready
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-cluster: .venv/ready .venv-sglang/ready
+	OFFBEAT_SGLANG_PYTHON=$(CURDIR)/.venv-sglang/bin/python bash tests/with_slurm.sh $(BIN)/pytest -m cluster $(ARGS)
 
 test-sglang: .venv/ready .venv-sglang/ready
 	OFFBEAT_SGLANG_PYTHON=$(CURDIR)/.venv-sglang/bin/python $(BIN)/pytest -m 'sglang and not gpu' $(ARGS)
@@ -30,6 +36,9 @@ lint: .venv/ready
 benchmark: .venv/ready
 	$(BIN)/pip install --quiet -c requirements/cpu.txt -r requirements/benchmark.txt
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+chaos: .venv/ready
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 .venv/ready: requirements/cpu.txt pyproject.toml setup.py
 	PYTHON=$(PYTHON) bash requirements/install_cpu.sh .venv

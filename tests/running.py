@@ -3,9 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
+import urllib.request
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -40,27 +43,68 @@ def is_running(process):
 
 
 def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """The whole lines that are there, since the run may be live."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
-class Run:
+def tiny_job(model, tasks):
+    return [
+        f"model.path={model}",
+        f"data.train={tasks}",
+        f"reward={REWARDS}:letters",
+        "train.steps=3",
+        "train.prompts_per_step=4",
+        "train.lr=3e-3",
+        "rollout.samples_per_prompt=4",
+        "rollout.max_new_tokens=12",
+    ]
+
+
+class Folder:
+    """What a run wrote."""
+
+    def __init__(self, path):
+        self.dir = path
+
+    @property
+    def metrics(self):
+        return read_lines(self.dir / "metrics.jsonl")
+
+    @property
+    def evals(self):
+        return read_lines(self.dir / "eval.jsonl")
+
+    @property
+    def checkpoints(self):
+        return sorted(int(path.name[5:]) for path in self.dir.glob("checkpoints/step-*"))
+
+    def episodes(self, step):
+        return read_lines(self.dir / f"episodes/step-{step:06}.jsonl")
+
+    def assert_whole(self, steps, max_lag, tasks=64, prompts=4, samples=4):
+        """Each step once, the lag bound held, and every task trained once in each epoch."""
+        assert [line["step"] for line in self.metrics] == [*range(1, steps + 1)]
+        trained = [(s, episode) for s in range(1, steps + 1) for episode in self.episodes(s)]
+        assert {lag for step, e in trained for lag in lags(e, step)} <= set(range(max_lag + 1))
+        counts = Counter((episode["group_id"], episode["task_id"]) for _, episode in trained)
+        assert set(counts.values()) == {samples}
+        order = sorted(counts)
+        assert [group_id for group_id, _ in order] == [*range(steps * prompts)]
+        for start in range(0, len(order), tasks):
+            epoch = [task_id for _, task_id in order[start : start + tasks]]
+            assert len(set(epoch)) == len(epoch)
+        assert (self.dir / "model/config.json").exists()
+
+
+class Run(Folder):
     """A tiny job. Leaving the `with` block kills it, if it is still there."""
 
     def __init__(self, folder, model, tasks, *overrides, launcher=OFFBEAT, env=None):
         self.dir = folder / "run"
         self._log = folder / "output.txt"
         folder.mkdir(parents=True, exist_ok=True)
-        settings = [
-            f"model.path={model}",
-            f"data.train={tasks}",
-            f"reward={REWARDS}:letters",
-            "train.steps=3",
-            "train.prompts_per_step=4",
-            "train.lr=3e-3",
-            "rollout.samples_per_prompt=4",
-            "rollout.max_new_tokens=12",
-            f"run.dir={self.dir}",
-        ]
+        settings = [*tiny_job(model, tasks), f"run.dir={self.dir}"]
         with self._log.open("w") as log:
             self.process = psutil.Popen(
                 [*launcher, "train", *settings, *overrides],
@@ -94,28 +138,76 @@ class Run:
 
         wait_until(reached, 300, f"step {step}")
 
+    def wait_for_output(self, text, times=1):
+        def is_there():
+            assert self.process.poll() is None, self.output
+            return self.output.count(text) >= times
+
+        wait_until(is_there, 300, repr(text))
+
     def descendants(self):
         return self.process.children(recursive=True)
 
     def find(self, word):
         """The process with this word in its command line, not the shell that guards it."""
-        found = [p for p in self.descendants() if word in " ".join(p.cmdline())]
-        return next(p for p in found if p.name() != "sh")
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if word in " ".join(process.cmdline()) and process.name() != "sh":
+                    return process
+        raise LookupError(word)
 
-    @property
-    def metrics(self):
-        return read_lines(self.dir / "metrics.jsonl")
-
-    @property
-    def evals(self):
-        return read_lines(self.dir / "eval.jsonl")
-
-    def episodes(self, step):
-        return read_lines(self.dir / f"episodes/step-{step:06}.jsonl")
+    def role(self, name):
+        """The process that writes this role's log."""
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess, OSError):
+                writes_to = Path(f"/proc/{process.pid}/fd/1").readlink()
+                if writes_to.name == f"{name}.log" and process.name() != "sh":
+                    return process
+        raise LookupError(name)
 
 
 def assert_all_end(processes, timeout_s=10):
     wait_until(lambda: not any(map(is_running, processes)), timeout_s, f"the end of {processes}")
+
+
+@contextlib.contextmanager
+def paused_in(run, phase, delay_s=0.0):
+    """Hold the controller still, at a moment when its log says that it is in this phase."""
+
+    def is_in_phase():
+        assert run.process.poll() is None, run.output
+        with (run.dir / "logs/controller.log").open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+            events = re.findall(rb"phase (\w+)|(saved) step", log.read())
+        # A save goes on in the background, beside the other phases.
+        wanted = {b"save", b"saved"} if phase == "save" else {b"wait", b"update", b"eval", b"sync"}
+        return [e for e in map(b"".join, events) if e in wanted][-1:] == [phase.encode()]
+
+    while True:
+        while not is_in_phase():
+            time.sleep(0.002)
+        time.sleep(delay_s)
+        run.process.suspend()
+        try:
+            if is_in_phase():
+                yield
+                return
+        finally:
+            run.process.resume()
+        delay_s /= 2
+
+
+def status_without_token(url):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return opener.open(url, b"{}", timeout=30).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def assert_holds_no(secret, folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    assert files and not [path for path in files if secret.encode() in path.read_bytes()]
 
 
 def lags(episode, step):

@@ -11,9 +11,9 @@ from offbeat.cli import main
 from offbeat.configs.compose import compose, to_yaml
 from offbeat.configs.keys import KEY_TYPES
 from offbeat.launch.display import printable
-from offbeat.launch.launchers.placement import Machine, Ranks, check_memory, place
-from offbeat.launch.preflight import preflight
-from offbeat.launch.storage.run_folder import RunFolder, append_line
+from offbeat.launch.launchers.local import LocalCluster
+from offbeat.launch.preflight import preflight, settle
+from offbeat.launch.storage.run_folder import RunFolder, append_lines
 from tests.running import ROOT
 
 BASE = ["model.path=m", "data.train=d.jsonl"]
@@ -167,6 +167,10 @@ def test_mistakes_in_a_file(tmp_path, text, message):
         compose(BASE, tmp_path / "c.yaml")
 
 
+def checked(config):
+    return preflight(settle(config)[0], LocalCluster(config, "token"))
+
+
 @pytest.mark.parametrize(
     ("overrides", "changes", "message"),
     [
@@ -176,6 +180,8 @@ def test_mistakes_in_a_file(tmp_path, text, message):
             "parallel.tp=3 does not divide the model's 4 attention heads. Use 1, 2 or 4.",
         ),
         ("parallel.pp=3", {}, "parallel.pp=3 does not divide the model's 4 layers. Use 1, 2 or 4."),
+        ("engine=sglang engine.tp=4", {}, "must divide the model's 2 key-value heads"),
+        ("launcher.interface=nonesuch0", {}, "has no IPv4 address"),
         ("rollout.max_new_tokens=512", {}, "leaves no room"),
         ("engine=sglang engine.python=/no/python", {}, "is not a program"),
         ("model.path=./nowhere", {}, "is not a folder"),
@@ -195,85 +201,28 @@ def test_the_model_is_checked_up_front(
     (model / "config.json").write_text(json.dumps(config | changes))
     base = [f"model.path={model}", f"data.train={tasks_file}", "rollout.max_new_tokens=8"]
     with pytest.raises(ConfigError, match=re.escape(message)):
-        preflight(compose([*base, f"run.dir={tmp_path}/run", *overrides.split()]))
+        checked(compose([*base, f"run.dir={tmp_path}/run", *overrides.split()]))
     assert not (tmp_path / "run").exists()
 
 
 def test_a_replay_needs_whole_steps_and_their_temperature(tmp_path, model_dir):
     source = RunFolder(tmp_path / "source")
-    source.create(to_yaml(compose([*BASE, "rollout.temperature=0.5", "staleness.max_lag=3"])))
+    source.create()
+    source.config.write_text(
+        to_yaml(compose([*BASE, "rollout.temperature=0.5", "staleness.max_lag=3"]))
+    )
     for recorded in (4, 2):
-        append_line(source.metrics, {"groups/trained": 4, "groups/recorded": recorded})
+        append_lines(source.metrics, {"groups/trained": 4, "groups/recorded": recorded})
     base = [f"model.path={model_dir}", f"data.replay={source.path}"]
     with pytest.raises(DataError, match=r"step-000001.jsonl is missing"):
-        preflight(compose(base))
+        checked(compose(base))
     (source.episodes / "step-000001.jsonl").touch()
     with pytest.raises(DataError, match=r"run.record=all, or replay with train.steps=1"):
-        preflight(compose(base))
+        checked(compose(base))
     with pytest.raises(ConfigError, match=r"rollout.temperature=0.5"):
-        preflight(compose([*base, "train.steps=1", "rollout.temperature=0.9"]))
-    config = preflight(compose([*base, "train.steps=1"])).config
+        checked(compose([*base, "train.steps=1", "rollout.temperature=0.9"]))
+    config = checked(compose([*base, "train.steps=1"])).config
     assert (config.rollout.temperature, config.staleness.max_lag) == (0.5, 3)
-
-
-def test_a_folder_of_the_users_or_of_a_live_run_is_refused(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(ConfigError, match="would overwrite"):
-        RunFolder(tmp_path).check_unused()
-    live = RunFolder(tmp_path / "run")
-    live.create("")
-    with pytest.raises(ConfigError, match="in use"):
-        RunFolder(tmp_path / "run").create("")
-
-
-def placed(gpus, overrides="", ranks=None):
-    machine = Machine(tuple(gpus), cores=8)
-    return place(compose([*BASE, "engine=sglang", *overrides.split()]), machine, ranks)
-
-
-def test_placement():
-    apart = placed("01234567", "parallel.tp=2 parallel.pp=2 engine.tp=2")
-    assert (apart.engine_gpus, apart.transport) == ([("4", "5"), ("6", "7")], "broadcast")
-    alone = placed("3")
-    assert (alone.engine_gpus, alone.shares_gpus, alone.transport) == ([("3",)], True, "disk")
-    assert placed("012", "parallel.dp=2 engine.tp=2").transport == "disk"
-    assert placed("01", "engine.urls=http://127.0.0.1:1").transport == "disk"
-    assert (
-        placed("01", "engine.urls=http://127.0.0.1:1 sync.transport=broadcast").transport
-        == "broadcast"
-    )
-    nodes = placed("0123", "parallel.tp=2", Ranks(total=6, on_this_node=2))
-    assert (nodes.dp, nodes.engine_gpus) == (3, [("2",), ("3",)])
-    cpu = placed("", "parallel.pp=2")
-    assert (cpu.device, cpu.engine_gpus, cpu.learner_threads) == ("cpu", [()], 4)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (("01", "parallel.tp=4"), "needs 4 GPUs on this node, which has 2"),
-        (("01", "engine.count=3"), "needs 3 GPUs, and this node has 2"),
-        (("0", "sync.transport=broadcast"), "NCCL can't broadcast"),
-        (("", "parallel.tp=2", Ranks(3, 3)), "Start 2 or a multiple"),
-        (("", "parallel.dp=4", Ranks(2, 2)), "Start 4"),
-    ],
-)
-def test_impossible_placements(arguments, message):
-    with pytest.raises(ConfigError, match=message):
-        placed(*arguments)
-
-
-def test_a_model_that_cannot_fit_the_gpus_is_refused():
-    machine = Machine(tuple("01234567"), 8, gpu_bytes=80 * 10**9)
-
-    def check(*overrides):
-        config = compose([*BASE, *overrides])
-        check_memory(config, machine, place(config, machine), 8 * 10**9, weight_bytes=2)
-
-    check("parallel.tp=2")
-    check("parallel.dp=4")
-    with pytest.raises(ConfigError, match=r"needs 144 GB.*product is 2 or more"):
-        check()
 
 
 def test_errors_exit_with_2_and_cannot_drive_the_terminal(capsys):

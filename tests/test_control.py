@@ -14,10 +14,13 @@ from offbeat.launch import network, rpc
 from offbeat.launch.control import recorder
 from offbeat.launch.control.actors import FailureWatch
 from offbeat.launch.control.batch import Batch, HeldGroup
+from offbeat.launch.control.delivery import Delivery
 from offbeat.launch.control.evaluation import summarise
 from offbeat.launch.control.learners import _all_within
 from offbeat.launch.control.metrics import Stopwatch
 from offbeat.launch.display import Display
+from offbeat.launch.fleet.life import Life
+from offbeat.launch.fleet.members import LiveActor
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.storage.run_folder import RunFolder, read_lines
 from offbeat.rollout import episode_log
@@ -50,7 +53,8 @@ def summary(rewards, failures=0):
 
 def test_the_pool_balances_keeps_its_cap_and_serves_in_order():
     async def run(rng):
-        pool, started = EnginePool(3, max_episodes=8), []
+        pool, started = EnginePool(max_episodes=8), []
+        pool.use(range(3))
 
         async def use(index, episodes):
             async with pool.seat(episodes) as engine:
@@ -64,7 +68,7 @@ def test_the_pool_balances_keeps_its_cap_and_serves_in_order():
         users.pop(rng.randrange(10, 40)).cancel()
         await asyncio.gather(*users)
         assert [engine for _, engine in started[:3]] == [0, 1, 2]
-        assert started == sorted(started) and pool.loads == [0, 0, 0]
+        assert started == sorted(started) and not any(pool.loads.values())
 
     for seed in range(100):
         asyncio.run(run(random.Random(seed)))
@@ -119,21 +123,23 @@ def test_recording_through_a_real_actor_service(tmp_path, monkeypatch, capsys, r
     monkeypatch.setattr(recorder, "SAMPLE_BYTES", 300)
     groups = [group(0, [0.0, 1]), group(1, [1.0, 1]), group(2, [1.0]), group(3, [0.5, 1])]
     folder = RunFolder(tmp_path)
-    folder.create("")
+    folder.create()
 
     async def run():
         service, listener = ActorService("token"), network.listen(network.LOOPBACK)
-        service._held = {held.group_id: held for held in groups}
+        summaries = service._hold([(held, GroupSummary.of(held, [])) for held in groups])
         address = rpc.Address("actor-0", "here", network.url_of(listener))
         server = await rpc.serve(service, listener, "token")
         async with service.session, new_session() as session:
             with pytest.raises(RunError, match="HTTP 401"):
                 await rpc.Peer(session, address, "guess").call(ActorService.fetch, [0])
-            peer = rpc.Peer(session, address, "token")
-            batch = Batch(1, [HeldGroup(peer, GroupSummary.of(held, [])) for held in groups])
+            actor = LiveActor(Life("actor-0"), rpc.Peer(session, address, "token"))
+            batch = Batch(1, [HeldGroup(actor, summary) for summary in summaries])
             config = compose(["recipe=quickstart", f"run.record={record}"])
             writer = recorder.Recorder(config, folder, Display(sys.stdout))
-            await writer.step(batch, UpdateStats({}, [float("nan")]), Stopwatch())
+            assert await writer.collect(batch)
+            await Delivery(None, writer).release(batch)
+            writer.step(batch, UpdateStats({}, [float("nan")]), Stopwatch())
         await server.cleanup()
         assert not service._held
 

@@ -8,18 +8,33 @@ import pytest
 from offbeat.weight_sync.ledger import Lease, Ledger
 
 
+def take_batch(ledger):
+    if batch := ledger.next_batch():
+        ledger.train(batch)
+    return batch
+
+
 def simulate(seed):
     """Groups finish, batches train and versions reach the engines, in a random order."""
     rng = random.Random(seed)
     steps, seats, max_lag = rng.randint(1, 12), rng.randint(1, 4), rng.choice([0, 0, 1, 2, 4, 20])
     ledger = Ledger(steps, seats, max_lag)
     sampled_with, running, finished, batches = {}, [], set(), []
-    published, slow = -1, set()
+    published, slow, accidents = -1, set(), rng.choice([0, 0.1])
     while len(batches) < steps:
+        if finished and rng.random() < accidents:  # an actor dies with a group
+            lost = rng.choice(sorted(finished))
+            finished.remove(lost)
+            running.append(lost)
+            ledger.reopen(lost)
+        if rng.random() < accidents:  # the run resumes from a checkpoint of this moment
+            ledger = Ledger(steps, seats, max_lag, ledger.state)
+            for group_id in finished:
+                ledger.finish(group_id)
         moves = ["publish"] * (published < len(batches)) + ["finish"] * bool(running)
         can_train = published == len(batches)  # the loop syncs between steps
         if can_train and (not moves or rng.random() < 0.6):
-            batch = ledger.take_batch()
+            batch = take_batch(ledger)
             if batch is not None:
                 assert set(batch) <= finished
                 finished -= set(batch)
@@ -68,13 +83,13 @@ def test_a_slow_group_is_overtaken_until_its_last_step():
     assert ledger.admit(0) == [Lease(0, 3), Lease(1, 3), Lease(2, 3)]
     for step in (1, 2):
         ledger.finish(step)
-        assert ledger.take_batch() == [step]
+        assert take_batch(ledger) == [step]
         assert ledger.admit(step) == [Lease(step + 2, step + 3)]
     ledger.finish(3)
     ledger.finish(4)
-    assert ledger.take_batch() is None
+    assert take_batch(ledger) is None
     ledger.finish(0)
-    assert ledger.take_batch() == [0]
+    assert take_batch(ledger) == [0]
 
 
 def test_seats_end_with_the_run():

@@ -9,21 +9,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from offbeat.cli import main
 from offbeat.configs.compose import compose
 from tests.running import REWARDS, Run, lags, torchrun
 from tests.servers import KEY, Server
-from tests.tiny import load_reference, make_model, reference_logprobs, write_tasks
+from tests.tiny import change, load_reference, make_model, reference_logprobs, write_tasks
 
 SGD = ("train.optimizer=sgd", "train.lr=0.3")
-
-
-def change(run, model_dir):
-    pairs = zip(
-        load_reference(run.dir / "model").parameters(),
-        load_reference(model_dir).parameters(),
-        strict=True,
-    )
-    return torch.cat([(after - before).flatten() for after, before in pairs]).detach()
 
 
 def assert_in_step(run):
@@ -106,10 +98,22 @@ def test_the_folder_holds_a_config_that_reads_back_and_a_model_that_loads(learne
     assert not (learned.dir / "scratch").exists()
 
 
-def test_a_used_folder_is_refused_and_kept(learned, model_dir, tasks_file, tmp_path):
+def test_a_change_that_a_resume_cannot_make_is_refused(learned, model_dir, tasks_file, tmp_path):
     again = Run(tmp_path, model_dir, tasks_file, f"run.dir={learned.dir}").finish(code=2)
-    assert "holds a run already" in again.output
+    assert "train.lr was 0.01 and is now 0.003" in again.output
     assert len(learned.metrics) == 20
+
+
+def test_the_last_checkpoints_and_the_best_are_kept_and_export(learned, tmp_path):
+    scores = {v: sum(e["score"] for e in learned.evals if e["version"] == v) for v in (8, 16, 20)}
+    assert learned.checkpoints == sorted({16, 20, max((8, 16), key=lambda v: (scores[v], v))})
+    assert main(["export", str(learned.dir), "--out", str(tmp_path / "last")]) == 0
+    assert not change(tmp_path / "last", learned.dir / "model").any()
+    assert AutoTokenizer.from_pretrained(tmp_path / "last").chat_template
+    assert main(["export", str(learned.dir), "--step", "best"]) == 0
+    best = max(scores, key=lambda version: (scores[version], version))
+    assert (learned.dir / f"exports/step-{best:06}/config.json").exists()
+    assert main(["export", str(learned.dir), "--step", "3"]) == 2
 
 
 def test_a_whole_run_makes_the_updates_that_transformers_makes(synchronous, model_dir):
@@ -143,8 +147,8 @@ def test_a_replay_under_another_layout_ends_with_the_same_weights(
 ):
     settings = (*SGD, f"data.replay={synchronous.dir}", "parallel.dp=2", "train.steps=50")
     replay = Run(tmp_path, model_dir, tasks_file, *settings, "train.share_prefixes=false").finish()
-    want = change(synchronous, model_dir)
-    assert (change(replay, model_dir) - want).norm() < 1e-4 * want.norm()
+    want = change(synchronous.dir / "model", model_dir)
+    assert (change(replay.dir / "model", model_dir) - want).norm() < 1e-4 * want.norm()
     assert replay.episodes(3) == synchronous.episodes(3)
     assert not list((replay.dir / "logs").glob("engine*"))
 
@@ -158,7 +162,7 @@ def test_torchrun_at_tp2_pp2_without_ray(tmp_path, tasks_file):
     run = Run(tmp_path, model, tasks_file, *settings, launcher=launcher, env=env).finish()
     assert_in_step(run)
     assert "TP2 PP2 DP1" in run.output
-    assert change(run, model).abs().max() > 1e-3
+    assert change(run.dir / "model", model).abs().max() > 1e-3
 
 
 def test_disk_sync_in_bfloat16_with_minibatches(tmp_path, tasks_file):
@@ -167,7 +171,7 @@ def test_disk_sync_in_bfloat16_with_minibatches(tmp_path, tasks_file):
     run = Run(tmp_path, model, tasks_file, *settings, "staleness.max_lag=0").finish()
     assert all(line["mismatch/kl"] < 1e-3 for line in run.metrics)
     assert json.loads((run.dir / "model/config.json").read_text())["dtype"] == "bfloat16"
-    assert change(run, model).abs().max() > 5e-3
+    assert change(run.dir / "model", model).abs().max() > 5e-3
 
 
 @pytest.fixture(scope="module")

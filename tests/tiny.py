@@ -72,6 +72,14 @@ def load_reference(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def change(trained, start):
+    """All that training changed between two model folders, as one vector."""
+    pairs = zip(
+        load_reference(trained).parameters(), load_reference(start).parameters(), strict=True
+    )
+    return torch.cat([(after - before).flatten() for after, before in pairs]).detach()
+
+
 def reference_logprobs(model, tokens, temperature=1.0):
     """The log-prob of every token but the first, one plain sequence at a time."""
     ids = torch.tensor(list(tokens), dtype=torch.long)

@@ -1,6 +1,7 @@
 """A step's line of metrics.jsonl. docs/run-folder.md explains each name."""
 
 import contextlib
+import logging
 import math
 import statistics
 import time
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 
 from offbeat.launch.control.batch import Batch
 from offbeat.trainer.update import UpdateStats
+
+log = logging.getLogger(__name__)
 
 Metrics = dict[str, float | None]
 
@@ -20,6 +23,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def time(self, phase: str) -> Iterator[None]:
+        log.info("phase %s", phase)  # so that the log of a stuck run says what it waits for
         start = time.perf_counter()
         yield
         self._spent_s[phase] += time.perf_counter() - start

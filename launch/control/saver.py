@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -18,6 +19,8 @@ from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.launch.storage.model_files import copy_description
 from offbeat.weight_sync.ledger import LedgerState
+
+log = logging.getLogger(__name__)
 
 SaveGroups = Callable[[Checkpoint], Awaitable[tuple[LedgerState, list[str]]]]
 
@@ -66,6 +69,7 @@ class Saver:
         if not self._config.keep or self._step == self._saved_step:
             return
         await self._written()
+        log.info("phase save")
         job, start = self._job, time.monotonic()
         with self._explaining():
             draft = checkpoints.begin(job.folder, self._step)
