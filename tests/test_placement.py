@@ -1,0 +1,155 @@
+"""Which role gets which node and GPU."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from offbeat import ConfigError
+from offbeat.configs.compose import compose
+from offbeat.configs.schema import (
+    Config,
+    EngineConfig,
+    LauncherConfig,
+    ParallelConfig,
+    RolloutConfig,
+)
+from offbeat.launch.launchers.placement import Machine, Ranks, Seat, check_memory, place
+from offbeat.launch.launchers.ray_cluster import bundles
+from offbeat.trainer.model.architecture import (
+    Architecture,
+    check_pipeline_parallel,
+    check_tensor_parallel,
+)
+from offbeat.trainer.model.checkpoint import parameter_count
+
+BASE = ["model.path=m", "data.train=d", "engine=sglang"]
+
+
+def placed(gpus, overrides="", ranks=None):
+    """A list of GPU counts is a Ray cluster."""
+    on_ray = isinstance(gpus, list)
+    machines = [Machine(count, cores=8) for count in (gpus if on_ray else [gpus])]
+    return place(compose([*BASE, *["launcher=ray"] * on_ray, *overrides.split()]), machines, ranks)
+
+
+def gpus_of(placement):
+    return [seat.gpus for seats in placement.engines for seat in seats]
+
+
+def test_one_machine():
+    apart = placed(8, "parallel.tp=2 parallel.pp=2 engine.tp=2")
+    assert (gpus_of(apart), apart.transport) == ([(4, 5), (6, 7)], "broadcast")
+    alone = placed(1)
+    assert (gpus_of(alone), alone.shares_gpus, alone.transport) == ([(0,)], True, "disk")
+    assert gpus_of(placed(3, "parallel.dp=2 engine.tp=2")) == [(1, 2)]
+    own_server = "engine.urls=http://127.0.0.1:1"
+    assert placed(2, own_server).transport == "disk"
+    assert placed(2, f"{own_server} sync.transport=broadcast").transport == "broadcast"
+    nodes = placed(4, "parallel.tp=2", Ranks(total=6, on_this_node=2))
+    assert (nodes.dp, gpus_of(nodes)) == (3, [(2,), (3,)])
+    assert [seat.gpus for seat in nodes.learners] == [(0,), (1,)] * 3
+    cpu = placed(0, "parallel.pp=2")
+    assert (cpu.device, gpus_of(cpu), cpu.learner_threads) == ("cpu", [()], 4)
+
+
+def test_a_cluster():
+    wide = placed([8, 8, 0, 8], "parallel.tp=4 parallel.dp=2 engine.tp=16 rollout.actors=3")
+    assert wide.learners == [Seat(0, (gpu,)) for gpu in range(8)]
+    assert wide.engines == [[Seat(1, tuple(range(8))), Seat(3, tuple(range(8)))]]
+    assert bundles(wide) == {0: {"GPU": 8}, 1: {"GPU": 8}, 2: {"CPU": 0.75}, 3: {"GPU": 8}}
+    cpu = placed([0, 0], "parallel.tp=2")
+    assert ({seat.node for seat in cpu.learners}, cpu.engines) == ({0}, [[Seat(1)]])
+    assert set(bundles(placed([8, 8], "engine.count=1 rollout.actors=4"))) == {0}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((2, "parallel.tp=4"), "needs 5 GPUs .* this node has 2"),
+        ((2, "engine.count=3"), "3 for engines.* this node has 2"),
+        ((1, "sync.transport=broadcast"), "NCCL can't broadcast"),
+        ((2, "engine.urls=http://localhost:1 sync.pause=in_place"), "set sync.transport=broadcast"),
+        ((0, "parallel.tp=2", Ranks(3, 3)), "Start 2 or a multiple"),
+        ((0, "parallel.dp=4", Ranks(2, 2)), "Start 4"),
+        (([8, 8], "parallel.dp=16"), "needs 17 GPUs .* the cluster has free 16"),
+        (([4], "parallel.dp=2 engine.count=4"), "needs 6 GPUs .* the cluster has free 4"),
+        (([4, 4, 4], "parallel.tp=8"), "don't fit nodes of 3 x 4"),
+        (([0], "parallel.dp=64"), "needs 16.5 CPUs.* has free 8"),
+        (([2], "rollout.actors=40"), "needs 10 CPUs.* has free 8"),
+    ],
+)
+def test_impossible_placements(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        placed(*arguments)
+
+
+def test_random_clusters():
+    placements = 0
+    for seed in range(3000):
+        rng = random.Random(seed)
+        machines = [Machine(rng.choice([0, 2, 4, 6, 8]), 8) for _ in range(rng.randint(1, 6))]
+        machines.insert(rng.randrange(len(machines)), Machine(8, 8))
+        tp, engine_tp, count = rng.choice([1, 2, 4]), rng.choice([1, 2, 16]), rng.choice([None, 2])
+        config = Config(
+            parallel=ParallelConfig(tp=tp, pp=rng.randint(1, 2), dp=rng.randint(1, 3)),
+            engine=EngineConfig(kind="sglang", tp=engine_tp, count=count),
+            rollout=RolloutConfig(actors=rng.randint(1, 9)),
+            launcher=LauncherConfig(kind="ray"),
+        )
+        try:
+            placement = place(config, machines)
+        except ConfigError:
+            continue
+        placements += 1
+        taken = Counter((seat.node, gpu) for seat in placement.seats for gpu in seat.gpus)
+        assert set(taken.values()) == {1}
+        for node, bundle in bundles(placement).items():
+            assert sorted(g for n, g in taken if n == node) == [*range(bundle.get("GPU", 0))]
+            assert bundle.get("GPU", 0) <= machines[node].gpus
+        assert len(placement.learners) == tp * config.parallel.pp * config.parallel.dp
+        for first in range(0, len(placement.learners), tp):
+            assert len({seat.node for seat in placement.learners[first : first + tp]}) == 1
+        for seats in placement.engines:
+            assert len({seat.node for seat in seats}) == len(seats)
+            assert {len(seat.gpus) * len(seats) for seat in seats} == {engine_tp}
+        if any(not machine.gpus for machine in machines):
+            assert not any(machines[seat.node].gpus for seat in placement.actors)
+    assert placements > 1000
+
+
+def test_a_model_that_cannot_fit_the_gpus_is_refused():
+    def check(*overrides):
+        config = compose([*BASE, *overrides])
+        check_memory(config, 80 * 10**9, place(config, [Machine(8, 8)]), 8 * 10**9, weight_bytes=2)
+
+    check("parallel.tp=2")
+    check("parallel.dp=4")
+    with pytest.raises(ConfigError, match=r"needs 144 GB.*product is 2 or more"):
+        check()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "nodes", "shape", "billions"),
+    [("qwen3-8b", 1, (4096, 12288, 36, 32), 8.2), ("qwen3-32b", 4, (5120, 25600, 64, 64), 32.8)],
+)
+def test_a_recipe_fills_its_nodes_and_leaves_room_for_activations(recipe, nodes, shape, billions):
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    model = Architecture(
+        model_type="qwen3",
+        vocab_size=151936,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=40960,
+        qk_norm=True,
+        **dict(zip(names, shape, strict=True)),
+    )
+    assert round(parameter_count(model) / 1e9, 1) == billions
+    config = compose([f"recipe={recipe}"])
+    check_tensor_parallel(model, "parallel.tp", config.parallel.tp)
+    check_tensor_parallel(model, "engine.tp", config.engine.tp)
+    check_pipeline_parallel(model, config.parallel.pp)
+    placement = place(config, [Machine(8, 96)] * nodes)
+    assert [bundle["GPU"] for bundle in bundles(placement).values()] == [8] * nodes
+    assert placement.transport == "broadcast"
+    check_memory(config, 40 * 10**9, placement, parameter_count(model), weight_bytes=2)
