@@ -8,6 +8,7 @@ import itertools
 import json
 import random
 import re
+import shutil
 import signal
 import statistics
 import tempfile
@@ -23,6 +24,7 @@ ROLES = ("engine", "actor", "learner")
 PHASES = ("wait", "update", "sync", "save")  # generation, training, sync and saving
 SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
 LAYOUTS = ("parallel.pp=2", "parallel.tp=2", "parallel.dp=2")
+LAGS = (1, 0, 3)
 TASKS = 24
 STEPS_PER_FAULT = 7
 STALL_TIMEOUT_S = 8
@@ -62,12 +64,14 @@ def inject(run: Run, fault: Fault, rng: random.Random) -> float:
     return time.monotonic() - start
 
 
-def survive(folder: Path, faults: list[Fault], rng: random.Random) -> list[float]:
+def survive(
+    folder: Path, faults: list[Fault], layout: str, max_lag: int, rng: random.Random
+) -> list[float]:
     """One run with two of each role. Raises AssertionError unless it ends as if unharmed."""
     model = make_model(folder / "model")
     tasks = write_tasks(folder / "tasks.jsonl", TASKS)
-    steps, max_lag = STEPS_PER_FAULT * len(faults) + 6, rng.choice([0, 1, 3])
-    job = [f"train.steps={steps}", f"staleness.max_lag={max_lag}", rng.choice(LAYOUTS)]
+    steps = STEPS_PER_FAULT * len(faults) + 6
+    job = [f"train.steps={steps}", f"staleness.max_lag={max_lag}", layout]
     trials = [
         "engine.count=2",
         "rollout.actors=2",
@@ -104,11 +108,13 @@ def main() -> None:
     rng = random.Random(args.seed)
     faults, delays = draw_faults(args.faults, rng), []
     root = Path(tempfile.mkdtemp(prefix="chaos-"))
+    setups = itertools.cycle(itertools.product(LAGS, LAYOUTS))
     for start in range(0, len(faults), args.faults_per_run):
         batch = faults[start : start + args.faults_per_run]
         described = ", ".join(f"{f.sent.name} {f.role} in {f.phase}" for f in batch)
-        print(f"{root / str(start)}: {described}", flush=True)
-        delays += survive(root / str(start), batch, rng)
+        max_lag, layout = next(setups)
+        print(f"{root / str(start)} at {layout}, lag {max_lag}: {described}", flush=True)
+        delays += survive(root / str(start), batch, layout, max_lag, rng)
     kinds = [f"{fault.sent.name} {fault.role}" for fault in faults]
     report = {
         kind: {
@@ -119,6 +125,7 @@ def main() -> None:
         }
         for kind, count in sorted(Counter(kinds).items())
     }
+    shutil.rmtree(root)  # after a failure, the runs stay for a look
     print(json.dumps(report, indent=2))
 
 

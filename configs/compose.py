@@ -1,8 +1,9 @@
 """Make a checked Config from Hydra's groups, a user's YAML file and the command line."""
 
+import contextlib
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import hydra
 import msgspec
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -59,9 +61,12 @@ def _plain(config: Config) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(config))
 
 
-def register_schema() -> None:
-    """Give Hydra the defaults that train.yaml starts from."""
+@contextlib.contextmanager
+def our_hydra() -> Iterator[Any]:
+    """Hydra, with our groups and the defaults that train.yaml starts from."""
     ConfigStore.instance().store(name="schema", node=_plain(Config()))
+    with hydra.initialize_config_module("offbeat.configs", "offbeat", version_base="1.3"):
+        yield GlobalHydra.instance().hydra
 
 
 def _from_groups(choices: dict[str, str]) -> DictConfig:
@@ -69,8 +74,7 @@ def _from_groups(choices: dict[str, str]) -> DictConfig:
         names = sorted(path.stem for path in (Path(__file__).parent / group).glob("*.yaml"))
         if choice not in names:
             raise ConfigError(f"{group}={choice} does not exist. Use one of {', '.join(names)}.")
-    register_schema()
-    with hydra.initialize_config_module("offbeat.configs", version_base="1.3"):
+    with our_hydra():
         return hydra.compose("train", [f"{group}={choice}" for group, choice in choices.items()])
 
 

@@ -59,11 +59,8 @@ def check_rules(config: Config) -> None:
         raise ConfigError("sync.pause=in_place needs sync.transport=broadcast.")
     if config.checkpoint.every and not config.checkpoint.keep:
         raise ConfigError("checkpoint.keep=0 turns checkpoints off. Unset it or checkpoint.every.")
-    if config.launcher.kind != "ray":
-        if config.launcher.address:
-            raise ConfigError("launcher.address is a Ray cluster's. Add launcher=ray.")
-        if (config.engine.nodes or 1) > 1:
-            raise ConfigError(f"engine.nodes={config.engine.nodes} needs launcher=ray or Slurm.")
+    if config.launcher.address and config.launcher.kind != "ray":
+        raise ConfigError("launcher.address is a Ray cluster's. Add launcher=ray.")
     check_method(config.method, 0 if data.replay else config.staleness.max_lag)
     _check_engine(config.engine)
 

@@ -1,11 +1,12 @@
 """Tell the overrides that Hydra should sweep from those that every trial shares."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from offbeat.configs import keys
@@ -61,3 +62,17 @@ def _choices(key: str, text: str) -> str | None:
     except (HydraException, RecursionError):
         return None  # the schema's check says what the key takes
     return text if is_sweep else None
+
+
+def grid_size(swept: list[str], most: int) -> int:
+    """It counts no more than `most` + 1 values of a key. A glob counts as one."""
+    size = 1
+    for item in OverridesParser.create().parse_overrides(swept):
+        if not item.is_discrete_sweep():
+            raise ConfigError(f"{item.input_line} needs a sweeper, such as hydra/sweeper=optuna.")
+        if item.value_type != ValueType.GLOB_CHOICE_SWEEP:
+            try:
+                size *= sum(1 for _ in itertools.islice(item.sweep_iterator(), most + 1))
+            except ValueError as error:
+                raise ConfigError(f"Can't sweep {item.input_line}: {error}.") from None
+    return size

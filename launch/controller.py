@@ -19,7 +19,7 @@ from offbeat.launch.display import Display
 from offbeat.launch.fleet import engine_list
 from offbeat.launch.fleet.life import Lost
 from offbeat.launch.launchers import torchrun
-from offbeat.launch.launchers.cluster import Cluster, HostGone
+from offbeat.launch.launchers.cluster import Cluster, HostGone, TooFewNodes
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.launchers.ray_cluster import OwnCluster, RayCluster
 from offbeat.launch.preflight import Job, preflight, settle, with_placement
@@ -104,7 +104,9 @@ def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> R
         try:
             job = with_placement(job, cluster)
         except ConfigError as error:
-            raise RunError(f"The run can't restart on the nodes that are left. {error}") from None
+            raise TooFewNodes(
+                f"The run can't restart on the nodes that are left. {error}"
+            ) from None
 
 
 @contextlib.contextmanager

@@ -146,4 +146,6 @@ def _plan(job: Job) -> dict[str, str]:
             plan["warning"] = f"the chat template never uses {', '.join(dataset.unused_kwargs)}"
     if config.launcher.kind == "ray":
         plan["nodes"] = _nodes(placement)
+        if placement.idle_gpus and not config.launcher.address:
+            plan["idle"] = f"{placement.idle_gpus} GPUs. Raise parallel.dp or engine.count"
     return plan | {"run": str(job.folder.path)}

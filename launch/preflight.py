@@ -60,7 +60,8 @@ def settle(config: Config) -> tuple[Config, int]:
 def preflight(config: Config, cluster: Cluster) -> Job:
     """Takes a settled config."""
     folder = RunFolder.named(config.run.dir)
-    model_dir, architecture = check_model(config, folder)
+    check_user_code(config, folder)
+    model_dir, architecture = check_model(config)
     placement, dtype = _checked_placement(config, architecture, cluster)
     dataset = check_data(config, folder, model_dir, architecture)
     model_dir = check_weights(config, model_dir, architecture)
@@ -76,14 +77,15 @@ def with_placement(job: Job, cluster: Cluster) -> Job:
     return dataclasses.replace(job, placement=placement)
 
 
-def check_model(
-    config: Config, folder: RunFolder, is_submitting: bool = False
-) -> tuple[Path, Architecture]:
-    """The reward, and the model without its weights."""
+def check_user_code(config: Config, folder: RunFolder, is_submitting: bool = False) -> None:
     if not config.data.replay:
         is_fixed = code_copy.is_fixed(folder, config, is_submitting)
         check_reward(config.reward, folder.code if is_fixed else None)
-    model_dir = model_files.fetch(config.model.path or "", model_files.SMALL_FILES)
+
+
+def check_model(config: Config, prefers_cache: bool = False) -> tuple[Path, Architecture]:
+    """All of it but its weights."""
+    model_dir = model_files.fetch(config.model.path or "", model_files.SMALL_FILES, prefers_cache)
     architecture = read_architecture(model_dir)
     check_tensor_parallel(architecture, "parallel.tp", config.parallel.tp)
     check_tensor_parallel(architecture, "engine.tp", config.engine.tp)

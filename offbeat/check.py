@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
-from offbeat.launch.preflight import check_data, check_model, check_weights, settle
+from offbeat.launch.preflight import check_data, check_model, check_user_code, check_weights, settle
 from offbeat.launch.storage import checkpoints, code_copy, resume
 from offbeat.launch.storage.run_folder import RunFolder
 
@@ -41,7 +41,8 @@ def check(config: Config, fetch: bool) -> Checked:
     resume.check_config(folder, config)
     if not folder.result.exists():
         resume.check_length(folder, steps)
-    model_dir, model = check_model(config, folder, is_submitting=fetch)
+    check_user_code(config, folder, is_submitting=fetch)
+    model_dir, model = check_model(config, prefers_cache=not fetch)
     dataset = check_data(config, folder, model_dir, model)
     has_weights = fetch or user_path(config.model.path or "").is_dir()
     if has_weights:

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from offbeat import ConfigError, RunError, cli
 from offbeat.configs.compose import compose
+from offbeat.launch.display import printable
 from offbeat.launch.launchers import slurm_job
+from offbeat.launch.launchers.cluster import TooFewNodes
 from offbeat.launch.process_setup import prepare_process
 from offbeat.launch.stop import Stopped
 from offbeat.launch.storage import checkpoints
@@ -45,6 +47,10 @@ def _train(meeting: Path, argv: list[str]) -> None:
     except Stopped:
         _check_progress(folder, job, requeues + 1)
         raise
+    except TooFewNodes as error:  # only Ray died there, or Slurm would have ended the job
+        print(printable(str(error)), file=sys.stderr)
+        _check_progress(folder, job, requeues + 1)
+        raise Stopped from None
 
 
 def _check_progress(folder: RunFolder, job: str, ended: int) -> None:

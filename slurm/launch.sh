@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: sbatch --nodes 4 --gpus-per-node 8 --exclusive --time 4:00:00 slurm/launch.sh OVERRIDES...
+# Usage: sbatch --nodes 4 --gpus-per-node 8 --exclusive --mem 0 --time 4:00:00 slurm/launch.sh OVERRIDES...
 # Submit it from a folder that all nodes share. docs/clusters.md has the details.
 #   OFFBEAT_VENV    the environment; by default the active one, or else ./.venv-gpu or ./.venv
 #   OFFBEAT_IMAGE   a container: FILE.sif for Apptainer, anything else for Pyxis
@@ -12,7 +12,7 @@
 set -u
 : "${SLURM_JOB_ID:?Submit this script with sbatch.}"
 
-step=(srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --export=ALL)
+step=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --export=ALL)
 [[ ${SLURM_HET_SIZE:-} ]] && step+=("--het-group=0-$((SLURM_HET_SIZE - 1))")
 venv=${OFFBEAT_VENV:-}
 mounts=$PWD:$PWD${OFFBEAT_MOUNTS:+,$OFFBEAT_MOUNTS}
@@ -36,7 +36,8 @@ while ((signalled)); do  # a signal interrupts the wait
 done
 
 # 75 means that it saved and has steps left. A job that was cancelled is no longer running.
-if ((code == 75)) && [[ $(squeue --noheader --job "$SLURM_JOB_ID" --format %T) == RUNNING* ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if ((code == 75)) && [[ $(squeue --noheader --job "$job" --format %T) == RUNNING* ]]; then
+    scontrol requeue "$job"
 fi
 exit "$code"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -112,6 +113,8 @@ class Run(Folder):
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
                 stdout=log,
                 stderr=subprocess.STDOUT,
+                # A shell's background job ignores Ctrl-C, and so would its children.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def __enter__(self):

@@ -196,7 +196,7 @@ def test_a_users_ray_cluster_that_loses_a_node(tmp_path, model_dir, tasks_file, 
 
 
 def test_each_process_sees_its_own_gpus(tmp_path, model_dir, tasks_file, monkeypatch):
-    """Ray is told of GPUs that aren't there, and a stand-in for Python notes what each role sees."""
+    """Ray is told of GPUs that aren't there, and a stand-in for each role prints what it sees."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", "token-of-the-tests")

@@ -87,10 +87,10 @@ def test_chaos(tmp_path):
         chaos.Fault("engine", "sync", signal.SIGKILL),
         chaos.Fault("actor", "wait", signal.SIGSTOP),
         chaos.Fault("learner", "save", signal.SIGKILL),
-        chaos.Fault("engine", "wait", signal.SIGSTOP),
+        chaos.Fault("engine", "update", signal.SIGSTOP),
         chaos.Fault("actor", "update", signal.SIGKILL),
     ]
-    assert len(chaos.survive(tmp_path, faults, random.Random(0))) == len(faults)
+    assert len(chaos.survive(tmp_path, faults, "parallel.tp=2", 1, random.Random(0))) == len(faults)
 
 
 @pytest.mark.slow

@@ -122,13 +122,14 @@ def test_rewinding_discards_what_is_newer_than_the_checkpoint(folder, torn):
 
 
 def test_damage_is_named_and_nothing_is_cut(folder):
+    save(folder, 2)
     save(folder, 3)
     folder.metrics.write_text('{"step": 1}\n{"step"\n{"step": 3}\n')
     with pytest.raises(DataError, match=r"metrics.jsonl, line 2 is damaged"):
         resume.rewind(folder)
     assert folder.metrics.read_text().count("\n") == 3
     checkpoints.latest(folder).progress_file.write_text("{")
-    with pytest.raises(DataError, match=r"Move \S+step-000003 away"):
+    with pytest.raises(DataError, match=r"move \S+step-000003 away"):
         resume.check_length(folder, 10)
 
 
@@ -148,9 +149,13 @@ def test_a_final_model_without_a_checkpoint_is_never_overwritten(folder):
     folder.model.mkdir()
     with pytest.raises(ConfigError, match="no checkpoint to go on from"):
         resume.check_length(folder, 200)
+    save(folder, 10)  # and then it went on without checkpoints
+    folder.result.write_text('{"steps": 100}')
+    with pytest.raises(ConfigError, match="no checkpoint to go on from"):
+        resume.check_length(folder, 200)
 
 
-def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file):
+def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file, monkeypatch):
     mine = tmp_path / "mine"
     (mine / "tools").mkdir(parents=True)
     files = {
@@ -175,14 +180,17 @@ def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file):
     assert copied == {"grade.py", "helper.py", "tools/__init__.py", "tools/read.py"}
 
     (mine / "helper.py").write_text("def value(): return 0")
-    assert code_copy.settle(folder, compose(job)) == [mine / "helper.py"]
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    for _ in ("the first start", "a requeue"):
+        assert code_copy.settle(folder, compose(job)) == [mine / "helper.py"]
     code = "import sys, pathlib; from offbeat.rollout.user_code import import_user_file as load\n"
     code += "sys.exit(load(*map(pathlib.Path, sys.argv[1:])).score('', {}))"
     assert (
         subprocess.run([sys.executable, "-c", code, mine / "grade.py", folder.code]).returncode
         == 41
     )
-    # A start that saved nothing doesn't tie the next one to its code.
+    # A job that saved nothing doesn't tie the next one to its code.
+    monkeypatch.setenv("SLURM_JOB_ID", "8")
     assert code_copy.settle(folder, compose(job)) == []
     assert (folder.code / "helper.py").read_text() == "def value(): return 0"
 

@@ -4,11 +4,12 @@ import json
 import statistics
 
 import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from offbeat.cli import main
 from offbeat.configs import sweeps
 from offbeat.configs.compose import compose
-from offbeat.sweep.driver import _grid
 from offbeat.sweep.outcome import Outcome
 from offbeat.sweep.trial import Trial, folder_name
 from tests.running import Folder, Run, tiny_job, wait_until
@@ -50,7 +51,11 @@ BASE = ["model.path=m", "data.train=d"]
 )
 def test_what_is_swept(override, read, values):
     parts = sweeps.split([*BASE, override])
-    assert [read(compose([*parts.shared, *trial])) for trial in _grid(parts.swept)] == values
+    (grid,) = BasicSweeper.split_arguments(
+        OverridesParser.create().parse_overrides(parts.swept), None
+    )
+    trials = [compose([*parts.shared, *map(sweeps.from_hydra, trial)]) for trial in grid]
+    assert [*map(read, trials)] == values
 
 
 def test_a_trials_folder_is_its_own_and_inside_the_sweep():
@@ -80,6 +85,7 @@ def test_the_table_averages_seeds_and_counts_the_missing():
         ("train.rl=1,2", "train.rl is not a config key"),
         ("train.lr=interval(0,1)", "needs a sweeper"),
         ("train.seed=range(1000000000)", "from 1 to 10,000 trials"),
+        ("train.seed=range(0,3,0)", "Can't sweep train.seed"),
         ("hydra/launcher=nonesuch", "nonesuch"),
     ],
 )

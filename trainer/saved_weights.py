@@ -31,7 +31,9 @@ def first_cause(error: BaseException) -> str:
 def reading() -> Iterator[None]:
     try:
         yield
-    except (dcp.CheckpointException, Exception) as error:  # damage shows as any type
+    except (RuntimeError, MemoryError):  # a peer has died, or memory has run out
+        raise
+    except (dcp.CheckpointException, Exception) as error:  # damage shows as any other type
         raise UnreadableCheckpoint(first_cause(error)) from None
 
 

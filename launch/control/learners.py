@@ -36,14 +36,19 @@ T = TypeVar("T")
 _MAX_NON_FINITE_STEPS = 5  # in a row
 
 
-async def _all_within(timeout_s: float, calls: Mapping[Peer, Awaitable[T]]) -> list[T]:
+async def _all_within(
+    timeout_s: float,
+    calls: Mapping[Peer, Awaitable[T]],
+    duty: str = "finish within run.timeout_s={:g}",
+) -> list[T]:
     """A rank whose computation is stuck still answers pings, so each call has a deadline."""
     tasks = {peer: asyncio.ensure_future(call) for peer, call in calls.items()}
     try:
-        return await asyncio.wait_for(asyncio.gather(*tasks.values()), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            return await asyncio.gather(*tasks.values())
     except TimeoutError:
         late = ", ".join(str(peer.address) for peer, task in tasks.items() if task.cancelled())
-        raise Lost(f"{late} did not finish within run.timeout_s={timeout_s:g}.") from None
+        raise Lost(f"{late} did not {duty.format(timeout_s)}.") from None
     except (Unreachable, Crashed) as error:
         raise Lost(str(error)) from None
     finally:
@@ -176,8 +181,10 @@ class Learners:
         calls = {p: p.call(LearnerService.open_sender, name, size) for p, name in pairs}
         return await _all_within(self._timeout_s, calls)
 
-    async def close_senders(self) -> None:
-        await self._call(self._senders, LearnerService.close_sender)
+    async def close_senders(self, timeout_s: float) -> None:
+        """NCCL can't be stopped while a group forms. Such a rank counts as lost."""
+        calls = {peer: peer.call(LearnerService.close_sender) for peer in self._senders}
+        await _all_within(timeout_s, calls, "leave a broken sync group within {:g} s")
 
     async def broadcast(self, stage: int, bucket_elements: int, verify: Verify) -> list[Sent]:
         ranks = self._stages[stage]

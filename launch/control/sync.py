@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,7 @@ class WeightSync:
         try:
             sent = await send(engines, version, verify)
         except _Broken as error:
-            await self._recover(engines, error)
+            self._blame(engines, error)
             return
 
         async def verify_and_resume(engine: LiveEngine) -> None:
@@ -109,10 +109,31 @@ class WeightSync:
         await _on_each(engines, lambda engine: engine.client.begin_update())
         sent = []
         for index in range(len(self._stages)):  # in turn, so that none waits past its deadline
-            receiving = [self._receive(engine, index, version, is_new_group) for engine in engines]
-            sent += await _all_or_none(self._send(index, verify), receiving)
+            sent += await self._transfer(index, version, verify, is_new_group)
         await _on_each(engines, lambda engine: engine.client.end_update())
         return sent
+
+    async def _transfer(self, index: int, version: int, verify: Verify, joins: bool) -> list[Sent]:
+        if gone := [engine.life.cause for engine in self._members if engine.life.cause]:
+            await self._disband()
+            raise _Broken(gone[0])
+        sending = asyncio.create_task(self._send(index, verify))
+        receiving = [
+            asyncio.create_task(self._receive(engine, index, version, joins))
+            for engine in self._members
+        ]
+        try:
+            await asyncio.gather(sending, *receiving)
+            return sending.result()
+        except _Broken:
+            await _cancel(receiving)
+            await self._disband()
+            # Cancelled, the call might reach only some ranks, which would then be out of step.
+            with contextlib.suppress(_Broken):
+                await sending
+            raise
+        finally:
+            await _cancel([sending, *receiving])
 
     async def _send(self, index: int, verify: Verify) -> list[Sent]:
         sent = await self._learners.broadcast(index, self._bucket_elements, verify)
@@ -155,7 +176,8 @@ class WeightSync:
         async def leave(engine: LiveEngine) -> None:
             try:
                 with engine.loading():
-                    await asyncio.wait_for(self._leave(engine), timeout_s)
+                    async with asyncio.timeout(timeout_s):
+                        await self._leave(engine)
             except TimeoutError:
                 engine.life.end(
                     f"{engine.life.name} is stuck in a sync group after {timeout_s:g} s."
@@ -163,7 +185,7 @@ class WeightSync:
 
         gone = [engine for engine in self._members if engine.life.cause and not engine.is_ours]
         await asyncio.gather(
-            self._learners.close_senders(),
+            self._learners.close_senders(2 * timeout_s),
             _on_each(self._members, leave),
             *(_briefly(self._leave(engine)) for engine in gone),
         )
@@ -176,9 +198,8 @@ class WeightSync:
         with contextlib.suppress(RequestFailed):
             await engine.client.end_update()
 
-    async def _recover(self, engines: list[LiveEngine], error: _Broken) -> None:
+    def _blame(self, engines: list[LiveEngine], error: _Broken) -> None:
         log.warning("A sync broke off. %s", error)
-        await self._disband()
         if any(engine.life.cause for engine in engines):
             return
         if error.first:
@@ -194,7 +215,7 @@ class WeightSync:
         if not wanted:
             return
         # The first sync asks for all that the engine holds, to find any that we never send.
-        with engine.loading():
+        with engine.loading() if engine.syncs < 2 else contextlib.nullcontext():
             held = await engine.client.checksums(list(wanted) if engine.syncs else None)
         for name in sorted({*wanted, *(n for n in held[0] if n.endswith((".weight", ".bias")))}):
             if [held.get(rank, {}).get(name) for rank in ranks] != wanted.get(name):
@@ -220,20 +241,13 @@ async def _on_each(engines: list[LiveEngine], act: Callable[[LiveEngine], Awaita
     await asyncio.gather(*map(on_one, engines))
 
 
-async def _all_or_none(
-    sending: Coroutine[Any, Any, list[Sent]], receiving: list[Coroutine[Any, Any, None]]
-) -> list[Sent]:
-    sent = asyncio.create_task(sending)
-    tasks = [sent, *map(asyncio.create_task, receiving)]
-    try:
-        await asyncio.gather(*tasks)
-        return sent.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _briefly(call: Awaitable[None]) -> None:
     with contextlib.suppress(TimeoutError, EngineError):
-        await asyncio.wait_for(call, _LEAVE_TIMEOUT_S)
+        async with asyncio.timeout(_LEAVE_TIMEOUT_S):
+            await call

@@ -157,7 +157,8 @@ class Fleet:
         while True:
             await self.changes.until(lambda: not (self.engines or self._kept["engine"]))
             try:
-                await asyncio.wait_for(self.changes.until(lambda: self.engines), timeout_s)
+                async with asyncio.timeout(timeout_s):
+                    await self.changes.until(lambda: self.engines)
             except TimeoutError:
                 raise RunError(
                     f"No server of {self._job.folder.engines} has answered within "

@@ -52,7 +52,8 @@ class Life:
     async def blame(self, error: Exception) -> Lost:
         """End it for an error, unless a better cause shows in a moment."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), CAUSE_GRACE_S)
+            async with asyncio.timeout(CAUSE_GRACE_S):
+                await self._ended.wait()
         self.end(str(error))
         return Lost(self.cause)
 
@@ -124,7 +125,8 @@ class Life:
             watcher.cancel()
         for node, pid in self._processes:
             with contextlib.suppress(HostGone, TimeoutError):
-                await asyncio.wait_for(node.kill(pid), _KILL_TIMEOUT_S)
+                async with asyncio.timeout(_KILL_TIMEOUT_S):
+                    await node.kill(pid)
 
     def _watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:

@@ -8,6 +8,8 @@ from offbeat.launch.fleet.life import CAUSE_GRACE_S, Life, Lost
 
 T = TypeVar("T")
 
+_CANCEL_AGAIN_S = 5  # a library may have swallowed the first
+
 
 class Background(Protocol):
     def __call__(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]: ...
@@ -55,7 +57,7 @@ class Supervisor:
             while self._tasks:
                 for pending in self._tasks:
                     pending.cancel()
-                await asyncio.wait(self._tasks)
+                await asyncio.wait(self._tasks, timeout=_CANCEL_AGAIN_S)
 
     def background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run `work` as a task whose error ends the run."""

@@ -14,6 +14,10 @@ class HostGone(RunError):
     pass
 
 
+class TooFewNodes(RunError):
+    """The run lost a node, and can't restart on the others."""
+
+
 class Node(Protocol):
     """A `Host`, here or on another machine. Any call may raise HostGone."""
 

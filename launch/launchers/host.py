@@ -1,10 +1,12 @@
 """Start and end processes on one machine. Ray runs this same class as an actor on each node."""
 
 import asyncio
+import contextlib
 import os
-import socket
+import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,26 +25,36 @@ class HostInfo:
     scratch: str  # on a local disk: file stores need locks, which the run folder's may lack
 
 
-def short_temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+@contextlib.contextmanager
+def short_temporary_folder() -> Iterator[Path]:
     """Ray and SGLang put sockets deep below it, and a socket's path may have only 107 bytes."""
     parent = tempfile.gettempdir()
-    parent = parent if len(parent) <= _MAX_TEMP_PATH else "/tmp"
-    return tempfile.TemporaryDirectory("", "ob-", parent, ignore_cleanup_errors=True)
+    folder = tempfile.mkdtemp("", "ob-", parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
+    # If we are killed, this shell removes it, once our other children have ended too.
+    command = ["/bin/sh", "-c", 'read -r _; sleep 1; rm -rf -- "$0"', folder]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as janitor:
+        try:
+            yield Path(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            janitor.kill()
 
 
 class Host:
     def __init__(self, address: str, interface: str | None, gpus: list[str]) -> None:
         address = network.address_on(interface, address)
-        self._scratch = short_temporary_folder()
-        self.info = HostInfo(network.host_name(), address, gpus, self._scratch.name)
+        self._stack = contextlib.ExitStack()
+        scratch = self._stack.enter_context(short_temporary_folder())
+        self.info = HostInfo(network.host_name(), address, gpus, str(scratch))
         collectives = network.collective_env(address)
         self._env = os.environ | collectives if interface else collectives | os.environ
         self._children: dict[int, Child] = {}
-        self._ports: list[socket.socket] = []
 
     async def reserve_port(self) -> int:
-        self._ports.append(network.reserve_port(self.info.address))
-        return self._ports[-1].getsockname()[1]
+        return self._stack.enter_context(network.reserve_port(self.info.address)).getsockname()[1]
 
     async def spawn(self, command: list[str], env: dict[str, str], log: str) -> int:
         """Gives the pid. `env` holds only what is added to this machine's own."""
@@ -67,6 +79,4 @@ class Host:
 
     async def aclose(self) -> None:
         await asyncio.gather(*map(self.kill, list(self._children)))
-        for port in self._ports:
-            port.close()
-        self._scratch.cleanup()
+        self._stack.close()

@@ -41,6 +41,7 @@ class Placement:
     learners: list[Seat]  # by rank
     engines: list[list[Seat]]  # for each engine to start, a seat on each of its nodes
     actors: list[Seat]
+    idle_gpus: int
     shares_gpus: bool
     transport: str
     learner_threads: int
@@ -78,6 +79,8 @@ def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = Non
     slots = _Room([m.cores // CORES_PER_PROCESS if on_ray else math.inf for m in machines], False)
     room = _Room([m.gpus for m in machines], True) if on_gpus else slots
     count = 0 if config.engine.urls or config.data.replay else config.engine.count
+    if (spanned := config.engine.nodes or 1) > len(machines):
+        raise ConfigError(f"engine.nodes={spanned} is more than the job's {len(machines)}.")
 
     learners: list[Seat] = []
     while len(learners) < here:
@@ -106,6 +109,7 @@ def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = Non
         learners=learners,
         engines=engines,
         actors=actors,
+        idle_gpus=_gpus(machines) - sum(room.used) if on_gpus and not shares_gpus else 0,
         shares_gpus=shares_gpus,
         transport=_transport(config, shares_gpus, on_gpus),
         learner_threads=_threads(machines, learners[:here]),

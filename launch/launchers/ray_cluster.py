@@ -180,7 +180,7 @@ class _RayHost(Host):
         os.environ.update(env)
         with contextlib.suppress(OSError):
             os.chdir(folder)
-        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        gpus = sorted(map(str, ray.get_gpu_ids()), key=lambda name: (len(name), name))
         super().__init__(ray.util.get_node_ip_address(), interface, gpus)
         return self.info
 

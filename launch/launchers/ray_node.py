@@ -18,6 +18,10 @@ from offbeat.rollout import lifeline
 _LOOPBACK = "127.0.0.2"  # Ray would replace 127.0.0.1 with an outward address
 REAL_HOME = "OFFBEAT_HOME"
 
+# Where grpc imports, `ray start` would also open its client server, always on port 10001.
+_RAY_COMMAND = (
+    "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
+)
 _START_TIMEOUT_S = 300
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum. Nothing of ours goes through it
 
@@ -26,7 +30,7 @@ _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum. Nothing of ours goes thro
 class RayNode:
     head: str  # the cluster's address
     process: "subprocess.Popen[bytes]"
-    folder: Path
+    log: Path
 
 
 def use_token(token: str) -> None:
@@ -41,7 +45,7 @@ def running(
     """Join `head`, or without one, be it. Call `use_token` first."""
     address = _LOOPBACK if address == network.LOOPBACK else address
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(short_temporary_folder()))
+        folder = stack.enter_context(short_temporary_folder())
         flags = {
             "node-ip-address": address,
             "num-cpus": int(machine.cores),
@@ -59,7 +63,7 @@ def running(
         else:
             port = stack.enter_context(network.reserve_port(address)).getsockname()[1]
             flags |= {"port": port, "include-dashboard": "false"}
-        command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
+        command = [sys.executable, "-P", "-c", _RAY_COMMAND, "start", "--block"]
         command += ["--disable-usage-stats", *([] if head else ["--head"])]
         command += [f"--{name}={value}" for name, value in flags.items()]
         log = folder / "start.log"
@@ -68,7 +72,7 @@ def running(
             child = lifeline.running(command, env=env, stdout=file, stderr=subprocess.STDOUT)
             process = stack.enter_context(child)
         _wait_until_up(process, folder, log)
-        yield RayNode(head or f"{address}:{flags['port']}", process, folder)
+        yield RayNode(head or f"{address}:{flags['port']}", process, log)
 
 
 def _quiet_env(folder: Path) -> dict[str, str]:
@@ -82,6 +86,9 @@ def _quiet_env(folder: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         # It would kill our host actor, and with that every role of the node, not the large one.
         "RAY_memory_monitor_refresh_ms": "0",
+        # It would start an interpreter for each CPU, and we need one.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
     }
 
 

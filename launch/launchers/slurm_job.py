@@ -95,6 +95,9 @@ def follow(meeting: Path) -> None:
             with ray_node.running(address, _allocated(), invitation.head, True) as node:
                 while _read(meeting) != _OVER and node.process.poll() is None:
                     time.sleep(_POLL_S)
+                if _read(meeting) != _OVER:
+                    ending = _read(node.log)[-1000:].decode(errors="replace")
+                    print(f"Ray has ended on {network.host_name()}:\n{ending}", file=sys.stderr)
     except (OffbeatError, OSError) as error:
         message = f"{network.host_name()} can't join the job: {error}"
         try:

@@ -63,13 +63,14 @@ def dismiss_ranks() -> None:
     async def dismiss() -> None:
         registry = Registry()
         server = await rpc.serve(registry, socket.socket(fileno=given.listener_fd), given.token)
-        for rank in range(given.ranks.total):
-            await registry.address_of(f"learner-{rank}")
+        async with asyncio.timeout(_DISMISS_TIMEOUT_S):
+            for rank in range(given.ranks.total):
+                await registry.address_of(f"learner-{rank}")
         registry.finished.set()
         await server.cleanup()
 
     with contextlib.suppress(TimeoutError):
-        asyncio.run(asyncio.wait_for(dismiss(), _DISMISS_TIMEOUT_S))
+        asyncio.run(dismiss())
 
 
 def run_rank(argv: list[str]) -> NoReturn:

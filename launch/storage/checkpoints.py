@@ -51,9 +51,14 @@ class Checkpoint:
 
 
 def damaged(part: Path, error: object) -> DataError:
-    return DataError(
-        f"Can't read {part}: {error}\nMove {part.parent} away to use the checkpoint before it."
-    )
+    checkpoint = part.parent
+    if not checkpoint.exists():
+        advice = "The run has removed that checkpoint meanwhile. Try again."
+    elif any(other.name < checkpoint.name for other in checkpoint.parent.glob("step-*")):
+        advice = f"If this stays so, move {checkpoint} away to use the checkpoint before it."
+    else:
+        advice = "There is no earlier checkpoint."
+    return DataError(f"Can't read {part}: {error}\n{advice}")
 
 
 def saved(folder: RunFolder) -> list[Checkpoint]:

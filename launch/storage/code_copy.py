@@ -5,6 +5,7 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
+from offbeat.launch.launchers.slurm_job import this_job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder, writing
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS
@@ -12,7 +13,7 @@ from offbeat.rollout.rewards.spec import split_reward
 from offbeat.rollout.user_code import source_files
 
 MAX_FILES = 5000
-_SUBMITTED = ".submitted"  # holds the path of the file that was copied for a job in the queue
+_SUBMITTED = ".submitted"  # names the file that was copied, and the Slurm job once that has started
 
 
 def _original(config: Config) -> Path | None:
@@ -20,19 +21,25 @@ def _original(config: Config) -> Path | None:
     return None if is_ours else split_reward(config.reward)[0]
 
 
+def _with_job(original: Path) -> bytes:
+    job, _ = this_job() or ("", 0)
+    return bytes(original) + f"\n{job}".encode()
+
+
 def is_fixed(folder: RunFolder, config: Config, is_submitting: bool = False) -> bool:
     """Whether the run has a copy that it must keep to. A new submission replaces an older one."""
     original, marker = _original(config), folder.code / _SUBMITTED
     if not original or not (folder.code / original.name).exists():
         return False
-    was_submitted = marker.exists() and marker.read_bytes() == bytes(original)
+    ours = (bytes(original), _with_job(original))
+    was_submitted = marker.exists() and marker.read_bytes() in ours
     return (was_submitted and not is_submitting) or checkpoints.latest(folder) is not None
 
 
 def submit(folder: RunFolder, config: Config) -> bool:
     """Take the copy now, for a job that starts later. Says whether it took one."""
     original = _original(config)
-    if not original or checkpoints.latest(folder) or folder.result.exists():
+    if not original or checkpoints.latest(folder) or folder.result.exists() or folder.lock.exists():
         return False
     folder.create()
     _copy(original, folder)
@@ -48,6 +55,8 @@ def settle(folder: RunFolder, config: Config) -> list[Path]:
     if not is_fixed(folder, config):
         _copy(original, folder)
     (folder.code / _SUBMITTED).unlink(missing_ok=True)
+    if this_job():  # so that a requeue keeps to it too
+        (folder.code / _SUBMITTED).write_bytes(_with_job(original))
     pairs = ((c, original.parent / c.relative_to(folder.code)) for c in folder.code.rglob("*.py"))
     return [
         file for copy, file in pairs if file.is_file() and file.read_bytes() != copy.read_bytes()

@@ -1,5 +1,7 @@
 """Hugging Face model folders: fetch the starting one, and finish those that the learner writes."""
 
+import contextlib
+import functools
 import json
 import shutil
 import sys
@@ -26,8 +28,12 @@ _KEPT_FILES = (
 BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
 
 
-def fetch(path: str, patterns: list[str]) -> Path:
-    """The folder that `model.path` names. A hub model's matching files are downloaded."""
+def fetch(path: str, patterns: list[str], prefers_cache: bool = False) -> Path:
+    """The folder that `model.path` names. A hub model's matching files are downloaded.
+
+    A download moves the cache to the hub's latest revision. So who won't fetch the weights too
+    must prefer the cache, or an offline job would find that revision without them.
+    """
     folder = user_path(path)
     if folder.is_dir():
         return folder.absolute()
@@ -38,8 +44,14 @@ def fetch(path: str, patterns: list[str]) -> Path:
 
     show_progress = patterns is WEIGHT_FILES and sys.stderr.isatty()
     (enable_progress_bars if show_progress else disable_progress_bars)()
+    download = functools.partial(
+        snapshot_download, path, allow_patterns=patterns, ignore_patterns="*/*"
+    )
+    if prefers_cache:
+        with contextlib.suppress(Exception):
+            return Path(download(local_files_only=True))
     try:
-        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(download())
     except Exception as error:  # the library raises many unrelated types
         reason = " ".join(str(error).split())[:300]
         raise ConfigError(

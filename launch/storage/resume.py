@@ -60,7 +60,8 @@ def check_config(folder: RunFolder, config: Config) -> None:
 def check_length(folder: RunFolder, steps: int) -> None:
     """For a run that has steps left, or that was asked for another number of them."""
     checkpoint = checkpoints.latest(folder)
-    if folder.model.exists() and not checkpoint:
+    finished = json.loads(folder.result.read_bytes())["steps"] if folder.result.exists() else 0
+    if folder.model.exists() and not (checkpoint and checkpoint.step >= finished):
         raise ConfigError(
             f"run.dir={folder.path} holds a final model, and no checkpoint to go on from. "
             f"Choose another folder, with model.path={folder.model} to train that model further."

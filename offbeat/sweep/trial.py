@@ -1,7 +1,6 @@
 """One trial of a sweep, as the task that Hydra's launcher calls, here or in a Slurm job."""
 
 import hashlib
-import math
 import os
 import re
 import signal
@@ -43,20 +42,25 @@ def folder_name(overrides: list[str]) -> str:
 class RunTrial:
     """A launcher may pickle this."""
 
-    shared: list[str]  # arguments of `offbeat train`
+    shared: list[str]  # overrides
+    config_file: Path | None
     folder: Path
     records: Path  # a file for each trial of this sweep
 
     def trial(self, overrides: list[str]) -> Trial:
         return Trial(overrides, str(self.folder / folder_name(overrides)))
 
+    def overrides(self, trial: Trial) -> list[str]:
+        return [*self.shared, *trial.overrides, f"run.dir={trial.run_dir}"]
+
     def record(self, trial: Trial) -> None:
         write_whole(self.records / f"{Path(trial.run_dir).name}.json", msgspec.json.encode(trial))
 
-    def __call__(self, config: object) -> float:
-        """The trial's score, for the sweeper. NaN if it has none, so that the others go on."""
+    def __call__(self, config: object) -> float | None:
+        """The trial's score, for the sweeper. A failure is no error, so that the others go on."""
         trial = self.trial([from_hydra(item) for item in HydraConfig.get().overrides.task])
-        arguments = [*self.shared, *trial.overrides, f"run.dir={trial.run_dir}"]
+        arguments = self.overrides(trial)
+        arguments += ["--config", str(self.config_file)] if self.config_file else []
         in_slurm = os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
         command = [*lifeline.python_module("offbeat"), "train", *arguments]
         if in_slurm:
@@ -64,7 +68,7 @@ class RunTrial:
             command = [*lifeline.python_module("offbeat.slurm"), str(meeting), *arguments]
             if not slurm_job.is_head():
                 _run(command)
-                return math.nan
+                return None
         self.record(trial)
         code, was_signalled = _run(command)
         result = read_result(RunFolder(Path(trial.run_dir))) if code == 0 else None
@@ -74,7 +78,7 @@ class RunTrial:
             _requeue()
         if was_signalled and not in_slurm:
             raise stop.Stopped
-        return math.nan if score is None else score
+        return score
 
 
 def _run(command: list[str]) -> tuple[int, bool]:
@@ -91,7 +95,7 @@ def _requeue() -> None:
     """submitit requeues a job in its handler of this signal. A cancelled job must not come back."""
     from submitit import JobEnvironment
 
-    query = ["squeue", "--noheader", "--job", os.environ["SLURM_JOB_ID"], "--format", "%T"]
+    query = ["squeue", "--noheader", "--job", JobEnvironment().job_id, "--format", "%T"]
     if "RUNNING" in subprocess.run(query, capture_output=True, text=True).stdout:
         signal.raise_signal(getattr(signal, f"SIG{JobEnvironment.USR_SIG}"))
     sys.exit(stop.EXIT_CODE)

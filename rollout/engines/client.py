@@ -186,7 +186,8 @@ class EngineClient:
     async def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """A GET without a body, and otherwise a POST."""
         try:
-            return await asyncio.wait_for(self._send(route, body), self._timeout_s)
+            async with asyncio.timeout(self._timeout_s):
+                return await self._send(route, body)
         except TimeoutError:
             raise EngineNotAnswering(
                 f"{self.name} did not answer {route} in {self._timeout_s:g} s."

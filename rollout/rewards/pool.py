@@ -43,7 +43,8 @@ class _Worker:
             child = await Child.start(command, stdout=theirs)
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
-            hello = await asyncio.wait_for(receive(reader, Hello), _START_TIMEOUT_S)
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                hello = await receive(reader, Hello)
         except asyncio.CancelledError:
             writer.close()
             await child.kill()
@@ -68,7 +69,8 @@ class _Worker:
             self._waiting[number] = future = asyncio.get_running_loop().create_future()
             self._writer.write(frame((number, call)))
             try:
-                result = await asyncio.wait_for(future, timeout_s + self.is_async * _ASYNC_GRACE_S)
+                async with asyncio.timeout(timeout_s + self.is_async * _ASYNC_GRACE_S):
+                    result = await future
             except TimeoutError:
                 await self.close()
                 raise

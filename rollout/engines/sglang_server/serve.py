@@ -5,7 +5,9 @@ processes import it again, which is why the CPU set-up is at module level.
 """
 
 import os
+import signal
 import sys
+from multiprocessing import resource_tracker
 
 CPU_ARGS = (
     "--host 127.0.0.1 --dtype float32 --attention-backend torch_native "
@@ -24,6 +26,11 @@ def main(argv: list[str]) -> None:
         import sglang.srt.entrypoints.http_server  # noqa: F401
 
         return
+    # Starting multiprocessing's helper unblocks SIGTERM, which Slurm sends before a run has saved.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils import kill_process_tree
