@@ -137,17 +137,19 @@ def _run(args: argparse.Namespace, argv: list[str]) -> None:
     elif torchrun.is_rank():
         torchrun.run_rank(argv)
     else:
-        train(compose(args.overrides, *args.config), args.json)
+        with stop.listening() as signals:
+            train(compose(args.overrides, *args.config), args.json, signals)
 
 
-def train(config: "Config", as_json: bool, own_cluster: "OwnCluster | None" = None) -> None:
+def train(
+    config: "Config", as_json: bool, signals: stop.Stop, own_cluster: "OwnCluster | None" = None
+) -> None:
     stop.shield_children()
-    with stop.listening() as signals:
-        from offbeat.launch.controller import run
-        from offbeat.launch.display import Display
+    from offbeat.launch.controller import run
+    from offbeat.launch.display import Display
 
-        display = Display(sys.stderr if as_json else sys.stdout)
-        result = run(config, display, signals, own_cluster)
+    display = Display(sys.stderr if as_json else sys.stdout)
+    result = run(config, display, signals, own_cluster)
     display.summary(result.evaluations, result.model_dir)
     if as_json:
         _print(result, True, "")

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from offbeat import ConfigError, RunError, cli
 from offbeat.configs.compose import compose
+from offbeat.launch import stop
 from offbeat.launch.display import printable
 from offbeat.launch.launchers import slurm_job
 from offbeat.launch.launchers.cluster import TooFewNodes
 from offbeat.launch.process_setup import prepare_process
-from offbeat.launch.stop import Stopped
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
 
@@ -24,11 +24,13 @@ def main(meeting: Path, argv: list[str]) -> int:
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     if not slurm_job.is_head():
         slurm_job.follow(meeting)
-        return 0  # srun reports the highest code, which must be the trainer's
+        return 0
+    code = None
     try:
-        return cli.exit_code(lambda: _train(meeting, argv))
+        code = cli.exit_code(lambda: _train(meeting, argv))
+        return code
     finally:
-        slurm_job.end(meeting)
+        slurm_job.end(meeting, code)
 
 
 def _train(meeting: Path, argv: list[str]) -> None:
@@ -43,14 +45,16 @@ def _train(meeting: Path, argv: list[str]) -> None:
     folder = RunFolder.named(config.run.dir)
     _check_progress(folder, job, requeues)  # Slurm itself requeues a job whose node failed
     try:
-        cli.train(config, args.json, slurm_job.SlurmHead(meeting, config))
-    except Stopped:
+        with stop.listening() as signals:
+            slurm_job.relay_stop(meeting)
+            cli.train(config, args.json, signals, slurm_job.SlurmHead(meeting, config))
+    except stop.Stopped:
         _check_progress(folder, job, requeues + 1)
         raise
     except TooFewNodes as error:  # only Ray died there, or Slurm would have ended the job
         print(printable(str(error)), file=sys.stderr)
         _check_progress(folder, job, requeues + 1)
-        raise Stopped from None
+        raise stop.Stopped from None
 
 
 def _check_progress(folder: RunFolder, job: str, ended: int) -> None:

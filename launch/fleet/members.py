@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from offbeat.launch.fleet.life import Life
-from offbeat.launch.rpc import Peer, Unreachable
+from offbeat.launch.rpc import Crashed, Peer, Unreachable
 from offbeat.rollout.engines.client import EngineClient, EngineError
 from offbeat.weight_sync.engine_layout import EngineLayout
 
@@ -23,11 +23,11 @@ class LiveActor:
     async def call(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Raises Lost if the actor is gone."""
+        """Raises Lost if the actor is gone. An unexpected error in it ends it too."""
         try:
             async with self.life.guard():
                 return await self.peer.call(method, *args, **kwargs)
-        except Unreachable as error:
+        except (Unreachable, Crashed) as error:
             raise await self.life.blame(error) from None
 
 

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -67,7 +68,7 @@ class SlurmHead:
     def wait_for_nodes(self, joined: Callable[[], int]) -> None:
         deadline = time.monotonic() + self._config.run.timeout_s
         while joined() < node_count():
-            if errors := _read(_errors(self._meeting)):
+            if errors := _read(_beside(self._meeting, "errors")):
                 raise RunError(errors.decode(errors="replace").partition("\0")[0])
             if time.monotonic() > deadline:
                 raise RunError(
@@ -78,8 +79,21 @@ class SlurmHead:
         _post(self._meeting, b"")  # nobody needs the token any more
 
 
-def end(meeting: Path) -> None:
+def relay_stop(meeting: Path) -> None:
+    """The batch script asks for a stop with a file. Make that a signal to this process alone."""
+
+    def watch() -> None:
+        while not _beside(meeting, "stop").exists():
+            time.sleep(_POLL_S)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end(meeting: Path, exit_code: int | None = None) -> None:
     with contextlib.suppress(OSError):  # the others also end when they lose the head
+        if exit_code is not None:
+            _beside(meeting, "code").write_text(str(exit_code))
         _post(meeting, _OVER)
 
 
@@ -101,7 +115,7 @@ def follow(meeting: Path) -> None:
     except (OffbeatError, OSError) as error:
         message = f"{network.host_name()} can't join the job: {error}"
         try:
-            with _errors(meeting).open("a") as file:
+            with _beside(meeting, "errors").open("a") as file:
                 file.write(message + "\0")
         except OSError:
             print(message, file=sys.stderr)
@@ -142,8 +156,8 @@ def _address(interface: str | None, towards: str | None = None) -> str:
     return network.address_on(interface, address)
 
 
-def _errors(meeting: Path) -> Path:
-    return meeting.with_name(f"{meeting.name}.errors")
+def _beside(meeting: Path, kind: str) -> Path:
+    return meeting.with_name(f"{meeting.name}.{kind}")
 
 
 def _read(path: Path) -> bytes:
