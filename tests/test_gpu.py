@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from tests.running import Run
+from tests.running import Run, paused_in
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.gpu
@@ -42,3 +42,23 @@ def test_engines_follow_the_learner(tmp_path, tasks_file, engine, gpus, layout, 
     assert f"synced by {transport}" in run.output
     assert all(line["mismatch/kl"] < 1e-3 for line in run.metrics)
     assert run.metrics[-1]["reward/mean"] > run.metrics[0]["reward/mean"]
+
+
+@pytest.mark.parametrize("gpus", [pytest.param(n, marks=needs(n)) for n in (1, 3)])
+def test_an_engine_and_the_learner_are_killed(tmp_path, tasks_file, gpus):
+    """On three GPUs, the other engine must come out of a broken NCCL broadcast."""
+    model = make_model(tmp_path / "model", "qwen3", hidden_size=256, head_dim=64)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2").split(",")
+    env = {"CUDA_VISIBLE_DEVICES": ",".join(visible[:gpus])}
+    settings = ("train.steps=40", "checkpoint.every=4", "run.stall_timeout_s=30")
+    with Run(tmp_path, model, tasks_file, *settings, "sync.bucket_mb=0.01", env=env) as run:
+        run.wait_for_output("saved step")
+        engine = run.role("engine-0")
+        with paused_in(run, "sync", delay_s=0.02):
+            engine.kill()
+        run.wait_for_step(len(run.metrics) + 3)
+        assert "Restart" not in run.output
+        run.role("learner-0").kill()
+        run.finish()
+    assert "resume  from" in run.output
+    run.assert_whole(40, max_lag=1)
