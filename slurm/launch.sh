@@ -24,13 +24,13 @@ case ${OFFBEAT_IMAGE:-} in
 esac
 
 meeting=$(mktemp "$PWD/.offbeat-$SLURM_JOB_ID.XXXXXX") || exit  # how the nodes find each other
-trap 'rm -f "$meeting" "$meeting".*' EXIT
 # Through srun, the signal would reach every process, and so end a container's own helpers.
 trap 'touch "$meeting.stop"' USR1 TERM
 "${step[@]}" "${venv:+$venv/bin/}python3" -P -m offbeat.slurm "$meeting" "$@" &
 task=$!
 while wait $task; code=$?; kill -0 $task 2>/dev/null; do :; done  # a signal interrupts the wait
 [[ -s $meeting.code ]] && code=$(<"$meeting.code")  # srun gives the highest of all nodes
+rm -f "$meeting" "$meeting".*  # now, since a requeue kills this script
 
 # 75 means that it saved and has steps left. A job that was cancelled is no longer running.
 job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
