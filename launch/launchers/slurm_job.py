@@ -99,7 +99,9 @@ def end(meeting: Path, exit_code: int | None = None) -> None:
 
 def follow(meeting: Path) -> None:
     """Be a node of the cluster until the head says that it is over. Only the head reports."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    for number in STOP_SIGNALS:  # a library's threads would still receive blocked ones
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for Ray and the roles
     if os.environ.get("SLURM_LOCALID", "0") != "0":  # the job was given several tasks to a node
         return
     try:
