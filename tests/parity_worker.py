@@ -227,13 +227,14 @@ class Checkpoints:
 def main(models, out, device_type, *layouts):
     store, rank, size = next(dist.rendezvous("env://"))
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
-    comparisons = [Comparison(folder, device) for folder in sorted(Path(models).iterdir())]
+    folders = sorted(Path(models).glob("*" if size <= 2 else "qwen*"))
+    comparisons = [Comparison(folder, device) for folder in folders]
     join_world(store, rank, size, device, 120)
     from offbeat.trainer import learner
 
     learner._CHUNK_LOGITS[device_type] = 2000  # several chunks, even for a tiny vocabulary
     results, writers = {}, dist.new_group(backend="gloo")
-    checkpoints = {c: Checkpoints(c, Path(out) / "checkpoints") for c in comparisons[2:]}
+    checkpoints = {c: Checkpoints(c, Path(out) / "checkpoints") for c in comparisons[-2:]}
     for layout in layouts:
         split_world(*map(int, layout.split(",")), seed=0, timeout_s=120)
         for c in comparisons:

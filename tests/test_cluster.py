@@ -152,7 +152,8 @@ def test_a_sweep_through_submitit(tmp_path, model_dir, tasks_file):
     first = Folder(tmp_path / "run/train.lr=0,train.seed=0")
     with Run(tmp_path, model_dir, tasks_file, *sweep, *trials) as run:
         wait_until(lambda: first.metrics or run.process.poll() is not None, 200, "the first trial")
-        job = re.search(r"\d+_0\b", slurm("squeue", "--noheader", "--format=%i") + run.output)[0]
+        # By its own number: given an array's id, scancel signals again while siblings wait.
+        job = re.search(r"_0 (\d+)", slurm("squeue", "--noheader", "--format=%i %A"))[1]
         slurm("scancel", "--signal=USR2", job)  # submitit's warning of the time limit
         run.finish(timeout_s=500)
     outcome = json.loads(run.output.splitlines()[-1])

@@ -16,20 +16,22 @@ MODELS = (*FAMILIES, "llama3")
 LAYOUTS = {1: [(1, 1)], 2: [(2, 1), (1, 1), (1, 2)], 4: [(2, 2), (4, 1)]}
 
 
-def case(device, size, tp, pp):
+def case(device, size, tp, pp, model):
     marks = []
     if device == "cuda":
         too_few = torch.cuda.device_count() < size
         marks = [pytest.mark.gpu, pytest.mark.skipif(too_few, reason=f"needs {size} GPUs")]
-    name = f"{device}-tp{tp}-pp{pp}-dp{size // tp // pp}"
-    return pytest.param((device, size, f"{tp},{pp}"), id=name, marks=marks)
+    name = f"{device}-tp{tp}-pp{pp}-dp{size // tp // pp}-{model}"
+    return pytest.param((device, size, f"{tp},{pp}"), model, id=name, marks=marks)
 
 
 CASES = [
-    case(device, size, *layout)
+    case(device, size, *layout, model)
     for device in ("cpu", "cuda")
     for size, layouts in LAYOUTS.items()
     for layout in layouts
+    for model in MODELS
+    if size <= 2 or model.startswith("qwen")  # these two have every kind of parameter
 ]
 
 
@@ -52,8 +54,7 @@ def measure(models: Path, device, size):
     return done, [json.loads(path.read_text()) for path in out.glob("*.json")]
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("layout", CASES)
+@pytest.mark.parametrize(("layout", "model"), CASES)
 def test_learner_matches_transformers(models, layout, model):
     device, size, name = layout
     done, reports = measure(models, device, size)
