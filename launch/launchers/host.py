@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -31,7 +32,9 @@ def short_temporary_folder() -> Iterator[Path]:
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp("", "ob-", parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
     # If we are killed, this shell removes it, once our other children have ended too.
-    command = ["/bin/sh", "-c", 'read -r _; sleep 1; rm -rf -- "$0"', folder]
+    # It is a grandchild, since a Ray worker that loses its node kills its own children.
+    script = 'exec 3<&0; (read -r _ <&3; sleep 1; rm -rf -- "$0") & wait'
+    command = ["/bin/sh", "-c", script, folder]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
@@ -40,7 +43,8 @@ def short_temporary_folder() -> Iterator[Path]:
             yield Path(folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            janitor.kill()
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(janitor.pid, signal.SIGKILL)
 
 
 class Host:
