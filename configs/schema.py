@@ -15,6 +15,7 @@ TopP = Annotated[float, Meta(gt=0, le=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Samples = Annotated[int, Meta(ge=1, le=4096)]
 Text = Annotated[str, Meta(min_length=1)]
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Sources = Text | Annotated[list[Text], Meta(min_length=1)]
 
 
@@ -55,6 +56,18 @@ class TrainConfig(Section, frozen=True):
     seed: CountOrZero = 0
     microbatch_tokens: Count | None = None
     share_prefixes: bool = True
+    recompute: bool = False
+    offload_optimizer: bool = False
+    replay_routing: bool = True
+    transformer_engine: bool | None = None
+    fused_attention: bool = False
+    fp8: Literal["tensorwise", "blockwise"] | None = None
+
+
+class LoraConfig(Section, frozen=True):
+    rank: Annotated[int, Meta(ge=0, le=4096)] = 0
+    alpha: Positive = 32.0
+    targets: list[Projection] = field(default_factory=list)
 
 
 class RolloutConfig(Section, frozen=True):
@@ -82,6 +95,8 @@ class EngineConfig(Section, frozen=True):
     kind: Literal["embedded", "sglang"] = "embedded"
     count: Annotated[int, Meta(ge=1, le=4096)] | None = None
     tp: Count = 1
+    ep: Count = 1
+    colocate: bool = False
     nodes: Annotated[int, Meta(ge=1, le=1024)] | None = None
     python: Text | None = None
     urls: list[Text] = field(default_factory=list)
@@ -92,7 +107,13 @@ class EngineConfig(Section, frozen=True):
 class ParallelConfig(Section, frozen=True):
     tp: Count = 1
     pp: Count = 1
+    vpp: Count = 1
+    cp: Count = 1
+    ep: Count = 1
     dp: Annotated[int, Meta(ge=1, le=65536)] | None = None
+    sp: bool = True
+    stage_layers: list[Count] = field(default_factory=list)
+    overlap_grad_reduce: bool = False
 
 
 class StalenessConfig(Section, frozen=True):
@@ -172,7 +193,8 @@ class Config(Section, frozen=True):
     eval: EvalConfig = EvalConfig()
     method: MethodConfig = MethodConfig()
     engine: EngineConfig = field(default_factory=EngineConfig)
-    parallel: ParallelConfig = ParallelConfig()
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     staleness: StalenessConfig = StalenessConfig()
     sync: SyncConfig = SyncConfig()
     launcher: LauncherConfig = LauncherConfig()

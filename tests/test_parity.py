@@ -11,7 +11,7 @@ import torch
 from tests.running import ROOT, torchrun
 from tests.tiny import FAMILIES, LLAMA3_ROPE, load_reference, make_model
 
-MODELS = (*FAMILIES, "llama3")
+MODELS = (*[*FAMILIES][:3], "llama3")
 # Layouts by process count, as (TP, PP). The processes left over are data-parallel replicas.
 LAYOUTS = {1: [(1, 1)], 2: [(2, 1), (1, 1), (1, 2)], 4: [(2, 2), (4, 1)]}
 
@@ -38,7 +38,7 @@ CASES = [
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for family in FAMILIES:
+    for family in MODELS[:3]:
         make_model(folder / family, family, shard_size="40KB" if family == "qwen2" else "1GB")
     make_model(folder / "llama3", rope_parameters=LLAMA3_ROPE, tie_word_embeddings=False)
     return folder
