@@ -23,6 +23,7 @@ from offbeat.configs.schema import Config
 from offbeat.configs.user_file import read_user_file
 
 _PROMPT_KEYS = ("data.system_prompt", "data.prompt_template")  # "${" in these is only text
+_LORA_LR_FACTOR = 10  # adapters learn best at about this multiple of full training's rate
 
 
 def compose(overrides: Sequence[str], config_file: Path | None = None) -> Config:
@@ -33,12 +34,15 @@ def compose(overrides: Sequence[str], config_file: Path | None = None) -> Config
     saved = read_user_file(config_file) if config_file else []
     settings = [(key, value) for key, value in saved if key not in outdated] + typed
     tree = _from_groups({key: value for key, value in settings if key in keys.GROUPS})
+    is_lr_settled = "train.lr" in dict(settings) or _has_lora(tree)
     key = None
     try:
         for key, value in settings:
             if key not in keys.GROUPS:
                 _assign(tree, key, value)
         key = None
+        if _has_lora(tree) and not is_lr_settled:
+            tree.train.lr = float(f"{tree.train.lr * _LORA_LR_FACTOR:.12g}")
         plain: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
@@ -76,6 +80,10 @@ def _from_groups(choices: dict[str, str]) -> DictConfig:
             raise ConfigError(f"{group}={choice} does not exist. Use one of {', '.join(names)}.")
     with our_hydra():
         return hydra.compose("train", [f"{group}={choice}" for group, choice in choices.items()])
+
+
+def _has_lora(tree: DictConfig) -> bool:
+    return isinstance(tree.lora.rank, int) and tree.lora.rank > 0
 
 
 def _assign(tree: DictConfig, key: str, value: Any) -> None:

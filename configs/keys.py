@@ -26,13 +26,15 @@ _OPEN_KEYS = ("data.eval", "data.chat_template_kwargs")  # users choose the name
 
 
 def _options(key: str) -> tuple[kinds.Type, ...]:
-    info = kinds.type_info(KEY_TYPES[key])
+    schema_key = "data.eval" if open_parent(key) == "data.eval" else key
+    if schema_key not in KEY_TYPES:
+        return ()
+    info = kinds.type_info(KEY_TYPES[schema_key])
     return info.types if isinstance(info, kinds.UnionType) else (info,)
 
 
 def _accepts(key: str, kind: type[kinds.Type]) -> bool:
-    schema_key = "data.eval" if open_parent(key) == "data.eval" else key
-    return schema_key in KEY_TYPES and any(isinstance(o, kind) for o in _options(schema_key))
+    return any(isinstance(option, kind) for option in _options(key))
 
 
 def holds_list(key: str) -> bool:
@@ -41,7 +43,8 @@ def holds_list(key: str) -> bool:
 
 def holds_text(key: str) -> bool:
     """Whether the key's value is text, or lists or mappings of text."""
-    return _accepts(key, kinds.StrType) or holds_list(key)
+    items = [o.item_type for o in _options(key) if isinstance(o, kinds.ListType)]
+    return _accepts(key, kinds.StrType) or any(not isinstance(i, kinds.IntType) for i in items)
 
 
 def open_parent(key: str) -> str | None:
@@ -89,6 +92,8 @@ def _describe(option: kinds.Type) -> str:
             limits = [f"{word} {n:g}" for word, n in bounds if n is not None and abs(n) < 1e9]
             noun = "a whole number" if isinstance(option, kinds.IntType) else "a finite number"
             return f"{noun} {' and '.join(limits)}".strip()
+        case kinds.ListType(item_type=item) if not isinstance(item, kinds.StrType):
+            return f"a list, each {_describe(item)}"
         case kinds.TupleType(item_types=items):
             return f"a list of {len(items)}, each {_describe(items[0])}"
     plain = {kinds.BoolType: "true or false", kinds.StrType: "text", kinds.NoneType: "null"}
@@ -101,7 +106,7 @@ def _check_value(key: str, value: Any) -> Any:
             value = shlex.split(value)
         except ValueError as error:
             raise ConfigError(f"engine.args={value!r} can't be split: {error}.") from None
-    elif isinstance(value, str) and key == "engine.urls":
+    elif isinstance(value, str) and key in ("engine.urls", "lora.targets"):
         value = value.split(",")
     elif isinstance(value, list) and key == "engine.args":
         flags = [item.split(" ", 1) if str(item).startswith("--") else [item] for item in value]

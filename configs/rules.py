@@ -4,7 +4,15 @@ import re
 from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config, EngineConfig, EvalConfig, MethodConfig
+from offbeat.configs.schema import (
+    Config,
+    EngineConfig,
+    EvalConfig,
+    MethodConfig,
+    ParallelConfig,
+    Section,
+    TrainConfig,
+)
 
 # SGLang flags that the run itself sets or depends on, with what to use instead.
 _RESERVED_FLAGS = {
@@ -17,6 +25,17 @@ _RESERVED_FLAGS = {
     "--dp-size": "engine.count",
     "--dp": "engine.count",
     "--data-parallel-size": "engine.count",
+    "--pp-size": "engine.tp",
+    "--pipeline-parallel-size": "engine.tp",
+    "--ep-size": "engine.ep",
+    "--ep": "engine.ep",
+    "--expert-parallel-size": "engine.ep",
+    "--enable-lora": "lora.rank",
+    "--max-lora-rank": "lora.rank",
+    "--lora-paths": "lora.rank",
+    "--lora-target-modules": "lora.targets",
+    "--enable-memory-saver": "engine.colocate",
+    "--enable-return-routed-experts": "train.replay_routing",
     "--nnodes": "engine.nodes",
     "--node-rank": "engine.nodes",
     "--dist-init-addr": "engine.nodes",
@@ -24,6 +43,15 @@ _RESERVED_FLAGS = {
     "--port": "engine.urls with a server of your own",
     "--api-key": "engine.urls with a server of your own",
     "--admin-api-key": "engine.urls with a server of your own",
+}
+# With these, an engine would no longer hold the tensors that a sync sends and compares.
+_REFUSED_FLAGS = {
+    "--quantization": "quantises weights",
+    "--modelopt-quant": "quantises weights",
+    "--quantize-and-serve": "quantises weights",
+    "--enable-eplb": "moves experts between ranks",
+    "--ep-num-redundant-experts": "moves experts between ranks",
+    "--init-expert-location": "moves experts between ranks",
 }
 EMBEDDED_FLAGS = ("--max-total-tokens", "--max-running-requests")
 
@@ -62,7 +90,21 @@ def check_rules(config: Config) -> None:
     if config.launcher.address and config.launcher.kind != "ray":
         raise ConfigError("launcher.address is a Ray cluster's. Add launcher=ray.")
     check_method(config.method, 0 if data.replay else config.staleness.max_lag)
+    if train.offload_optimizer and train.optimizer == "sgd":
+        raise ConfigError(
+            "train.offload_optimizer=true moves Adam's moments, and train.optimizer=sgd has none. "
+            "Unset one of them."
+        )
+    if not config.lora.rank:
+        for name in _changed(config.lora, "alpha", "targets"):
+            raise ConfigError(f"lora.{name} has no effect with lora.rank=0. Add lora.rank=16.")
+    if len(set(config.lora.targets)) < len(config.lora.targets):
+        raise ConfigError("lora.targets names a projection twice.")
+    _check_chunks(config.parallel)
+    _check_kernels(config)
     _check_engine(config.engine)
+    if config.engine.colocate:
+        _check_colocation(config)
 
 
 def check_method(method: MethodConfig, max_lag: int) -> None:
@@ -79,13 +121,75 @@ def check_method(method: MethodConfig, max_lag: int) -> None:
         )
 
 
+def needs_transformer_engine(train: TrainConfig) -> str | None:
+    """The setting that can't be honoured without it, if any."""
+    if train.fp8:
+        return f"train.fp8={train.fp8}"
+    if train.fused_attention:
+        return "train.fused_attention=true"
+    return "train.transformer_engine=true" if train.transformer_engine else None
+
+
+def _check_kernels(config: Config) -> None:
+    train = config.train
+    if not (setting := needs_transformer_engine(train)):
+        return
+    if train.transformer_engine is False:
+        raise ConfigError(
+            f"{setting} needs Transformer Engine, which train.transformer_engine=false turns off. "
+            "Unset one of them."
+        )
+    if config.lora.rank:
+        raise ConfigError(
+            f"{setting} needs Transformer Engine's layers, and lora.rank={config.lora.rank} runs "
+            "on Megatron's local ones. Unset one of them."
+        )
+    if (train.fp8 or train.fused_attention) and config.model.dtype == "float32":
+        raise ConfigError(f"{setting} needs bfloat16. Unset it or model.dtype=float32.")
+
+
+def _check_chunks(parallel: ParallelConfig) -> None:
+    if parallel.vpp > 1 and parallel.pp == 1:
+        raise ConfigError(
+            f"parallel.vpp={parallel.vpp} interleaves pipeline stages, and parallel.pp=1 has only "
+            "one. Raise parallel.pp, or unset parallel.vpp."
+        )
+    chunks = parallel.pp * parallel.vpp
+    if parallel.stage_layers and len(parallel.stage_layers) != chunks:
+        raise ConfigError(
+            f"parallel.stage_layers={parallel.stage_layers} must have a number for each of the "
+            f"{chunks} chunks of parallel.pp={parallel.pp} parallel.vpp={parallel.vpp}. "
+            "Unset it to share the layers evenly."
+        )
+
+
+def _check_colocation(config: Config) -> None:
+    if config.data.replay:
+        raise ConfigError("data.replay starts no engine. Set engine.colocate=false.")
+    if config.staleness.max_lag:
+        raise ConfigError(
+            "With engine.colocate=true nothing samples while the learner trains, so "
+            f"staleness.max_lag={config.staleness.max_lag} gains nothing. Set staleness.max_lag=0."
+        )
+    if config.sync.transport == "broadcast" or config.sync.pause == "in_place":
+        raise ConfigError(
+            "engine.colocate=true syncs through files, since NCCL refuses two ranks on one GPU. "
+            "Leave sync.transport and sync.pause at their defaults."
+        )
+
+
 def _check_engine(engine: EngineConfig) -> None:
     flags = [arg.partition("=")[0] for arg in engine.args if arg.startswith("--")]
     for flag in flags:
         if flag in _RESERVED_FLAGS:
             raise ConfigError(f"engine.args may not hold {flag}. Use {_RESERVED_FLAGS[flag]}.")
+        if flag in _REFUSED_FLAGS:
+            raise ConfigError(
+                f"engine.args may not hold {flag}. It {_REFUSED_FLAGS[flag]}, and a sync needs "
+                "them as the learner has them. Remove it."
+            )
     if engine.kind == "embedded":
-        for name in _changed(engine, "tp", "nodes", "python", "urls"):
+        for name in _changed(engine, "tp", "ep", "colocate", "nodes", "python", "urls"):
             raise ConfigError(f"engine.{name} is for SGLang. Add engine=sglang.")
         for flag in set(flags) - set(EMBEDDED_FLAGS):
             raise ConfigError(
@@ -97,19 +201,24 @@ def _check_engine(engine: EngineConfig) -> None:
         ):
             raise ConfigError("engine.args must give each flag a whole number above 0.")
     if engine.urls:
-        for name in _changed(engine, "count", "tp", "nodes", "python", "args"):
+        for name in _changed(engine, "count", "tp", "ep", "colocate", "nodes", "python", "args"):
             raise ConfigError(f"engine.{name} has no effect on the servers of engine.urls.")
     if engine.tp % (engine.nodes or 1):
         raise ConfigError(f"engine.nodes={engine.nodes} does not divide engine.tp={engine.tp}.")
+    if engine.tp % engine.ep:
+        raise ConfigError(
+            f"engine.ep={engine.ep} does not divide engine.tp={engine.tp}, whose ranks share out "
+            f"the experts. Lower it, or set engine.tp={engine.ep}."
+        )
     for url in engine.urls:
         check_url(url, "engine.urls")
     if len({url.rstrip("/") for url in engine.urls}) < len(engine.urls):
         raise ConfigError("engine.urls names a server twice.")
 
 
-def _changed(engine: EngineConfig, *names: str) -> list[str]:
-    default = EngineConfig()
-    return [name for name in names if getattr(engine, name) != getattr(default, name)]
+def _changed(section: Section, *names: str) -> list[str]:
+    default = type(section)()
+    return [name for name in names if getattr(section, name) != getattr(default, name)]
 
 
 def check_url(url: str, where: str) -> None:

@@ -10,7 +10,7 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import offline_hint, user_path
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers.cluster import Cluster
-from offbeat.launch.launchers.machine import check_sglang
+from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
 from offbeat.launch.launchers.placement import Placement, check_memory, place
 from offbeat.launch.process_setup import import_tokenizers_only
 from offbeat.launch.storage import checkpoints, code_copy, model_files, resume
@@ -121,6 +121,7 @@ def _checked_placement(
     dtype = config.model.dtype
     if dtype == "auto":
         dtype = "bfloat16" if placement.device == "cuda" else "float32"
+    check_transformer_engine(config.train, placement.device)
     gpu_bytes, weight_bytes = machines[0].gpu_bytes, model_files.BYTES_PER_ELEMENT[dtype]
     check_memory(config, gpu_bytes, placement, parameter_count(model), weight_bytes)
     if placement.device == "cpu" and model.num_key_value_heads % config.engine.tp:

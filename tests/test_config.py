@@ -17,6 +17,7 @@ from offbeat.launch.storage.run_folder import RunFolder, append_lines
 from tests.running import ROOT
 
 BASE = ["model.path=m", "data.train=d.jsonl"]
+COLOCATED = "engine=sglang engine.colocate=true staleness.max_lag=0"
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,9 @@ def test_lists_mappings_and_references():
             "+data.chat_template_kwargs.enable_thinking=false",
             "engine.args=--log-level debug --x 'a b'",
             "train.betas=[0.8,0.9]",
+            "parallel={pp:2,stage_layers:[3,1]}",
+            "lora.rank=4",
+            "lora.targets=q_proj,v_proj",
             "run.dir=runs/${train.seed}",
         ]
     )
@@ -57,6 +61,7 @@ def test_lists_mappings_and_references():
     assert config.data.chat_template_kwargs == {"enable_thinking": False}
     assert config.engine.args == ["--log-level", "debug", "--x", "a b"]
     assert (config.train.betas, config.run.dir) == ((0.8, 0.9), "runs/0")
+    assert (config.parallel.stage_layers, config.lora.targets) == ([3, 1], ["q_proj", "v_proj"])
 
 
 def test_named_evaluation_sets_replace_a_recipes():
@@ -105,6 +110,15 @@ def test_a_file_may_be_written_in_many_ways(tmp_path):
         assert compose([*BASE, f"data.eval={typed}"], tmp_path / "c.yaml").data.eval == expected
 
 
+def test_lora_takes_ten_times_a_learning_rate_that_the_user_did_not_give(tmp_path):
+    config = compose([*BASE, "lora.rank=8", "run.dir=runs/${train.lr}"])
+    assert (config.train.lr, config.run.dir) == (1e-5, "runs/1e-05")
+    assert compose(["recipe=quickstart", "lora.rank=8"]).train.lr == 2e-4
+    assert compose([*BASE, "lora.rank=8", "train={lr:1e-6}"]).train.lr == 1e-6
+    (tmp_path / "c.yaml").write_text(to_yaml(config))
+    assert compose([], tmp_path / "c.yaml") == config
+
+
 def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
     (tmp_path / "c.yaml").write_text(to_yaml(compose(BASE)))
     assert compose(["engine=sglang"], tmp_path / "c.yaml").engine.kind == "sglang"
@@ -136,7 +150,26 @@ def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
         ("engine.args=[--max-total-tokens,abc]", "whole number"),
         ("method.name=dapo", "one of grpo"),
         ("engine.tp=2", "Add engine=sglang"),
-        ("engine.args=--enable-lora", "has no flag --enable-lora"),
+        ("engine.args=--log-level", "has no flag --log-level"),
+        ("engine=sglang engine.args=--enable-lora", "Use lora.rank"),
+        ("engine=sglang engine.args=--ep-size=2", "Use engine.ep"),
+        ("engine=sglang engine.args=--quantization=fp8", "It quantises weights"),
+        ("engine=sglang engine.ep=2", "engine.ep=2 does not divide engine.tp=1"),
+        ("engine.colocate=true", "Add engine=sglang"),
+        ("engine=sglang engine.colocate=true", "Set staleness.max_lag=0"),
+        (f"{COLOCATED} sync.transport=broadcast", "syncs through files"),
+        (f"{COLOCATED} engine.urls=http://127.0.0.1:1", "engine.colocate has no effect"),
+        (f"{COLOCATED} data.replay=run", "starts no engine"),
+        ("parallel.vpp=2", "Raise parallel.pp"),
+        ("parallel.pp=2 parallel.vpp=2 parallel.stage_layers=[3,1]", "each of the 4 chunks"),
+        ("lora.alpha=8", "lora.alpha has no effect with lora.rank=0"),
+        ("lora.rank=x", "lora.rank='x' is not allowed"),
+        ("lora.rank=4 lora.targets=[q_proj,q_proj]", "twice"),
+        ("lora.rank=4 lora.targets=[query]", "each one of down_proj, gate_proj"),
+        ("lora.rank=4 train.transformer_engine=true", "runs on Megatron's local ones"),
+        ("train.fp8=blockwise train.transformer_engine=false", "train.fp8=blockwise needs"),
+        ("train.fused_attention=true model.dtype=float32", "needs bfloat16"),
+        ("train.offload_optimizer=true train.optimizer=sgd", "sgd has none"),
         ("engine=sglang engine.args=--admin-api-key=k", "may not hold --admin-api-key"),
         ("engine=sglang engine.urls=localhost:1", "Give a URL"),
         ("engine=sglang engine.urls=http://127.0.0.1:1 engine.count=2", "no effect"),
@@ -182,6 +215,7 @@ def checked(config):
         ("parallel.pp=3", {}, "parallel.pp=3 does not divide the model's 4 layers. Use 1, 2 or 4."),
         ("engine=sglang engine.tp=4", {}, "must divide the model's 2 key-value heads"),
         ("launcher.interface=nonesuch0", {}, "has no IPv4 address"),
+        ("train.fp8=tensorwise", {}, "train.fp8=tensorwise needs GPUs"),
         ("rollout.max_new_tokens=512", {}, "leaves no room"),
         ("engine=sglang engine.python=/no/python", {}, "is not a program"),
         ("model.path=./nowhere", {}, "is not a folder"),

@@ -24,6 +24,7 @@ from offbeat.trainer.model.architecture import (
 from offbeat.trainer.model.checkpoint import parameter_count
 
 BASE = ["model.path=m", "data.train=d", "engine=sglang"]
+COLOCATED = "engine.colocate=true staleness.max_lag=0"
 
 
 def placed(gpus, overrides="", ranks=None):
@@ -63,6 +64,24 @@ def test_a_cluster():
     assert set(bundles(placed([8, 8], "engine.count=1 rollout.actors=4"))) == {0}
 
 
+def test_context_ranks_add_to_the_world_and_expert_ranks_are_carved_from_it():
+    assert len(placed(8, "parallel.cp=2 parallel.pp=2 parallel.vpp=2").learners) == 4
+    assert [placed(0, f"parallel.tp=2 parallel.ep={ep}").dp for ep in (2, 8, 3)] == [1, 4, 3]
+    assert placed(0, "parallel.cp=2 parallel.ep=4", Ranks(8, 8)).dp == 4
+
+
+def test_colocated_engines_fill_the_learners_gpus():
+    one = placed(1, COLOCATED)
+    assert (gpus_of(one), one.shares_gpus, one.transport) == ([(0,)], True, "disk")
+    half = placed(8, f"{COLOCATED} engine.tp=2", Ranks(4, 4))
+    assert (gpus_of(half), half.idle_gpus) == ([(0, 1), (2, 3)], 4)
+    nodes = placed([8, 8, 8], f"{COLOCATED} parallel.dp=16 engine.tp=16")
+    assert nodes.engines == [[Seat(0, tuple(range(8))), Seat(1, tuple(range(8)))]]
+    assert {node: bundle["GPU"] for node, bundle in bundles(nodes).items()} == {0: 8, 1: 8}
+    cpu = placed(0, COLOCATED)
+    assert (gpus_of(cpu), cpu.shares_gpus, cpu.transport) == ([()], True, "disk")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -72,6 +91,11 @@ def test_a_cluster():
         ((2, "engine.urls=http://localhost:1 sync.pause=in_place"), "set sync.transport=broadcast"),
         ((0, "parallel.tp=2", Ranks(3, 3)), "Start 2 or a multiple"),
         ((0, "parallel.dp=4", Ranks(2, 2)), "Start 4"),
+        ((0, "parallel.ep=4", Ranks(6, 6)), "parallel.ep=4 can't use. Start 4 or a multiple"),
+        ((0, "parallel.tp=2 parallel.dp=3 parallel.ep=4"), "6 ranks of a stage.* multiple of 2"),
+        ((0, "parallel.overlap_grad_reduce=true"), "no reduction to overlap"),
+        ((8, f"{COLOCATED} engine.tp=2"), "must fit the learner's GPUs, which are 1. Raise"),
+        ((2, COLOCATED, Ranks(4, 2)), "Use launcher=ray"),
         (([8, 8], "parallel.dp=16"), "needs 17 GPUs .* the cluster has free 16"),
         (([4], "parallel.dp=2 engine.count=4"), "needs 6 GPUs .* the cluster has free 4"),
         (([4, 4, 4], "parallel.tp=8"), "don't fit nodes of 3 x 4"),

@@ -1,6 +1,7 @@
-"""What this machine has: GPUs, cores, and an interpreter with SGLang."""
+"""What this machine has: GPUs, cores, Transformer Engine, and an interpreter with SGLang."""
 
 import functools
+import importlib.util
 import json
 import os
 import shutil
@@ -11,7 +12,8 @@ from typing import Any
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import EngineConfig
+from offbeat.configs.rules import needs_transformer_engine
+from offbeat.configs.schema import EngineConfig, TrainConfig
 from offbeat.launch.launchers.placement import Machine, Placement
 
 _PROBE_TIMEOUT_S = 300
@@ -48,6 +50,18 @@ def _cores() -> int:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return cores or 1
+
+
+def check_transformer_engine(train: TrainConfig, device: str) -> None:
+    if not (setting := needs_transformer_engine(train)):
+        return
+    if device != "cuda":
+        raise ConfigError(f"{setting} needs GPUs, and the job has none. Unset it.")
+    if importlib.util.find_spec("transformer_engine") is None:
+        raise ConfigError(
+            f"{setting} needs Transformer Engine, which {sys.executable} lacks. Unset it, or run "
+            "`bash requirements/install_gpu.sh DIR` in offbeat's source folder."
+        )
 
 
 def sglang_python(engine: EngineConfig) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config
+from offbeat.configs.schema import Config, ParallelConfig
 
 CORES_PER_PROCESS = 0.25  # what a process without a GPU reserves of a Ray cluster
 _MOST_THREADS = 16  # small matrices gain nothing from more
@@ -42,7 +42,7 @@ class Placement:
     engines: list[list[Seat]]  # for each engine to start, a seat on each of its nodes
     actors: list[Seat]
     idle_gpus: int
-    shares_gpus: bool
+    shares_gpus: bool  # engines run on GPUs of the learner's, or with engine.colocate, as if so
     transport: str
     learner_threads: int
     engine_threads: int
@@ -72,8 +72,8 @@ class _Room:
 
 def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = None) -> Placement:
     """The learner fills the first nodes, and a tensor-parallel group never leaves its node."""
-    dp, tp = _data_parallel(config, ranks), config.parallel.tp
-    total = tp * config.parallel.pp * dp
+    dp, tp = _data_parallel(config.parallel, ranks), config.parallel.tp
+    total = _replica_ranks(config.parallel) * dp
     here = ranks.on_this_node if ranks else total
     on_gpus, on_ray = any(m.gpus for m in machines), config.launcher.kind == "ray"
     slots = _Room([m.cores // CORES_PER_PROCESS if on_ray else math.inf for m in machines], False)
@@ -91,11 +91,20 @@ def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = Non
     # The other nodes under torchrun are like this one.
     learners += [Seat(rank // here, learners[rank % here].gpus) for rank in range(here, total)]
 
-    engines = _engines(config, room, count, on_gpus)
-    shares_gpus = engines is None and on_gpus and len(machines) == 1 and not (on_ray and count)
-    if shares_gpus:  # engines take the last GPUs, and so reach back into the learner's
+    shares_gpus = config.engine.colocate
+    if shares_gpus and here < total:
+        raise ConfigError(
+            "engine.colocate=true needs engines on every node, and under torchrun they start "
+            "only on the first. Use launcher=ray or slurm/launch.sh."
+        )
+    if shares_gpus and on_gpus:
+        engines: list[list[Seat]] | None = _colocated_engines(config, room.used)
+    else:
+        engines = _engines(config, room, count, on_gpus)
+    if engines is None and on_gpus and len(machines) == 1 and not (on_ray and count):
+        # Engines take the last GPUs, and so reach back into the learner's.
         room.used = [max(0, machines[0].gpus - (count or 1) * config.engine.tp)]
-        engines = _engines(config, room, count or 1, on_gpus)
+        engines, shares_gpus = _engines(config, room, count or 1, on_gpus), True
     if engines is None:
         raise _too_small(config, machines, here, count)
 
@@ -109,7 +118,7 @@ def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = Non
         learners=learners,
         engines=engines,
         actors=actors,
-        idle_gpus=_gpus(machines) - sum(room.used) if on_gpus and not shares_gpus else 0,
+        idle_gpus=_gpus(machines) - sum(room.used) if on_gpus else 0,
         shares_gpus=shares_gpus,
         transport=_transport(config, shares_gpus, on_gpus),
         learner_threads=_threads(machines, learners[:here]),
@@ -130,6 +139,17 @@ def _engines(
     while len(engines) < most and (seats := room.take(tp // nodes, nodes, spread=not on_gpus)):
         engines.append(seats)
     return engines if len(engines) >= fewest else None
+
+
+def _colocated_engines(config: Config, learner_gpus: list[int]) -> list[list[Seat]]:
+    engine, room = config.engine, _Room(list(learner_gpus), of_gpus=True)
+    if engines := _engines(config, room, engine.count, on_gpus=True):
+        return engines
+    raise ConfigError(
+        f"With engine.colocate=true, {engine.count or 1} x engine.tp={engine.tp} must fit the "
+        f"learner's GPUs, which are {' + '.join(str(n) for n in learner_gpus if n)}. "
+        "Raise parallel.dp, or lower engine.count or engine.tp."
+    )
 
 
 def _actors(
@@ -174,7 +194,7 @@ def _too_small(
     where = "this node has" if config.launcher.kind == "local" else "the cluster has free"
     return ConfigError(
         f"The job needs {asked}, and {where} {held:g}. "
-        "Lower parallel.tp, parallel.pp, parallel.dp, engine.count or engine.tp."
+        "The learner takes parallel.tp x pp x cp x dp. Lower those, engine.count or engine.tp."
     )
 
 
@@ -212,23 +232,36 @@ def _threads(machines: Sequence[Machine], ranks: list[Seat]) -> int:
     return int(max(1, min(min(shares, default=1), _MOST_THREADS)))
 
 
-def _data_parallel(config: Config, ranks: Ranks | None) -> int:
-    parallel = config.parallel
-    replica = parallel.tp * parallel.pp
-    if ranks is None:
-        return parallel.dp or 1
-    if ranks.total % replica or parallel.dp not in (None, ranks.total // replica):
-        given = "" if parallel.dp is None else f" parallel.dp={parallel.dp}"
+def _replica_ranks(parallel: ParallelConfig) -> int:
+    return parallel.tp * parallel.cp * parallel.pp
+
+
+def _data_parallel(parallel: ParallelConfig, ranks: Ranks | None) -> int:
+    # A layer's experts are spread over the tp x cp x dp ranks of its stage.
+    fewest = parallel.ep // math.gcd(parallel.ep, parallel.tp * parallel.cp)
+    if parallel.dp and parallel.dp % fewest:
         raise ConfigError(
-            f"torchrun started {ranks.total} processes, which parallel.tp={parallel.tp} "
-            f"parallel.pp={parallel.pp}{given} can't use. Start {replica * (parallel.dp or 1)}"
-            + (
-                " or a multiple of that."
-                if parallel.dp is None
-                else ", or leave parallel.dp unset."
-            )
+            f"parallel.ep={parallel.ep} does not divide the "
+            f"{parallel.tp * parallel.cp * parallel.dp} ranks of a stage (parallel.tp x cp x dp). "
+            f"Make parallel.dp={parallel.dp} a multiple of {fewest}, or leave it unset."
         )
-    return ranks.total // replica
+    dp, replica = parallel.dp or fewest, _replica_ranks(parallel)
+    if ranks:
+        if ranks.total % (replica * dp) or (parallel.dp and ranks.total != replica * dp):
+            sizes = {name: getattr(parallel, name) for name in ("tp", "pp", "cp", "ep", "dp")}
+            given = (f"parallel.{k}={v}" for k, v in sizes.items() if v and (v > 1 or k == "dp"))
+            other = ", or leave parallel.dp unset" if parallel.dp else " or a multiple of that"
+            raise ConfigError(
+                f"torchrun started {ranks.total} processes, which {' '.join(given)} can't use. "
+                f"Start {replica * dp}{other}."
+            )
+        dp = ranks.total // replica
+    if parallel.overlap_grad_reduce and dp * parallel.cp == 1:
+        raise ConfigError(
+            "parallel.overlap_grad_reduce=true has no reduction to overlap with one replica. "
+            "Unset it, or raise parallel.dp."
+        )
+    return dp
 
 
 def _transport(config: Config, shares_gpus: bool, on_gpus: bool) -> str:
