@@ -19,13 +19,10 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.rewards.spec import check_answers, check_reward
-from offbeat.trainer.model.architecture import (
-    Architecture,
-    check_pipeline_parallel,
-    check_tensor_parallel,
-    read_architecture,
-)
+from offbeat.trainer.model.adapters import check_lora
+from offbeat.trainer.model.architecture import Architecture, read_architecture
 from offbeat.trainer.model.checkpoint import locate_tensors, parameter_count
+from offbeat.trainer.model.splits import check_engine, check_learner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +84,9 @@ def check_model(config: Config, prefers_cache: bool = False) -> tuple[Path, Arch
     """All of it but its weights."""
     model_dir = model_files.fetch(config.model.path or "", model_files.SMALL_FILES, prefers_cache)
     architecture = read_architecture(model_dir)
-    check_tensor_parallel(architecture, "parallel.tp", config.parallel.tp)
-    check_tensor_parallel(architecture, "engine.tp", config.engine.tp)
-    check_pipeline_parallel(architecture, config.parallel.pp)
+    check_learner(architecture, config.parallel)
+    check_engine(architecture, config.engine)
+    check_lora(architecture, config.lora)
     return model_dir, architecture
 
 

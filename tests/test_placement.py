@@ -18,10 +18,10 @@ from offbeat.launch.launchers.placement import Machine, Ranks, Seat, check_memor
 from offbeat.launch.launchers.ray_cluster import bundles
 from offbeat.trainer.model.architecture import (
     Architecture,
-    check_pipeline_parallel,
-    check_tensor_parallel,
+    Rope,
 )
 from offbeat.trainer.model.checkpoint import parameter_count
+from offbeat.trainer.model.splits import check_engine, check_learner
 
 BASE = ["model.path=m", "data.train=d", "engine=sglang"]
 COLOCATED = "engine.colocate=true staleness.max_lag=0"
@@ -166,13 +166,14 @@ def test_a_recipe_fills_its_nodes_and_leaves_room_for_activations(recipe, nodes,
         head_dim=128,
         max_position_embeddings=40960,
         qk_norm=True,
+        rope=Rope(1e6, "default", 40960, 1.0),
+        windows=(None,) * shape[2],
         **dict(zip(names, shape, strict=True)),
     )
     assert round(parameter_count(model) / 1e9, 1) == billions
     config = compose([f"recipe={recipe}"])
-    check_tensor_parallel(model, "parallel.tp", config.parallel.tp)
-    check_tensor_parallel(model, "engine.tp", config.engine.tp)
-    check_pipeline_parallel(model, config.parallel.pp)
+    check_learner(model, config.parallel)
+    check_engine(model, config.engine)
     placement = place(config, [Machine(8, 96)] * nodes)
     assert [bundle["GPU"] for bundle in bundles(placement).values()] == [8] * nodes
     assert placement.transport == "broadcast"

@@ -83,7 +83,7 @@ def check_length(folder: RunFolder, steps: int) -> None:
 
 def check_inputs(checkpoint: Checkpoint, model: Architecture, dataset: Dataset | None) -> None:
     """The config may be the same while the files that it names have changed."""
-    if read_architecture(checkpoint.description) != model:
+    if read_architecture(checkpoint.description).as_trained() != model.as_trained():
         raise ConfigError(f"model.path now has another architecture than {checkpoint.path}.")
     if dataset and dataset.fingerprint != checkpoint.progress().tasks:
         raise DataError(

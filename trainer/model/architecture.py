@@ -1,33 +1,77 @@
 """A checkpoint's architecture, read from its config.json. This needs no torch."""
 
+import importlib
 import json
+import pkgutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from offbeat.configs.errors import ConfigError
+from offbeat.trainer.model import families
+from offbeat.trainer.model.families import Unsupported, Values
 
 Size = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
 
-# What sets each family apart, and the defaults of its config class in transformers.
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
-FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "qwen2": {**_QWEN, "qkv_bias": True},
-    "qwen3": {**_QWEN, "qk_norm": True, "head_dim": 128},
-}
-_UNSUPPORTED = ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config")
+FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
+MAX_LAYERS = 512
+MAX_EXPERTS = 2048
+
+_REFUSED_KEYS = ("attention_bias", "mlp_bias", "dual_chunk_attention_config")
 
 
 class Rope(Struct, frozen=True):
-    rope_theta: float = 10000.0
-    rope_type: str = "default"
-    factor: float = 1.0
+    """Named as in transformers. The fields after the first four are Llama 3's, then YaRN's."""
+
+    rope_theta: Positive
+    rope_type: str
+    original_max_position_embeddings: Size
+    factor: Positive
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+
+class ExpertGroups(Struct, frozen=True):
+    count: Size
+    per_token: Size
+
+
+class Experts(Struct, frozen=True):
+    count: Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
+    per_token: Size
+    width: Size
+    layers: tuple[int, ...]  # the others have a dense MLP
+    shared_width: int = 0  # of an MLP that every token also takes
+    normalised: bool = True  # a token's weights sum to `scale`
+    scale: float = 1.0
+    groups: ExpertGroups | None = None  # DeepSeek's routing: sigmoid scores, and a bias
+    module: str = "mlp"  # names in the checkpoint
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    def __post_init__(self) -> None:
+        groups = self.groups or ExpertGroups(1, 1)
+        size, uneven = divmod(self.count, groups.count)
+        if uneven or groups.per_token > groups.count or self.per_token > size * groups.per_token:
+            raise ValueError(f"{self.per_token} experts can't be chosen from these {self.count}")
+
+
+class Latent(Struct, frozen=True):
+    """Attention whose keys and values, and often queries, come from a low-rank projection."""
+
+    query_rank: Size | None
+    kv_rank: Size
+    rotary_dim: Size  # the part of a head that has a position
+    value_dim: Size
+    interleaved: bool  # rotary pairs are neighbours
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
@@ -44,70 +88,97 @@ class Architecture(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     qkv_bias: bool = False
     qk_norm: bool = False
-    rope: Rope = Rope()
+    rope: Rope
+    windows: tuple[Size | None, ...]  # by layer: how many tokens each one sees, itself included
+    experts: Experts | None = None
+    latent: Latent | None = None
+    fp8_block: tuple[Size, Size] | None = None  # the files hold FP8, with a scale for each block
+    prediction_layers: Annotated[int, Meta(ge=0, le=MAX_LAYERS)] = 0  # of a multi-token head
+
+    def __post_init__(self) -> None:
+        if len(self.windows) != self.num_hidden_layers:
+            raise ValueError("layer_types must name each layer")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+    def as_trained(self) -> "Architecture":
+        """Without what only the starting files have."""
+        return msgspec.structs.replace(self, fp8_block=None, prediction_layers=0)
 
 
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     try:
-        given = {k: v for k, v in json.loads(path.read_bytes()).items() if v is not None}
+        config = json.loads(path.read_bytes())
+        name = config.get("model_type")
     except OSError as error:
         raise ConfigError(f"Can't read {path}: {error.strerror}. Is this a model folder?") from None
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{path} is not a JSON object: {error}") from None
-    family = given.get("model_type")
-    if family not in FAMILIES:
-        raise ConfigError(f"{path} has model_type {family}. Supported: {', '.join(FAMILIES)}.")
-
-    # transformers 5 writes rope_parameters, and earlier versions rope_theta and rope_scaling.
-    rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
-    rope = {
-        "rope_theta": given.get("rope_theta", 1e4),
-        "rope_type": rope.get("type", "default"),
-    } | rope
-    refused = [name for name in _UNSUPPORTED if given.get(name)]
-    if rope["rope_type"] not in ("default", "llama3"):
-        refused.append(f"{rope['rope_type']} RoPE scaling")
-    if given.get("hidden_act", "silu") != "silu":
-        refused.append(f"hidden_act {given['hidden_act']}")
-    if refused:
-        raise ConfigError(f"{path} uses {' and '.join(refused)}, which offbeat does not support.")
+    if name not in FAMILIES:
+        raise ConfigError(f"{path} has model_type {name}. Supported: {', '.join(FAMILIES)}.")
+    family = importlib.import_module(f"{families.__name__}.{name}")
+    config = _without_nulls(family.DEFAULTS | config)  # a null also switches its default off
     try:
-        heads = given["num_attention_heads"]
-        derived = {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads}
-        return msgspec.convert(derived | FAMILIES[family] | given | {"rope": rope}, Architecture)
-    except (KeyError, TypeError, ZeroDivisionError, msgspec.ValidationError) as error:
+        return msgspec.convert(_common(config) | family.describe(config), Architecture)
+    except Unsupported as feature:
+        raise ConfigError(f"{path} uses {feature}, which offbeat does not support.") from None
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"{path} has a missing or wrong value: {error}") from None
 
 
-def check_tensor_parallel(model: Architecture, key: str, size: int) -> None:
-    """The learner and SGLang split a model by the same rules."""
-    heads, groups = model.num_attention_heads, model.num_key_value_heads
-    qkv_rows = (heads + 2 * groups) * model.head_dim
-
-    def obstacle(tp: int) -> str | None:
-        if heads % tp:
-            return f"{heads} attention heads"
-        if (groups % tp and tp % groups) or qkv_rows % tp:
-            return f"{groups} key-value heads"
-        return f"MLP width of {model.intermediate_size}" if model.intermediate_size % tp else None
-
-    if reason := obstacle(size):
-        fits = [tp for tp in range(1, heads + 1) if not obstacle(tp)]
-        raise ConfigError(
-            f"{key}={size} does not divide the model's {reason}. Use {_either(fits)}."
-        )
+def _without_nulls(values: Values) -> Values:
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def check_pipeline_parallel(model: Architecture, size: int) -> None:
-    layers = model.num_hidden_layers
-    if layers % size:
-        fits = [pp for pp in range(1, layers + 1) if layers % pp == 0]
-        raise ConfigError(
-            f"parallel.pp={size} does not divide the model's {layers} layers. Use {_either(fits)}."
-        )
+def _common(config: Values) -> Values:
+    for key in _REFUSED_KEYS:
+        if config.get(key):
+            raise Unsupported(key)
+    if config.get("hidden_act", "silu") != "silu":
+        raise Unsupported(f"hidden_act {config['hidden_act']}")
+    heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
+    if layers > MAX_LAYERS:
+        raise Unsupported(f"more than {MAX_LAYERS} layers")
+    return {
+        "num_key_value_heads": heads,
+        "head_dim": config["hidden_size"] // heads,
+        **config,
+        **dict.fromkeys(("experts", "latent")),
+        **dict.fromkeys(("qkv_bias", "qk_norm"), False),
+        "windows": [None] * layers,
+        "rope": _rope(config),
+        "fp8_block": _fp8_block(config.get("quantization_config")),
+    }
 
 
-def _either(numbers: list[int]) -> str:
-    *most, last = map(str, numbers)
-    return f"{', '.join(most)} or {last}" if most else last
+def _rope(config: Values) -> Values:
+    # transformers 5 writes rope_parameters, and earlier versions rope_theta and rope_scaling.
+    given = _without_nulls(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if _without_nulls(config.get("rope_parameters") or given) != given:
+        raise ValueError("rope_scaling would hide rope_parameters. Move its keys there")
+    longest = config["max_position_embeddings"]
+    rope = {
+        "rope_theta": config.get("rope_theta", 1e4),
+        "rope_type": given.get("type", "default"),
+        "original_max_position_embeddings": longest,
+    } | given
+    if rope["rope_type"] not in ("default", "llama3", "yarn"):
+        raise Unsupported(f"{rope['rope_type']} RoPE scaling")
+    if (config | given).get("partial_rotary_factor", 1) != 1:
+        raise Unsupported("partial_rotary_factor")
+    return {"factor": longest / rope["original_max_position_embeddings"]} | rope
+
+
+def _fp8_block(quantization: Values | None) -> list[int] | None:
+    if not quantization:
+        return None
+    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+    if method != "fp8":
+        raise Unsupported(f"a quantization_config of {method}")
+    if not block:
+        raise Unsupported("a quantization_config of FP8 without weight_block_size")
+    return block

@@ -1,0 +1,9 @@
+"""Qwen3: a norm on each head's queries and keys."""
+
+from offbeat.trainer.model.families import Values, qwen2
+
+DEFAULTS = {**qwen2.DEFAULTS, "head_dim": 128}
+
+
+def describe(config: Values) -> Values:
+    return {"qk_norm": True, "windows": qwen2.windows(config)}

@@ -1,0 +1,75 @@
+"""Which ways a model can be split over ranks. This needs no torch."""
+
+from collections.abc import Callable
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import EngineConfig, ParallelConfig
+from offbeat.trainer.model.architecture import Architecture
+
+
+def check_learner(model: Architecture, parallel: ParallelConfig) -> None:
+    heads = model.num_attention_heads
+    _check("parallel.tp", parallel.tp, heads, lambda tp: _against_tp(model, tp))
+    local = heads // parallel.tp
+    held = f"{local} attention heads" + (" on each rank of parallel.tp" if local < heads else "")
+    _check("parallel.cp", parallel.cp, local, lambda cp: held if local % cp else None)
+    _check_experts(model, "parallel.ep", parallel.ep)
+    if model.experts and parallel.tp > 1 and not parallel.sp:
+        raise ConfigError("parallel.sp=false can't be used with experts and parallel.tp above 1.")
+    chunk_layers(model, parallel)
+
+
+def check_engine(model: Architecture, engine: EngineConfig) -> None:
+    """SGLang splits a model as the learner does, but also splits each expert."""
+
+    def obstacle(tp: int) -> str | None:
+        if model.experts and model.experts.width % max(1, tp // engine.ep):
+            return f"expert width of {model.experts.width}"
+        return _against_tp(model, tp)
+
+    _check_experts(model, "engine.ep", engine.ep)
+    _check("engine.tp", engine.tp, model.num_attention_heads, obstacle)
+
+
+def chunk_layers(model: Architecture, parallel: ParallelConfig) -> list[int]:
+    """The layers of each model chunk, in model order. Chunk c is on stage c modulo `pp`."""
+    layers, chunks = model.num_hidden_layers, parallel.pp * parallel.vpp
+    asked = f"parallel.pp={parallel.pp}" + f" with parallel.vpp={parallel.vpp}" * (parallel.vpp > 1)
+    if given := parallel.stage_layers:
+        if len(given) != chunks or sum(given) != layers:
+            raise ConfigError(
+                f"parallel.stage_layers={given} must hold {chunks} numbers for {asked}, "
+                f"whose sum is the model's {layers} layers."
+            )
+        return given
+    if chunks > layers:
+        raise ConfigError(f"{asked} needs {chunks} layers, and the model has {layers}. Lower it.")
+    # The output layer and the embedding are work too, so their chunks get a spare layer last.
+    spared = [*range(1, chunks - 1), 0][: layers % chunks]
+    return [layers // chunks + (chunk in spared) for chunk in range(chunks)]
+
+
+def _against_tp(model: Architecture, tp: int) -> str | None:
+    heads, groups = model.num_attention_heads, model.num_key_value_heads
+    if heads % tp:
+        return f"{heads} attention heads"
+    if (groups % tp and tp % groups) or (heads + 2 * groups) * model.head_dim % tp:
+        return f"{groups} key-value heads"
+    has_dense = not model.experts or len(model.experts.layers) < model.num_hidden_layers
+    widths = [model.intermediate_size * has_dense, model.experts and model.experts.shared_width]
+    return next((f"MLP width of {width}" for width in widths if width and width % tp), None)
+
+
+def _check_experts(model: Architecture, key: str, size: int) -> None:
+    if model.experts:
+        count = model.experts.count
+        _check(key, size, count, lambda ep: f"{count} experts" if count % ep else None)
+    elif size > 1:
+        raise ConfigError(f"{key}={size} splits experts, and the model has none. Leave it at 1.")
+
+
+def _check(key: str, size: int, most: int, obstacle: Callable[[int], str | None]) -> None:
+    if reason := obstacle(size):
+        *others, last = (str(n) for n in range(1, most + 1) if not obstacle(n))
+        fits = f"{', '.join(others)} or {last}" if others else last
+        raise ConfigError(f"{key}={size} does not divide the model's {reason}. Use {fits}.")
