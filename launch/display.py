@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -17,10 +19,14 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from offbeat.configs.schema import EngineConfig
 from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.launchers.placement import Placement
 from offbeat.launch.preflight import Job
+from offbeat.trainer.model.adapters import adapter_shapes, adapter_targets
+from offbeat.trainer.model.checkpoint import parameter_count, skipped_tensors
+from offbeat.trainer.model.splits import chunk_layers
 from offbeat.trainer.objective.describe import describe
 
 log = logging.getLogger(__name__)
@@ -120,12 +126,62 @@ def _nodes(placement: Placement) -> str:
     return f"{len({seat.node for seat in placement.seats})} through Ray: {', '.join(spread)}"
 
 
+def _model(job: Job) -> str:
+    source = ", dequantised from FP8" if job.architecture.fp8_block else ""
+    return f"{job.config.model.path} ({job.architecture.model_type}, {job.dtype}{source})"
+
+
+def _skipped(names: list[str]) -> str:
+    """A multi-token head has hundreds of tensors, so a layer's are counted under its name."""
+    counts = Counter(re.sub(r"^(model\.layers\.\d+\.).*", r"\1*", name) for name in names)
+    listed = [f"{name} ({count})" if "*" in name else name for name, count in counts.items()]
+    return f"{_excerpt(', '.join(listed))}: not trained, synced or exported" if listed else ""
+
+
+def _learner(job: Job) -> str:
+    parallel, train = job.config.parallel, job.config.train
+    sizes = {"VPP": parallel.vpp, "CP": parallel.cp, "EP": parallel.ep}
+    layout = f"TP{parallel.tp} PP{parallel.pp}{_above_one(sizes)} DP{job.placement.dp}"
+    chunks = chunk_layers(job.architecture, parallel)
+    options = {
+        f"layers {'+'.join(map(str, chunks))}": len(set(chunks)) > 1,
+        "recompute": train.recompute,
+        "optimizer offloaded": train.offload_optimizer,
+        "fused attention": train.fused_attention,
+        f"{train.fp8} FP8": train.fp8,
+    }
+    in_use = "".join(f", {text}" for text, is_on in options.items() if is_on)
+    return f"Megatron {layout} on {job.placement.device}{in_use}"
+
+
+def _lora(job: Job) -> str:
+    lora, model = job.config.lora, job.architecture
+    share = sum(map(math.prod, adapter_shapes(model, lora).values())) / parameter_count(model)
+    return (
+        f"rank {lora.rank} on {', '.join(adapter_targets(model, lora))}: "
+        f"{share:.2%} of the weights, at train.lr={job.config.train.lr:g}"
+    )
+
+
+def _engines(engine: EngineConfig, placement: Placement) -> str:
+    count, sizes = len(engine.urls or placement.engines), {"TP": engine.tp, "EP": engine.ep}
+    shared = ", sharing the learner's GPUs" if placement.shares_gpus else ""
+    if engine.colocate:
+        shared = ", colocated and taking turns with the learner"
+    return f"{count} {engine.kind}{_above_one(sizes)}{shared}, synced by {placement.transport}"
+
+
+def _above_one(sizes: dict[str, int]) -> str:
+    return "".join(f" {name}{size}" for name, size in sizes.items() if size > 1)
+
+
 def _plan(job: Job) -> dict[str, str]:
     config, placement, dataset = job.config, job.placement, job.dataset
-    parallel = f"TP{config.parallel.tp} PP{config.parallel.pp} DP{placement.dp}"
     plan = {
-        "model": f"{config.model.path} ({job.architecture.model_type}, {job.dtype})",
-        "learner": f"Megatron {parallel} on {placement.device}",
+        "model": _model(job),
+        "skipped": _skipped(skipped_tensors(job.model_dir, job.architecture)),
+        "learner": _learner(job),
+        "lora": _lora(job) if config.lora.rank else "",
         "loss": describe(config.method),
         "lag": f"at most {config.staleness.max_lag}",
     }
@@ -135,9 +191,7 @@ def _plan(job: Job) -> dict[str, str]:
             f"{config.rollout.temperature:g}, with no engine, reward or evaluation"
         )
     else:
-        count = len(config.engine.urls or placement.engines)
-        shared = ", sharing the learner's GPUs" if placement.shares_gpus else ""
-        plan["engines"] = f"{count} {config.engine.kind}{shared}, synced by {placement.transport}"
+        plan["engines"] = _engines(config.engine, placement)
         sets = [f"{len(tasks)} in {name}" for name, tasks in dataset.eval_sets.items()]
         skipped = [f"{dataset.skipped} skipped as too long"] if dataset.skipped else []
         counts = ", ".join([f"{len(dataset.train)} tasks to train on", *sets, *skipped])
@@ -146,6 +200,9 @@ def _plan(job: Job) -> dict[str, str]:
             plan["warning"] = f"the chat template never uses {', '.join(dataset.unused_kwargs)}"
     if config.launcher.kind == "ray":
         plan["nodes"] = _nodes(placement)
-        if placement.idle_gpus and not config.launcher.address:
+    if placement.idle_gpus and not config.launcher.address:
+        if config.engine.colocate:
+            plan["idle"] = f"{placement.idle_gpus} GPUs. Raise parallel.dp"
+        elif config.launcher.kind == "ray":
             plan["idle"] = f"{placement.idle_gpus} GPUs. Raise parallel.dp or engine.count"
-    return plan | {"run": str(job.folder.path)}
+    return {label: text for label, text in plan.items() if text} | {"run": str(job.folder.path)}

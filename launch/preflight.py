@@ -11,7 +11,8 @@ from offbeat.configs.paths import offline_hint, user_path
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
-from offbeat.launch.launchers.placement import Placement, check_memory, place
+from offbeat.launch.launchers.memory import check_memory
+from offbeat.launch.launchers.placement import Placement, place
 from offbeat.launch.process_setup import import_tokenizers_only
 from offbeat.launch.storage import checkpoints, code_copy, model_files, resume
 from offbeat.launch.storage.recording import check_recording
@@ -21,7 +22,7 @@ from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.rewards.spec import check_answers, check_reward
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.architecture import Architecture, read_architecture
-from offbeat.trainer.model.checkpoint import locate_tensors, parameter_count
+from offbeat.trainer.model.checkpoint import locate_tensors
 from offbeat.trainer.model.splits import check_engine, check_learner
 
 
@@ -119,8 +120,8 @@ def _checked_placement(
     if dtype == "auto":
         dtype = "bfloat16" if placement.device == "cuda" else "float32"
     check_transformer_engine(config.train, placement.device)
-    gpu_bytes, weight_bytes = machines[0].gpu_bytes, model_files.BYTES_PER_ELEMENT[dtype]
-    check_memory(config, gpu_bytes, placement, parameter_count(model), weight_bytes)
+    weight_bytes = model_files.BYTES_PER_ELEMENT[dtype]
+    check_memory(config, model, placement, weight_bytes, machines[0].gpu_bytes)
     if placement.device == "cpu" and model.num_key_value_heads % config.engine.tp:
         raise ConfigError(
             f"On a CPU, engine.tp={config.engine.tp} must divide the model's "

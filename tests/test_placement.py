@@ -14,14 +14,8 @@ from offbeat.configs.schema import (
     ParallelConfig,
     RolloutConfig,
 )
-from offbeat.launch.launchers.placement import Machine, Ranks, Seat, check_memory, place
+from offbeat.launch.launchers.placement import Machine, Ranks, Seat, place
 from offbeat.launch.launchers.ray_cluster import bundles
-from offbeat.trainer.model.architecture import (
-    Architecture,
-    Rope,
-)
-from offbeat.trainer.model.checkpoint import parameter_count
-from offbeat.trainer.model.splits import check_engine, check_learner
 
 BASE = ["model.path=m", "data.train=d", "engine=sglang"]
 COLOCATED = "engine.colocate=true staleness.max_lag=0"
@@ -140,41 +134,3 @@ def test_random_clusters():
         if any(not machine.gpus for machine in machines):
             assert not any(machines[seat.node].gpus for seat in placement.actors)
     assert placements > 1000
-
-
-def test_a_model_that_cannot_fit_the_gpus_is_refused():
-    def check(*overrides):
-        config = compose([*BASE, *overrides])
-        check_memory(config, 80 * 10**9, place(config, [Machine(8, 8)]), 8 * 10**9, weight_bytes=2)
-
-    check("parallel.tp=2")
-    check("parallel.dp=4")
-    with pytest.raises(ConfigError, match=r"needs 144 GB.*product is 2 or more"):
-        check()
-
-
-@pytest.mark.parametrize(
-    ("recipe", "nodes", "shape", "billions"),
-    [("qwen3-8b", 1, (4096, 12288, 36, 32), 8.2), ("qwen3-32b", 4, (5120, 25600, 64, 64), 32.8)],
-)
-def test_a_recipe_fills_its_nodes_and_leaves_room_for_activations(recipe, nodes, shape, billions):
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    model = Architecture(
-        model_type="qwen3",
-        vocab_size=151936,
-        num_key_value_heads=8,
-        head_dim=128,
-        max_position_embeddings=40960,
-        qk_norm=True,
-        rope=Rope(1e6, "default", 40960, 1.0),
-        windows=(None,) * shape[2],
-        **dict(zip(names, shape, strict=True)),
-    )
-    assert round(parameter_count(model) / 1e9, 1) == billions
-    config = compose([f"recipe={recipe}"])
-    check_learner(model, config.parallel)
-    check_engine(model, config.engine)
-    placement = place(config, [Machine(8, 96)] * nodes)
-    assert [bundle["GPU"] for bundle in bundles(placement).values()] == [8] * nodes
-    assert placement.transport == "broadcast"
-    check_memory(config, 40 * 10**9, placement, parameter_count(model), weight_bytes=2)

@@ -210,23 +210,6 @@ def _gpus(machines: Sequence[Machine]) -> int:
     return sum(machine.gpus for machine in machines)
 
 
-def check_memory(
-    config: Config, gpu_bytes: int, placement: Placement, parameters: int, weight_bytes: int
-) -> None:
-    """Refuse a layout in which weights, gradients and optimizer state alone can't fit a GPU."""
-    state_bytes = 0.0 if weight_bytes == 4 else 4.0  # the float32 master copy
-    if config.train.optimizer == "adamw":
-        state_bytes = (state_bytes + 8) / placement.dp
-    replica = parameters * (weight_bytes + 4 + state_bytes)
-    needed = replica / (config.parallel.tp * config.parallel.pp)
-    if 0 < gpu_bytes < needed:
-        raise ConfigError(
-            f"Each learner GPU needs {needed / 1e9:.0f} GB before activations, and has "
-            f"{gpu_bytes / 1e9:.0f}. Raise parallel.tp or parallel.pp until their product "
-            f"is {math.ceil(replica / gpu_bytes)} or more."
-        )
-
-
 def _threads(machines: Sequence[Machine], ranks: list[Seat]) -> int:
     shares = (machines[n].cores // k for n, k in Counter(seat.node for seat in ranks).items())
     return int(max(1, min(min(shares, default=1), _MOST_THREADS)))
