@@ -11,11 +11,12 @@ from msgspec import Struct
 
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.engines.client import EngineClient, RequestFailed, Sampling
+from offbeat.rollout.engines.client import Adapter, EngineClient, RequestFailed, Sampling
 from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
 from offbeat.rollout.rewards.builtin import THINK_START
 from offbeat.rollout.rewards.pool import RewardPool
 from offbeat.rollout.rewards.protocol import Call, EpisodeView
+from offbeat.rollout.routing import Routing
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,9 @@ class GroupJob(Struct, frozen=True):
     samples: int
     sampling: Sampling
     seed: str | None = None  # makes each sample repeatable
+    routing: Routing | None = None  # asks for the experts that the engine chose
     cache_salt: str | None = None
+    adapter: Adapter | None = None
     prefill_first: bool = False  # SGLang shares no prompt between requests that start together
 
 
@@ -44,7 +47,7 @@ class Actor:
         if job.prefill_first and job.samples > 1:
             with contextlib.suppress(RequestFailed, TimeoutError):  # the episodes will report it
                 async with asyncio.timeout(self._timeout_s):
-                    await engine.generate(ids, Sampling(1, 0), job.cache_salt)
+                    await engine.generate(ids, Sampling(1, 0), job.cache_salt, job.adapter)
 
         async def episode(index: int) -> Episode | str:
             nonlocal retries, blames_engine
@@ -57,7 +60,9 @@ class Actor:
             )
             try:
                 async with asyncio.timeout(self._timeout_s):
-                    sampled = await engine.generate(ids, sampling, job.cache_salt)
+                    sampled = await engine.generate(
+                        ids, sampling, job.cache_salt, job.adapter, job.routing
+                    )
             except (TimeoutError, RequestFailed) as error:
                 blames_engine = True
                 too_slow = f"{engine.name} took longer than rollout.timeout_s={self._timeout_s:g}"
@@ -76,7 +81,11 @@ class Actor:
                 "logprobs": sampled.logprobs,
                 "versions": sampled.versions,
             }
-            segments = [prompt, Segment(0, sampled.tokens, arrays)]
+            asked = prompt
+            if sampled.experts is not None:  # after a sync, samples differ even in the prompt's
+                asked = Segment(None, prompt.tokens, {"experts": sampled.experts[: len(ids)]})
+                arrays["experts"] = sampled.experts[len(ids) :]
+            segments = [asked, Segment(0, sampled.tokens, arrays)]
             return Episode(segments, text, sampled.finish_reason, result.reward, result.signals)
 
         running = [asyncio.create_task(episode(index)) for index in range(job.samples)]

@@ -9,14 +9,16 @@ import numpy as np
 from msgspec import Struct, field
 
 from offbeat.configs.errors import DataError
-from offbeat.rollout.records import ARRAY_TYPES, Arrays, Episode, Group, Segment
+from offbeat.rollout.records import ARRAY_TYPES, Arrays, Episode, Group, Segment, Sequence
+from offbeat.rollout.routing import Routing
 
 
-class _SequenceLine(Struct):
+class _SequenceLine(Struct, omit_defaults=True):
     tokens: list[int]
     loss_mask: list[int]
     logprobs: list[float]
     versions: list[int]
+    experts: bytes | None = None  # the array as little-endian int16, through zlib
 
 
 class _EpisodeLine(Struct, kw_only=True):
@@ -35,7 +37,7 @@ def step_file(folder: Path, step: int, part: str | None = None) -> Path:
     return folder / (f"step-{step:06}" + (f".{part}.jsonl.gz" if part else ".jsonl"))
 
 
-def to_lines(group: Group) -> bytes:
+def to_lines(group: Group, with_experts: bool = True) -> bytes:
     lines = [
         _EpisodeLine(
             task_id=group.task_id,
@@ -45,22 +47,28 @@ def to_lines(group: Group) -> bytes:
             prompt=group.prompt,
             text=episode.text,
             finish_reason=episode.finish_reason,
-            sequences=[
-                _SequenceLine(
-                    sequence.tokens.tolist(),
-                    sequence.arrays["loss_mask"].astype(int).tolist(),
-                    sequence.arrays["logprobs"].tolist(),
-                    sequence.arrays["versions"].tolist(),
-                )
-                for sequence in episode.sequences()
-            ],
+            sequences=[_sequence_line(s, with_experts) for s in episode.sequences()],
         )
         for episode in group.episodes
     ]
     return msgspec.json.Encoder().encode_lines(lines)
 
 
-def read_step(folder: Path, step: int, vocab_size: int) -> list[Group]:
+def _sequence_line(sequence: Sequence, with_experts: bool) -> _SequenceLine:
+    experts = sequence.arrays.get("experts") if with_experts else None
+    return _SequenceLine(
+        sequence.tokens.tolist(),
+        sequence.arrays["loss_mask"].astype(int).tolist(),
+        sequence.arrays["logprobs"].tolist(),
+        sequence.arrays["versions"].tolist(),
+        None if experts is None else zlib.compress(experts.astype("<i2").tobytes(), 1),
+    )
+
+
+def read_step(
+    folder: Path, step: int, vocab_size: int, routing: Routing | None = None
+) -> list[Group]:
+    """Recorded experts are read only if `routing` is given."""
     groups: dict[int, Group] = {}
     plain = step_file(folder, step)
     for path in [plain, *sorted(folder.glob(step_file(folder, step, "*").name))]:
@@ -73,13 +81,13 @@ def read_step(folder: Path, step: int, vocab_size: int) -> list[Group]:
                         line = msgspec.json.decode(raw, type=_EpisodeLine)
                         empty = Group(line.group_id, line.task_id, line.prompt, [])
                         group = groups.setdefault(line.group_id, empty)
-                        group.episodes.append(_episode(line, vocab_size))
+                        group.episodes.append(_episode(line, vocab_size, routing))
         except (OSError, EOFError, zlib.error, ValueError, OverflowError) as error:
             raise DataError(f"Can't replay {place}: {error}") from None
     return [groups[group_id] for group_id in sorted(groups)]
 
 
-def _episode(line: _EpisodeLine, vocab_size: int) -> Episode:
+def _episode(line: _EpisodeLine, vocab_size: int, routing: Routing | None) -> Episode:
     segments = []
     for sequence in line.sequences:
         tokens = np.array(sequence.tokens, np.int32)
@@ -92,7 +100,19 @@ def _episode(line: _EpisodeLine, vocab_size: int) -> Episode:
             raise ValueError(f"a token is outside the model's vocabulary of {vocab_size}")
         if arrays["loss_mask"][0]:
             raise ValueError("the first token has no context, so it can't carry loss")
+        if routing and sequence.experts is not None:
+            arrays["experts"] = _experts(sequence.experts, len(tokens), routing)
         segments.append(Segment(None, tokens, arrays))
     if not any(segment.arrays["loss_mask"].any() for segment in segments):
         raise ValueError("no token carries loss")
     return Episode(segments, line.text, line.finish_reason, line.reward, line.signals)
+
+
+def _experts(packed: bytes, tokens: int, routing: Routing) -> np.ndarray:
+    size = tokens * routing.bytes_per_token
+    raw = zlib.decompressobj().decompress(packed, size + 1)
+    if len(raw) != size:
+        raise ValueError(
+            f"experts is not {tokens} tokens by {routing.layers} layers by {routing.per_token}"
+        )
+    return routing.checked(np.frombuffer(raw[: -routing.bytes_per_token], "<i2"), tokens)

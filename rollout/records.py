@@ -10,6 +10,9 @@ Arrays = dict[str, np.ndarray]
 # The per-token arrays that every record has. Tokens that were not sampled hold the fill value.
 ARRAY_TYPES = {"loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
 ARRAY_FILLS = {"loss_mask": False, "logprobs": 0.0, "versions": -1}
+# A model with experts may add "experts": int16 [tokens, layers, experts per token]. A token's row
+# is what the engine chose with that token as the input, so the last token has none.
+NOT_ROUTED = -1
 
 
 class Sequence(Struct, frozen=True, eq=False):
@@ -57,13 +60,13 @@ class Episode(Struct, frozen=True, eq=False):
                 path.append(parent)
             parts = [(self.segments[index], index in seen) for index in reversed(path)]
             seen.update(path)
-            yield Sequence(
-                np.concatenate([segment.tokens for segment, _ in parts]),
-                {
-                    name: np.concatenate([segment.array(name, old) for segment, old in parts])
-                    for name in ARRAY_TYPES
-                },
-            )
+            arrays = {
+                name: np.concatenate([segment.array(name, old) for segment, old in parts])
+                for name in ARRAY_TYPES
+            }
+            if all("experts" in segment.arrays for segment, _ in parts):
+                arrays["experts"] = np.concatenate([s.arrays["experts"] for s, _ in parts])
+            yield Sequence(np.concatenate([segment.tokens for segment, _ in parts]), arrays)
 
 
 class Group(Struct, frozen=True, eq=False):

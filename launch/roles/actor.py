@@ -18,6 +18,7 @@ from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.engines.client import Endpoint, EngineClient
 from offbeat.rollout.records import Group, GroupSummary
 from offbeat.rollout.rewards.pool import RewardPool
+from offbeat.rollout.routing import Routing
 
 
 class ActorService(Service):
@@ -45,8 +46,11 @@ class ActorService(Service):
         return summary
 
     @remote
-    async def load_step(self, folder: str, step: int, vocab_size: int) -> list[GroupSummary]:
-        groups = await asyncio.to_thread(episode_log.read_step, Path(folder), step, vocab_size)
+    async def load_step(
+        self, folder: str, step: int, vocab_size: int, routing: Routing | None
+    ) -> list[GroupSummary]:
+        read = episode_log.read_step
+        groups = await asyncio.to_thread(read, Path(folder), step, vocab_size, routing)
         return self._hold([(group, GroupSummary.of(group, [])) for group in groups])
 
     @remote
@@ -54,7 +58,9 @@ class ActorService(Service):
         return self._groups(group_ids)
 
     @remote
-    async def record(self, to_return: list[int], to_write: list[int], file: str) -> list[bytes]:
+    async def record(
+        self, to_return: list[int], with_experts: bool, to_write: list[int], file: str
+    ) -> list[bytes]:
         """Gives the episode lines of each group in `to_return`."""
         returned, written = self._groups(to_return), self._groups(to_write)
 
@@ -62,7 +68,7 @@ class ActorService(Service):
             if written:
                 with writing(Path(file)), gzip.open(file, "wb", compresslevel=3) as part:
                     part.writelines(map(episode_log.to_lines, written))
-            return [episode_log.to_lines(group) for group in returned]
+            return [episode_log.to_lines(group, with_experts) for group in returned]
 
         return await asyncio.to_thread(encode)
 

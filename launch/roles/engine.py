@@ -24,7 +24,8 @@ async def serve(args: argparse.Namespace) -> None:
 
     if args.device == "cpu":
         cpu_tuning.compute_on_cpu(args.threads)
-    model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens)
+    dummy = args.load_format == "dummy"
+    model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens, dummy)
     key = os.environ["SGLANG_ADMIN_API_KEY"]
     server = EmbeddedServer(args.model_path, model, join, key, args.max_running_requests)
     await rpc.serve_app(server.app(), socket.create_server((args.host, args.port)))
@@ -43,6 +44,7 @@ if __name__ == "__main__":
     parser.add_argument("--host", default=network.LOOPBACK)
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--load-format", choices=("auto", "dummy"), default="auto")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=_count, default=1)
     parser.add_argument("--max-total-tokens", type=_count)

@@ -1,6 +1,7 @@
 """The client for SGLang's HTTP protocol. It serves real SGLang and the embedded engine alike."""
 
 import asyncio
+import base64
 import uuid
 from typing import Any
 
@@ -10,8 +11,11 @@ import numpy as np
 from msgspec import Struct
 
 from offbeat.configs.errors import RunError
+from offbeat.rollout.routing import Routing
 
+UNCHANGED_WEIGHTS = "default"  # a server's version until its first update
 _GENERATE_ATTEMPTS = 3
+_MEMORY_TAGS = ["kv_cache", "weights"]
 
 
 class EngineError(RunError):
@@ -47,6 +51,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     sampling_seed: int | None = None
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter that an engine has loaded. A request keeps to one from start to end."""
+
+    name: str
+    version: int
+
+
 class Completion(Struct, frozen=True, eq=False):
     tokens: np.ndarray
     logprobs: np.ndarray  # after temperature, before top-p
@@ -54,6 +65,7 @@ class Completion(Struct, frozen=True, eq=False):
     finish_reason: str
     cached_tokens: int
     retries: int
+    experts: np.ndarray | None  # of the prompt and the tokens
 
 
 def new_session() -> aiohttp.ClientSession:
@@ -74,7 +86,12 @@ class EngineClient:
         self._timeout_s = timeout_s
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, cache_salt: str | None = None
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        cache_salt: str | None = None,
+        adapter: Adapter | None = None,
+        routing: Routing | None = None,
     ) -> Completion:
         """One sample. Cancelling closes the connection, which aborts the request."""
         body = {
@@ -82,20 +99,28 @@ class EngineClient:
             "sampling_params": sampling,
             "return_logprob": True,
             "cache_salt": cache_salt,
+            "lora_path": adapter and adapter.name,
+            "return_routed_experts": routing is not None,
         }
         retries = 0
         while True:
             try:
                 # Ids have one length, since an abort also hits the ids that it is a prefix of.
                 reply = await self._send("/generate", body | {"rid": uuid.uuid4().hex})
-                return self._completion(reply, retries)
+                return self._completion(reply, retries, adapter, routing)
             except EngineUnreachable:
                 retries += 1
                 if retries == _GENERATE_ATTEMPTS:
                     raise
                 await asyncio.sleep(0.2 * retries)
 
-    def _completion(self, reply: dict[str, Any], retries: int) -> Completion:
+    def _completion(
+        self,
+        reply: dict[str, Any],
+        retries: int,
+        adapter: Adapter | None = None,
+        routing: Routing | None = None,
+    ) -> Completion:
         meta = reply["meta_info"]
         finish = meta["finish_reason"]
         if finish["type"] == "abort":
@@ -106,7 +131,9 @@ class EngineClient:
         logprobs = np.array([entry[0] for entry in scored], np.float32)
         versions = np.full(len(scored), -1, np.int32)
         for span in meta["weight_versions"]:
-            if span["version"].isdecimal():
+            if adapter and span["version"] == UNCHANGED_WEIGHTS:
+                versions[span["start"] : span["end"]] = adapter.version
+            elif not adapter and span["version"].isdecimal():
                 versions[span["start"] : span["end"]] = int(span["version"])
         if not scored or not np.isfinite(logprobs).all():
             raise RequestFailed(f"{self.name} gave no tokens, or log-probs that are not finite")
@@ -117,7 +144,18 @@ class EngineClient:
             )
         tokens = np.array([entry[1] for entry in scored], np.int32)
         cached = meta.get("cached_tokens", 0)
-        return Completion(tokens, logprobs, versions, finish["type"], cached, retries)
+        experts = self._experts(meta, routing, len(tokens)) if routing else None
+        return Completion(tokens, logprobs, versions, finish["type"], cached, retries, experts)
+
+    def _experts(self, meta: dict[str, Any], routing: Routing, sampled: int) -> np.ndarray:
+        try:
+            values = np.frombuffer(base64.b64decode(meta.get("routed_experts") or ""), "<i4")
+            return routing.checked(values, meta["prompt_tokens"] + sampled)
+        except ValueError as error:
+            raise RequestFailed(
+                f"{self.name} gave routed experts that can't be replayed: {error}. "
+                "To train without them, set train.replay_routing=false"
+            ) from None
 
     async def ready(self) -> None:
         await self.call("/ready")
@@ -173,8 +211,25 @@ class EngineClient:
         await self.call("/end_weight_update", {})
 
     async def load_folder(self, folder: str, version: int) -> None:
-        body = {"model_path": folder, "weight_version": str(version)}
+        # Without a format, a server that started on dummy weights would refuse.
+        body = {"model_path": folder, "load_format": "auto", "weight_version": str(version)}
         await self.call("/update_weights_from_disk", body)
+
+    async def load_adapter(self, name: str, folder: str) -> list[str]:
+        """From a PEFT folder. Gives the names of all adapters that the server now has."""
+        reply = await self.call("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
+        return list(reply["loaded_adapters"])
+
+    async def unload_adapter(self, name: str) -> None:
+        """It waits for the adapter's requests, and SGLang loads no other meanwhile."""
+        await self.call("/unload_lora_adapter", {"lora_name": name})
+
+    async def release_memory(self) -> None:
+        """The server must be paused. On a GPU its weights are lost, unless it keeps a backup."""
+        await self.call("/release_memory_occupation", {"tags": _MEMORY_TAGS})
+
+    async def reclaim_memory(self) -> None:
+        await self.call("/resume_memory_occupation", {"tags": _MEMORY_TAGS})
 
     async def checksums(self, names: list[str] | None) -> dict[int, dict[str, str]]:
         """The SHA-256 of the named parameters, or of all, by tensor-parallel rank."""

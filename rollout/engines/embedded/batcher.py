@@ -5,8 +5,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from offbeat.rollout.engines.embedded.attention import Run
 from offbeat.rollout.engines.embedded.cache import PrefixCache
-from offbeat.rollout.engines.embedded.model import CachedModel, Run
+from offbeat.rollout.engines.embedded.model import CachedModel
 from offbeat.rollout.engines.embedded.sampling import Distribution, SamplingParams
 
 _PREFILL_TOKENS = 4096  # a step stops admitting once it has this many tokens to compute
@@ -18,12 +21,15 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     cache_salt: str
+    adapter: str = ""
+    wants_experts: bool = False
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # of the tokens that are in the cache
     cached_tokens: int = 0
     finish: dict[str, Any] | None = None
+    experts: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.rng = random.Random(self.params.sampling_seed)
@@ -64,7 +70,11 @@ class Batcher:
             distribution = Distribution(logits[row], temperature, top_p)
             for request in requests:
                 self._append(request, *distribution.draw(request.rng))
-        return [request for request in self.running if request.finish]
+        finished = [request for request in self.running if request.finish]
+        for request in finished:
+            if request.wants_experts:  # now, since its slots may be freed in the next step
+                request.experts = self._model.routed_experts(request.slots)
+        return finished
 
     def _plan(self) -> tuple[list[Run], dict[int, int]]:
         """What to compute, and the index of the run that ends at each slot."""
@@ -99,17 +109,15 @@ class Batcher:
         tokens = request.prompt + request.output if prefilling else request.output[-1:]
         if self.cache.room < len(tokens):
             self.cache.keep_only(other.slots for other in self.running)
-        fresh = 0
+        fresh, root = 0, (request.adapter, request.cache_salt)
         for token in tokens:
-            slot, is_new = self.cache.slot(
-                request.slots[-1] if request.slots else request.cache_salt, token
-            )
+            slot, is_new = self.cache.slot(request.slots[-1] if request.slots else root, token)
             request.slots.append(slot)
             fresh += is_new
         fresh = max(fresh, 1)
         if prefilling and not request.output:
             request.cached_tokens = len(tokens) - fresh
-        return Run(tokens[-fresh:], request.slots)
+        return Run(tokens[-fresh:], request.slots, request.adapter)
 
     def _append(self, request: Request, token: int, logprob: float) -> None:
         request.output.append(token)

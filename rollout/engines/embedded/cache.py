@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-Parent = int | str  # a slot, or the cache salt for a first token
+Parent = int | tuple[str, str]  # a slot, or for a first token the adapter and the cache salt
 
 
 class PrefixCache:

@@ -1,6 +1,7 @@
 """The HTTP routes of the embedded engine: the part of SGLang's protocol that offbeat uses."""
 
 import asyncio
+import base64
 import itertools
 import secrets
 import uuid
@@ -11,7 +12,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Meta, MsgspecError, Struct
+from safetensors import SafetensorError
 from transformers import AutoTokenizer
 
 from offbeat.rollout.engines.embedded.batcher import Batcher, Request
@@ -20,6 +22,7 @@ from offbeat.rollout.engines.embedded.sampling import SamplingParams
 from offbeat.rollout.engines.embedded.weights import JoinGroup, Weights
 
 MAX_BODY_BYTES = 64 << 20
+_REQUEST_ERRORS = (ValueError, KeyError, RuntimeError, OSError, SafetensorError, MsgspecError)
 _ABORTED = {"type": "abort", "message": "Aborted"}
 
 T = TypeVar("T")
@@ -31,6 +34,8 @@ class _Generate(Struct):
     sampling_params: SamplingParams = SamplingParams()
     rid: str | None = None
     cache_salt: str | None = None
+    lora_path: str | None = None
+    return_routed_experts: bool = False
     stream: bool = False
 
 
@@ -46,6 +51,7 @@ class EmbeddedServer:
         # One thread owns the batcher and the model, so their calls never overlap.
         self._thread = ThreadPoolExecutor(1)
         self._open: dict[str, tuple[Request, asyncio.Event]] = {}
+        self._adapters: dict[str, str] = {}  # the folder of each that takes new requests
         self._wake = asyncio.Event()
         self._paused = False
         self._updating = False  # between the first bucket and the last, nothing is served
@@ -65,6 +71,8 @@ class EmbeddedServer:
             self.update_weights_from_distributed,
             self.end_weight_update,
             self.update_weights_from_disk,
+            self.load_lora_adapter,
+            self.unload_lora_adapter,
             self.weights_checker,
         )
         app.router.add_get("/ready", self._ready)
@@ -90,7 +98,7 @@ class EmbeddedServer:
                 return web.json_response({"error": "Unauthorized"}, status=401)
             try:
                 reply = await route(msgspec.json.decode(await request.read() or b"{}", type=Body))
-            except (ValueError, KeyError, RuntimeError, msgspec.MsgspecError) as error:
+            except _REQUEST_ERRORS as error:
                 failure = {"success": False, "error": {"message": repr(error)}}
                 return web.json_response(failure, status=400)
             body = msgspec.json.encode(reply or {"success": True})
@@ -129,7 +137,12 @@ class EmbeddedServer:
     async def generate(self, body: Body) -> Body:
         asked = msgspec.convert(body, _Generate)
         rid = asked.rid or uuid.uuid4().hex
-        request = Request(rid, asked.input_ids, asked.sampling_params, asked.cache_salt or "")
+        salt, adapter = asked.cache_salt or "", asked.lora_path or ""
+        request = Request(
+            rid, asked.input_ids, asked.sampling_params, salt, adapter, asked.return_routed_experts
+        )
+        if adapter and adapter not in self._adapters:
+            raise ValueError(f"No adapter {adapter} is loaded.")
         limit = min(self._model.config.max_position_embeddings, self._model.cache_tokens)
         if request.most_tokens > limit:
             raise ValueError(f"The request needs {request.most_tokens} tokens, and {limit} fit.")
@@ -158,6 +171,9 @@ class EmbeddedServer:
         scored = zip(request.logprobs, request.output, itertools.repeat(None))
         stopped = request.finish is not None and request.finish["type"] == "stop"
         shown = request.output[:-1] if stopped else request.output
+        routed = None
+        if request.experts is not None:
+            routed = base64.b64encode(request.experts.astype("<i4").tobytes()).decode()
         return {
             "text": self._tokenizer.decode(shown, skip_special_tokens=True),
             "output_ids": request.output,
@@ -170,6 +186,7 @@ class EmbeddedServer:
                 "cached_tokens": request.cached_tokens,
                 "weight_version": self._batcher.version,
                 "weight_versions": spans,
+                "routed_experts": routed,
             },
         }
 
@@ -231,6 +248,21 @@ class EmbeddedServer:
         self._batcher.version = body.get("weight_version") or self._batcher.version
         if body.get("flush_cache", True):
             await self.flush_cache({})
+
+    async def load_lora_adapter(self, body: Body) -> Body:
+        name, folder = body["lora_name"], body["lora_path"]
+        await self._on_thread(self._model.adapters.load, name, Path(folder))
+        self._adapters[name] = folder
+        return {"success": True, "loaded_adapters": self._adapters}
+
+    async def unload_lora_adapter(self, body: Body) -> None:
+        """As in SGLang, it waits for the requests that use the adapter."""
+        name = body["lora_name"]
+        del self._adapters[name]
+        for request, done in list(self._open.values()):
+            if request.adapter == name:
+                await done.wait()
+        await self._on_thread(self._model.adapters.unload, name)
 
     async def weights_checker(self, body: Body) -> Body:
         if body["action"] != "raw_checksum":

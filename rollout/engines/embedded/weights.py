@@ -1,8 +1,8 @@
-"""Load new weights into the embedded model, and hash them under SGLang's parameter names."""
+"""Load new weights into the embedded model, and hash them, under the names of a checkpoint."""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,8 +12,7 @@ from torch import Tensor
 
 from offbeat.rollout.engines.embedded.model import CachedModel
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_VOCAB_MULTIPLE = 64  # SGLang pads its vocabulary with zero rows
+_ROUTING_BIAS = "e_score_correction_bias"
 
 
 class Group(Protocol):
@@ -31,6 +30,7 @@ class Weights:
     def __init__(self, model: CachedModel, join: JoinGroup) -> None:
         self._model, self._join = model, join
         self._groups: dict[str, Group] = {}
+        self._tensors = dict(_as_on_disk(model))
 
     def join(self, body: dict[str, Any]) -> None:
         name, address = body["group_name"], (body["master_address"], body["master_port"])
@@ -64,21 +64,13 @@ class Weights:
                 self._load((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
 
     def names(self) -> list[str]:
-        fused_into = {part: fused for fused, parts in _FUSED.items() for part in parts}
-        split = (name.split(".") for name in self._model.parameters)
-        return list({".".join(fused_into.get(word, word) for word in words) for words in split})
+        return list(self._tensors)
 
     def checksum(self, name: str) -> str:
-        module = name.split(".")[-2]
-        digest = hashlib.sha256()
-        for part in _FUSED.get(module, (module,)):
-            digest.update(
-                self._parameter(name.replace(module, part)).cpu().view(torch.uint8).numpy().data
-            )
-        if module in ("embed_tokens", "lm_head"):
-            rows = self._parameter(name)
-            digest.update(bytes(-len(rows) % _VOCAB_MULTIPLE * rows[0].nbytes))
-        return digest.hexdigest()
+        """In the dtype that it is sent in, though transformers may keep a router in float32."""
+        dtype = torch.float32 if name.endswith(_ROUTING_BIAS) else self._model.dtype
+        tensor = self._parameter(name).to("cpu", dtype).contiguous()
+        return hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
 
     def _group(self, name: str) -> Group:
         if name not in self._groups:
@@ -86,9 +78,9 @@ class Weights:
         return self._groups[name]
 
     def _parameter(self, name: str) -> Tensor:
-        if name not in self._model.parameters:
+        if name not in self._tensors:
             raise ValueError(f"The model has no parameter {name}.")
-        return self._model.parameters[name]
+        return self._tensors[name]
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:
@@ -98,3 +90,20 @@ class Weights:
                     f"{name} has shape {list(target.shape)}, not {list(tensor.shape)}."
                 )
             target.copy_(tensor)
+
+
+def _as_on_disk(model: CachedModel) -> Iterator[tuple[str, Tensor]]:
+    """Views of the live weights. In memory, transformers stacks a layer's experts."""
+    is_mixtral = model.config.model_type == "mixtral"
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    stacked = {"gate_up_proj": (gate, up), "down_proj": (down,)}
+    biases = [item for item in model.module.named_buffers() if item[0].endswith(_ROUTING_BIAS)]
+    for name, tensor in [*model.module.named_parameters(), *biases]:
+        name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
+        module, _, leaf = name.rpartition(".")
+        if leaf not in stacked:
+            yield name, tensor
+            continue
+        for index, expert in enumerate(tensor):
+            for part, view in zip(stacked[leaf], expert.chunk(len(stacked[leaf])), strict=True):
+                yield f"{module}.{index}.{part}.weight", view
