@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from pathlib import Path
 
 from offbeat.launch import network, rpc
+from offbeat.launch.control.adapter_sync import AdapterSync
 from offbeat.launch.control.delivery import Delivery
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.metrics import Stopwatch
@@ -14,6 +14,8 @@ from offbeat.launch.control.sampling import Rollouts
 from offbeat.launch.control.saver import Saver
 from offbeat.launch.control.sync import WeightSync
 from offbeat.launch.display import Display
+from offbeat.launch.fleet.engine_process import describe_model
+from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.registry import Registry
 from offbeat.launch.fleet.starter import Starter
@@ -23,7 +25,6 @@ from offbeat.launch.loop import train
 from offbeat.launch.preflight import Job
 from offbeat.launch.stop import Stop, Stopped
 from offbeat.launch.storage.checkpoints import Checkpoint
-from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.engines.client import new_session
 
 
@@ -37,7 +38,8 @@ class Attempt:
         display: Display,
         stop: Stop,
     ) -> None:
-        self.recorder = Recorder(job.config, job.folder, display)
+        routing = replayed_routing(job.config, job.architecture)
+        self.recorder = Recorder(job.config, job.folder, display, routing)
         self._fleet: Fleet | None = None
         self._job, self._cluster, self._checkpoint = job, cluster, checkpoint
         self._required_urls = job.config.engine.urls if is_first else []
@@ -80,11 +82,9 @@ class Attempt:
         delivery = Delivery(learners, self.recorder)
         source: Replay | Rollouts
         if job.dataset is None:
-            recording = RunFolder(Path(job.config.data.replay or ""))
-            vocab_size = job.architecture.vocab_size
-            source = Replay(recording, job.recorded_groups, vocab_size, fleet, delivery, self._stop)
+            source = Replay(job, fleet, delivery, self._stop)
         else:
-            sync = WeightSync(job, learners, fleet)
+            sync = (AdapterSync if job.config.lora.rank else WeightSync)(job, learners, fleet)
             stack.push_async_callback(sync.aclose)
             source = Rollouts(job, fleet, sync, delivery, self.recorder, self._stop, background)
             if checkpoint:
@@ -94,11 +94,13 @@ class Attempt:
         await train(range(step + 1, job.steps + 1), source, learners, self.recorder, saver)
 
     async def _start_roles(self, fleet: Fleet, supervisor: Supervisor) -> Learners:
+        describe_model(self._job)
         actors = supervisor.background(fleet.start_actors())
         engines = supervisor.background(fleet.start_engines(self._required_urls))
         peers = await fleet.start_learners()
         if self._job.placement.shares_gpus:  # SGLang sizes its cache from the memory that is free
             await engines
-        learners = await Learners.start(self._job, peers, self._checkpoint, self._cluster.address)
+        address = self._cluster.address
+        learners = await Learners.start(self._job, peers, fleet.turns, self._checkpoint, address)
         await asyncio.gather(actors, engines)
         return learners

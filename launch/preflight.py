@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import offline_hint, user_path
 from offbeat.configs.schema import Config
+from offbeat.launch.fleet.engine_support import check_engine_support, check_sglang_on_cpu
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
 from offbeat.launch.launchers.memory import check_memory
@@ -95,6 +96,8 @@ def check_data(
     config: Config, folder: RunFolder, model_dir: Path, model: Architecture
 ) -> Dataset | None:
     dataset = None if config.data.replay else _checked_dataset(config, model_dir, model)
+    if dataset:
+        check_engine_support(config, model, dataset.longest_episode)
     if checkpoint := checkpoints.latest(folder):
         resume.check_inputs(checkpoint, model, dataset)
     return dataset
@@ -128,6 +131,8 @@ def _checked_placement(
             f"{model.num_key_value_heads} key-value heads."
         )
     if config.engine.kind == "sglang" and placement.engines:
+        if placement.device == "cpu":
+            check_sglang_on_cpu(config, model)
         check_sglang(config.engine, placement)
     return placement, dtype
 

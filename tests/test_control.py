@@ -29,7 +29,7 @@ from offbeat.rollout.engines.pool import EnginePool
 from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
 from offbeat.trainer.update import UpdateStats
 from offbeat.weight_sync.checksums import Checksums
-from offbeat.weight_sync.engine_layout import EngineLayout
+from offbeat.weight_sync.engine_layout import EngineLayout, ModelFacts
 
 
 def group(group_id, rewards):
@@ -111,7 +111,7 @@ def test_rotating_checksums_cover_every_parameter_once():
     ]
     checked = []
     for turn in range(5, 9):
-        sums = Checksums(EngineLayout(tp=1), kv_heads=1, turn=turn, every=4)
+        sums = Checksums(EngineLayout(tp=1), ModelFacts(kv_heads=1), turn=turn, every=4)
         for name in names:
             sums.add(name, torch.ones(2, 2))
         checked += sums.digests()

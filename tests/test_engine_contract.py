@@ -5,8 +5,10 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from offbeat.launch import network
+from offbeat.launch.fleet.engine_support import model_facts
 from offbeat.rollout.engines.client import (
     Endpoint,
     EngineClient,
@@ -15,14 +17,16 @@ from offbeat.rollout.engines.client import (
     Sampling,
     new_session,
 )
-from offbeat.weight_sync.buckets import in_buckets
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.checkpoint import tensor_shapes
+from offbeat.weight_sync.buckets import plan_buckets
 from offbeat.weight_sync.checksums import Checksums
 from offbeat.weight_sync.engine_layout import EngineLayout
 from offbeat.weight_sync.sender import Sender
 from tests.servers import KEY, Server
 from tests.tiny import EOS, load_reference, make_model, reference_logprobs
 
-BUCKET_ELEMENTS = 5000
+BUCKET_BYTES = 20_000
 PROMPT = list(range(5, 45))
 SERVERS = [
     pytest.param(("embedded", "qwen3", 1), id="embedded"),
@@ -37,27 +41,29 @@ class Harness:
     def __init__(self, server, client, folders, tp):
         self.server, self.client, self.folders, self.tp = server, client, folders, tp
         self.references = [load_reference(folder) for folder in folders]
+        self.model = read_architecture(folders[0])
         self.sender = Sender("group", network.listen(network.LOOPBACK), 1 + tp, "gloo", 60)
         self.joined = False
 
     def weights(self, version):
-        return {name: w.detach() for name, w in self.references[version % 2].named_parameters()}
+        saved = load_file(self.folders[version % 2] / "model.safetensors")
+        return {name: saved[name] for name in tensor_shapes(self.model)}
 
     async def push(self, version, pause="retract", withhold=None, between=None):
         tensors = [(name, w) for name, w in self.weights(version).items() if name != withhold]
-        buckets = list(in_buckets(tensors, torch.Tensor.size, BUCKET_ELEMENTS))
+        shapes = {name: list(tensor.shape) for name, tensor in tensors}
+        buckets = plan_buckets(shapes, lambda name: "float32", BUCKET_BYTES)
         await self.client.pause(pause)
-        sending = asyncio.create_task(asyncio.to_thread(self.sender.send, tensors, BUCKET_ELEMENTS))
+        sending = asyncio.create_task(asyncio.to_thread(self.sender.send, tensors, buckets))
         if not self.joined:
             await self.client.join_group("group", self.sender.address, 1, 1 + self.tp, "gloo")
             self.joined = True
         await self.client.begin_update()
         for bucket in buckets:
             last = bucket is buckets[-1]
-            shapes = {name: list(tensor.shape) for name, tensor in bucket.items()}
             flush = last and pause == "retract"
             await self.client.receive_bucket(
-                "group", shapes, "float32", version if last else None, flush
+                "group", bucket.shapes, bucket.dtype, version if last else None, flush
             )
             if between and bucket is buckets[0]:
                 await between()
@@ -67,7 +73,7 @@ class Harness:
 
     async def mismatched(self, version):
         layout = EngineLayout.of(await self.client.server_info())
-        sums = Checksums(layout, self.references[0].config.num_key_value_heads)
+        sums = Checksums(layout, model_facts(self.model))
         for name, tensor in self.weights(version).items():
             sums.add(name, tensor)
         held = await self.client.checksums(list(sums.digests()))
@@ -229,8 +235,10 @@ def test_a_salt_keeps_new_requests_from_a_cache_kept_in_place(engine, check):
 
 def test_checksums_find_a_withheld_tensor(engine, check):
     assert check(engine.mismatched(0)) == []
-    check(engine.push(1, withhold="model.layers.2.self_attn.k_proj.weight"))
-    assert check(engine.mismatched(1)) == ["model.layers.2.self_attn.qkv_proj.weight"]
+    name = next(n for n in engine.weights(0) if n.startswith("model.layers.2.") and "up_proj" in n)
+    check(engine.push(1, withhold=name))
+    (found,) = check(engine.mismatched(1))
+    assert found.startswith("model.layers.2.mlp.")
 
 
 def test_weights_load_from_a_folder(engine, check):

@@ -1,25 +1,32 @@
-"""Split a stream of tensors into buckets, the same way from their shapes as from their data."""
+"""Split tensors into the buckets of a broadcast, from their shapes alone."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
-T = TypeVar("T")
-Shapes = dict[str, list[int]]  # a bucket's tensors by Hugging Face name, in order
+from msgspec import Struct
+
+BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
+
+Shapes = dict[str, list[int]]  # by Hugging Face name, in order
 
 
-def in_buckets(
-    items: Iterable[tuple[str, T]], shape_of: Callable[[T], Sequence[int]], max_elements: int
-) -> Iterator[dict[str, T]]:
-    """A tensor above the limit gets a bucket of its own."""
-    bucket: dict[str, T] = {}
-    elements = 0
-    for name, item in items:
-        size = math.prod(shape_of(item))
-        if bucket and elements + size > max_elements:
-            yield bucket
-            bucket, elements = {}, 0
-        bucket[name] = item
-        elements += size
-    if bucket:
-        yield bucket
+class Bucket(Struct, frozen=True):
+    """Tensors that travel as one buffer. With one dtype, none of them is misaligned in it."""
+
+    dtype: str
+    shapes: Shapes
+
+
+def plan_buckets(shapes: Shapes, dtype_of: Callable[[str], str], max_bytes: int) -> list[Bucket]:
+    """The order is kept. A tensor above the limit gets a bucket of its own."""
+    buckets: list[Bucket] = []
+    room = 0
+    for name, shape in shapes.items():
+        dtype = dtype_of(name)
+        size = math.prod(shape) * BYTES_PER_ELEMENT[dtype]
+        if not buckets or size > room or dtype != buckets[-1].dtype:
+            buckets.append(Bucket(dtype, {}))
+            room = max_bytes
+        buckets[-1].shapes[name] = shape
+        room -= size
+    return buckets

@@ -1,69 +1,115 @@
 """The SHA-256 that each rank of an SGLang server must report for the tensors that we sent.
 
 SGLang answers "success" to a tensor that it doesn't know, so only a checksum proves a sync. It
-hashes parameters as it holds them: fused, split over its own tensor-parallel ranks, and padded.
+hashes parameters as it holds them: fused, split over its own ranks, and padded.
 """
 
 import hashlib
+import math
+import re
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from offbeat.weight_sync.engine_layout import EngineLayout
+from offbeat.weight_sync.engine_layout import EngineLayout, ModelFacts
 
-_FUSED_INTO = {
-    "q_proj": "qkv_proj",
-    "k_proj": "qkv_proj",
-    "v_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj",
-}
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+_MLP_DIMS = {"gate_proj": 0, "up_proj": 0, "down_proj": 1, "w1": 0, "w3": 0, "w2": 1}
+_BY_HEADS = ("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj")
 _VOCAB_MULTIPLE = 64
+_HASHED_ELEMENTS = 1 << 20  # at a time, which bounds the copies that hashing makes
 
 Digests = dict[str, list[str]]  # by the engine's parameter name, one for each of its ranks
+
+
+class _Shard(NamedTuple):
+    rank: int
+    values: Tensor
+    dim: int = 0
+    padding: int = 0  # zeros that follow the values along `dim`
 
 
 class Checksums:
     """Hashes the parameters whose turn it is: one in `every`, so all within that many turns."""
 
-    def __init__(self, layout: EngineLayout, kv_heads: int, turn: int = 0, every: int = 1) -> None:
-        self._layout, self._kv_heads, self._turn, self._every = layout, kv_heads, turn, every
+    def __init__(
+        self, layout: EngineLayout, model: ModelFacts, turn: int = 0, every: int = 1
+    ) -> None:
+        self._layout, self._model, self._turn, self._every = layout, model, turn, every
         self._hashes: dict[str, list[Any]] = {}
+        self._fused_into = dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
+        if not model.is_latent:
+            self._fused_into |= dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
+        elif model.has_latent_queries:
+            latents = ("q_a_proj", "kv_a_proj_with_mqa")
+            self._fused_into |= dict.fromkeys(latents, "fused_qkv_a_proj_with_mqa")
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """The parts of a fused parameter must come in order: q, k, v, or gate, up."""
-        module = name.split(".")[-2]
-        fused = name.replace(module, _FUSED_INTO.get(module, module))
-        if (zlib.crc32(fused.encode()) + self._turn) % self._every:
+        """The parts of a fused parameter must come in the order of `tensor_shapes`."""
+        held_as = name if self._layout.as_sent else self._fused_name(name)
+        if (zlib.crc32(held_as.encode()) + self._turn) % self._every:
             return
-        hashes = self._hashes.setdefault(fused, [hashlib.sha256() for _ in range(self._layout.tp)])
-        for digest, shard in zip(hashes, self._shards(module, tensor.cpu()), strict=True):
-            digest.update(shard.contiguous().view(torch.uint8).numpy())
+        if held_as not in self._hashes:
+            self._hashes[held_as] = [hashlib.sha256() for _ in range(self._layout.tp)]
+        for shard in [_Shard(0, tensor)] if self._layout.as_sent else self._shards(name, tensor):
+            _hash(self._hashes[held_as][shard.rank], shard)
 
     def digests(self) -> Digests:
         return {name: [h.hexdigest() for h in hashes] for name, hashes in self._hashes.items()}
 
-    def _shards(self, module: str, tensor: Tensor) -> list[Tensor]:
-        tp = self._layout.tp
-        if module in ("gate_proj", "up_proj", "down_proj"):
-            tensor = _padded(tensor, int(module == "down_proj"), self._layout.mlp_multiple)
-        if module in ("k_proj", "v_proj") and tp > self._kv_heads:
-            heads = tensor.chunk(self._kv_heads)
-            return [heads[rank * self._kv_heads // tp] for rank in range(tp)]
-        if module in _FUSED_INTO:
-            return list(tensor.chunk(tp))
-        if module in ("o_proj", "down_proj"):
-            return list(tensor.chunk(tp, dim=1))
+    def _fused_name(self, name: str) -> str:
+        if expert := _EXPERT.fullmatch(name):
+            return f"{expert[1]}.{'w2' if _MLP_DIMS[expert[3]] else 'w13'}_weight"
+        return ".".join(self._fused_into.get(word, word) for word in name.split("."))
+
+    def _shards(self, name: str, tensor: Tensor) -> list[_Shard]:
+        module, ranks, model = name.split(".")[-2], range(self._layout.tp), self._model
+        if module in _MLP_DIMS:
+            return self._mlp_shards(name, tensor, _MLP_DIMS[module])
+        if module in ("k_proj", "v_proj") and len(ranks) > model.kv_heads:
+            heads = tensor.chunk(model.kv_heads)
+            return [_Shard(rank, heads[rank * model.kv_heads // len(ranks)]) for rank in ranks]
+        if module in _BY_HEADS:
+            return _split(tensor, 0, len(tensor), ranks)
+        if module == "o_proj":
+            return _split(tensor, 1, tensor.shape[1], ranks)
         if module in ("embed_tokens", "lm_head"):
-            rows = _padded(tensor, 0, _VOCAB_MULTIPLE)
-            return list(_padded(rows, 0, _VOCAB_MULTIPLE * tp if len(rows) % tp else 1).chunk(tp))
-        return [tensor] * tp
+            rows = _rounded_up(len(tensor), _VOCAB_MULTIPLE)
+            if rows % len(ranks):
+                rows = _rounded_up(rows, _VOCAB_MULTIPLE * len(ranks))
+            return _split(tensor, 0, rows, ranks)
+        return [_Shard(rank, tensor) for rank in ranks]
+
+    def _mlp_shards(self, name: str, tensor: Tensor, dim: int) -> list[_Shard]:
+        layout, model, ranks = self._layout, self._model, range(self._layout.tp)
+        if expert := _EXPERT.fullmatch(name):
+            sharing = layout.tp // layout.ep
+            first = int(expert[2]) * layout.ep // model.experts * sharing
+            ranks = range(first, first + sharing)
+        # Several shared experts are one MLP, whose width is that of so many padded experts.
+        parts = tensor.shape[dim] // model.expert_width if ".shared_experts." in name else 1
+        width = parts * _rounded_up(tensor.shape[dim] // parts, layout.mlp_multiple)
+        return _split(tensor, dim, width, ranks)
 
 
-def _padded(matrix: Tensor, dim: int, multiple: int) -> Tensor:
-    extra = -matrix.shape[dim] % multiple
-    return (
-        torch.nn.functional.pad(matrix, (0, extra * dim, 0, extra * (1 - dim))) if extra else matrix
-    )
+def _rounded_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
+def _split(tensor: Tensor, dim: int, padded_size: int, ranks: range) -> list[_Shard]:
+    size = padded_size // len(ranks)
+    parts = tensor.tensor_split([*range(size, padded_size, size)], dim)
+    return [_Shard(r, p, dim, size - p.shape[dim]) for r, p in zip(ranks, parts, strict=True)]
+
+
+def _hash(digest: Any, shard: _Shard) -> None:
+    values = shard.values
+    row = math.prod(values.shape[1:]) + shard.padding * shard.dim
+    for rows in values.split(max(1, _HASHED_ELEMENTS // row)):
+        if shard.dim and shard.padding:
+            rows = torch.nn.functional.pad(rows, (0, shard.padding))
+        digest.update(rows.contiguous().cpu().view(torch.uint8).numpy())
+    if not shard.dim:
+        digest.update(bytes(shard.padding * row * values.itemsize))

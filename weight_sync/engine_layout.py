@@ -8,12 +8,26 @@ from msgspec import Struct
 _CPU_MLP_MULTIPLE = 32
 
 
+class ModelFacts(Struct, frozen=True):
+    """What a tensor's name and shape don't tell of how SGLang splits it."""
+
+    kv_heads: int
+    experts: int = 0  # in a layer
+    expert_width: int = 0
+    is_latent: bool = False
+    has_latent_queries: bool = False
+
+
 class EngineLayout(Struct, frozen=True):
     tp: int
-    mlp_multiple: int = 1  # the MLP's width is padded with zeros to a multiple of this
+    ep: int = 1  # each of so many equal parts of the ranks holds some of the experts
+    mlp_multiple: int = 1  # an MLP's width is padded with zeros to a multiple of this
+    as_sent: bool = False  # it neither fuses nor pads
 
     @classmethod
     def of(cls, server_info: Mapping[str, Any]) -> "EngineLayout":
         tp = server_info["tp_size"]
-        pads = server_info["device"] == "cpu" and not server_info.get("embedded")
-        return cls(tp, _CPU_MLP_MULTIPLE * tp if pads else 1)
+        if server_info.get("embedded"):
+            return cls(tp, as_sent=True)
+        pads = server_info["device"] == "cpu"
+        return cls(tp, server_info["ep_size"], _CPU_MLP_MULTIPLE * tp if pads else 1)

@@ -1,5 +1,6 @@
 """Write tensors as the sharded safetensors of a Hugging Face model folder."""
 
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,21 +9,37 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from offbeat.configs.errors import RunError
-from offbeat.weight_sync.buckets import in_buckets
-
-_SHARD_ELEMENTS = 1 << 29
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stage: int) -> dict[str, str]:
+def write_shards(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, stage: int, max_bytes: int = 512 << 20
+) -> dict[str, str]:
     """Returns each tensor's file name. Only one shard is held at a time, in host memory."""
     files: dict[str, str] = {}
-    on_host = ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
-    for index, shard in enumerate(in_buckets(on_host, Tensor.size, _SHARD_ELEMENTS)):
-        path = folder / f"model-{stage:03}-{index:05}.safetensors"
+    shard: dict[str, Tensor] = {}
+    numbers, room = itertools.count(), max_bytes
+
+    def save() -> None:
+        path = folder / f"model-{stage:03}-{next(numbers):05}.safetensors"
         try:
             save_file(shard, path, {"format": "pt"})
         except SafetensorError as error:
             raise RunError(f"Can't write {path}: {error}") from None
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-        files |= dict.fromkeys(shard, path.name)
+        files.update(dict.fromkeys(shard, path.name))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and tensor.nbytes > room:
+            save()
+            room = max_bytes
+        room -= tensor.nbytes
+        # A shard that outlasts this turn needs copies: a view would keep its whole source alive.
+        shard[name] = tensor.contiguous().to("cpu", copy=room > 0)
+        del tensor  # before the next is gathered
+        if room <= 0:
+            save()
+            room = max_bytes
+    if shard:
+        save()
     return files

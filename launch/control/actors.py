@@ -88,8 +88,8 @@ class Actors:
             async with self._pool.seat(job.samples, first=attempt > 0) as engine:
                 await self._gate.until(lambda: self._version is not None and self._fleet.actors)
                 actor = min(self._fleet.actors, key=lambda actor: actor.episodes)
-                with contextlib.suppress(Lost):
-                    summary = await self._run_on(actor, engine, job, hold)
+                with contextlib.suppress(Lost), engine.running_group() as adapter:
+                    summary = await self._run_on(actor, engine, replace(job, adapter=adapter), hold)
                     return HeldGroup(actor, replace(summary, retries=summary.retries + attempt))
         raise AssertionError
 

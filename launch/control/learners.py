@@ -5,7 +5,7 @@ import contextlib
 import math
 import shutil
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -13,8 +13,10 @@ from offbeat.configs.errors import RunError
 from offbeat.configs.schema import TrainConfig
 from offbeat.launch.control.batch import Batch, split
 from offbeat.launch.fleet.life import Lost
+from offbeat.launch.fleet.turns import Turns
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.learner import (
+    NO_CHECKSUMS,
     GroupOrder,
     LearnerService,
     LearnerSpec,
@@ -23,12 +25,13 @@ from offbeat.launch.roles.learner import (
     Verify,
 )
 from offbeat.launch.rpc import Crashed, Peer, Unreachable
+from offbeat.launch.storage.adapter_files import finish_adapter_folder
 from offbeat.launch.storage.checkpoints import Checkpoint
-from offbeat.launch.storage.model_files import finish_folder
+from offbeat.launch.storage.model_files import copy_tokenizer, finish_folder
 from offbeat.launch.storage.run_folder import writing
 from offbeat.trainer.objective.advantages import advantages
 from offbeat.trainer.update import UpdateStats
-from offbeat.weight_sync.buckets import Shapes
+from offbeat.weight_sync.buckets import Bucket
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,8 +72,9 @@ def learning_rate(config: TrainConfig, step: int) -> float:
 
 
 class Learners:
-    def __init__(self, job: Job, ranks: list[tuple[Peer, Position]]) -> None:
-        self._job, self._ranks = job, ranks
+    def __init__(self, job: Job, ranks: list[tuple[Peer, Position]], turns: Turns) -> None:
+        self._job, self._ranks, self._turns = job, ranks, turns
+        self._is_resting = False
         self._peers = [peer for peer, _ in ranks]
         # One replica holds all the weights, and in each of its stages one rank sends them.
         self._stages = [
@@ -83,7 +87,12 @@ class Learners:
 
     @classmethod
     async def start(
-        cls, job: Job, peers: list[Peer], checkpoint: Checkpoint | None, our_address: str
+        cls,
+        job: Job,
+        peers: list[Peer],
+        turns: Turns,
+        checkpoint: Checkpoint | None,
+        our_address: str,
     ) -> "Learners":
         placement, env = job.placement, {}
         if placement.device == "cuda" and job.config.parallel.tp > 1:
@@ -104,6 +113,7 @@ class Learners:
             )
 
         size, timeout_s = len(peers), job.config.run.timeout_s
+        await turns.put_engines_to_sleep()
         store, *_ = await _all_within(
             timeout_s, {p: p.call(LearnerService.prepare, spec(p), r) for r, p in enumerate(peers)}
         )
@@ -113,7 +123,7 @@ class Learners:
             for rank, (peer, seat) in enumerate(zip(peers, placement.learners, strict=True))
         }
         positions = await _all_within(timeout_s, starts)
-        return cls(job, list(zip(peers, positions, strict=True)))
+        return cls(job, list(zip(peers, positions, strict=True)), turns)
 
     async def fetch(self, batch: Batch) -> bool:
         """Have each rank get its groups. False if an actor was lost, and some groups with it."""
@@ -156,7 +166,8 @@ class Learners:
         """Train on the batch that was fetched last."""
         config = self._job.config
         lr = learning_rate(config.train, batch.step)
-        replies = await self._call(self._peers, LearnerService.update, lr)
+        async with self._awake():
+            replies = await self._call(self._peers, LearnerService.update, lr)
         sums: Counter[str] = Counter()
         for (_, at), reply in zip(self._ranks, replies, strict=True):
             if at.tp == 0 and at.pp == config.parallel.pp - 1:
@@ -175,8 +186,8 @@ class Learners:
 
     async def open_senders(
         self, names: list[str], size: int
-    ) -> list[tuple[tuple[str, int], Shapes]]:
-        """For each stage, its group's address and the tensors that it will send."""
+    ) -> list[tuple[tuple[str, int], list[Bucket]]]:
+        """For each stage, its group's address and the buckets that it will send."""
         pairs = zip(self._senders, names, strict=True)
         calls = {p: p.call(LearnerService.open_sender, name, size) for p, name in pairs}
         return await _all_within(self._timeout_s, calls)
@@ -186,34 +197,62 @@ class Learners:
         calls = {peer: peer.call(LearnerService.close_sender) for peer in self._senders}
         await _all_within(timeout_s, calls, "leave a broken sync group within {:g} s")
 
-    async def broadcast(self, stage: int, bucket_elements: int, verify: Verify) -> list[Sent]:
-        ranks = self._stages[stage]
-        return await self._call(ranks, LearnerService.broadcast, bucket_elements, verify)
+    async def broadcast(self, stage: int, verify: Verify) -> list[Sent]:
+        return await self._call(self._stages[stage], LearnerService.broadcast, verify)
+
+    async def hash_base(self, verify: Verify) -> Sent:
+        (sent,) = await self._call(self._peers[:1], LearnerService.hash_base, verify)
+        return sent
 
     async def snapshot(self, copy: bool) -> None:
-        await self._call(self._peers, LearnerService.snapshot, copy)
+        copy |= self._job.config.engine.colocate  # the learner may rest before it is written
+        async with self._awake():
+            await self._call(self._peers, LearnerService.snapshot, copy)
 
     async def write_snapshot(self, folder: Path) -> None:
         await self._call(self._peers, LearnerService.write_snapshot, str(folder))
 
     async def write(self, folder: Path, verify: Verify) -> list[Sent]:
-        """Write the weights as a Hugging Face model folder."""
+        """Write the weights as a Hugging Face model folder, or the adapter as a PEFT folder."""
         job, sources = self._job, [peer for stage in self._stages for peer in stage]
         shutil.rmtree(folder, ignore_errors=True)
         with writing(folder):
             folder.mkdir(parents=True)
-            sent = await self._call(sources, LearnerService.write, str(folder), verify)
+            async with self._awake():
+                sent = await self._call(sources, LearnerService.write, str(folder), verify)
             files = {name: file for part in sent for name, file in part.files.items()}
-            finish_folder(folder, job.model_dir, job.architecture, files, job.dtype)
+            if (lora := job.config.lora).rank:
+                base = job.config.model.path or ""
+                await asyncio.to_thread(
+                    finish_adapter_folder, folder, files, job.architecture, lora, base
+                )
+            else:
+                finish_folder(folder, job.model_dir, job.architecture, files, job.dtype)
         return sent
 
     async def export(self) -> None:
         """The model appears whole or not at all."""
         folder = self._job.folder
-        await self.write(folder.scratch / "model", Verify([], 0, 1))
+        await self.write(draft := folder.scratch / "model", NO_CHECKSUMS)
+        if self._job.config.lora.rank:
+            with writing(draft):
+                copy_tokenizer(draft, self._job.model_dir)
         if folder.model.exists():  # of a run that has since been given more steps
             folder.model.rename(folder.scratch / "earlier-model")
-        (folder.scratch / "model").rename(folder.model)
+        draft.rename(folder.model)
+
+    @contextlib.asynccontextmanager
+    async def _awake(self) -> AsyncIterator[None]:
+        """With engine.colocate, the engines sleep from now until their next sync."""
+        async with self._turns.for_learner(self._rest):
+            if self._is_resting:
+                await self._call(self._peers, LearnerService.wake)
+                self._is_resting = False
+            yield
+
+    async def _rest(self) -> None:
+        self._is_resting = True
+        await self._call(self._peers, LearnerService.rest)
 
     async def _call(
         self,

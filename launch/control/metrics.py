@@ -20,6 +20,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self._spent_s = dict.fromkeys(("wait", "update", "eval", "sync"), 0.0)
+        self.sync_bytes = 0
 
     @contextlib.contextmanager
     def time(self, phase: str) -> Iterator[None]:
@@ -30,7 +31,8 @@ class Stopwatch:
 
     def metrics(self) -> Metrics:
         spent = {"step": time.perf_counter() - self._start, **self._spent_s}
-        return {f"time/{phase}": round(seconds, 4) for phase, seconds in spent.items()}
+        times = {f"time/{phase}": round(seconds, 4) for phase, seconds in spent.items()}
+        return {"sync/bytes": self.sync_bytes, **times}
 
 
 def step_metrics(batch: Batch, stats: UpdateStats) -> Metrics:

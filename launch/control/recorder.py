@@ -15,6 +15,7 @@ from offbeat.launch.fleet.members import LiveActor
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.storage.run_folder import RunFolder, append_lines, read_lines, writing
 from offbeat.rollout.episode_log import step_file
+from offbeat.rollout.routing import Routing
 from offbeat.trainer.update import UpdateStats
 
 SAMPLE_BYTES = 4 << 20
@@ -22,13 +23,17 @@ _BYTES_PER_TOKEN, _MORE_IF_SAMPLED = 20, 20  # in an episode's line, roughly
 
 
 class Recorder:
-    def __init__(self, config: Config, folder: RunFolder, display: Display) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, display: Display, routing: Routing | None = None
+    ) -> None:
         """It goes on from the lines that the folder holds."""
         self.evaluations = read_evaluations(folder)
         self.last_step: Metrics = {}
         self.tokens_trained = 0
         self._late_rewards: list[float] = []
         self._config, self._folder, self._display = config, folder, display
+        self._bytes_per_token = _BYTES_PER_TOKEN + (routing.bytes_per_token if routing else 0)
+        self._has_experts = routing is not None
         self._collected = (b"", 0)
         self._has_warned = False
         for line in read_lines(folder.metrics):
@@ -60,7 +65,9 @@ class Recorder:
 
         False if an actor was lost.
         """
-        sample, in_full = _sample(batch.trained), self._config.run.record == "all"
+        sample, fits = _sample(batch.trained, self._bytes_per_token)
+        in_full = self._config.run.record == "all"
+        is_whole = fits or in_full or not self._has_experts  # else experts would dwarf the budget
         parts = {
             actor: step_file(self._folder.episodes, batch.step, actor.life.name)
             for actor in batch.by_actor
@@ -71,7 +78,9 @@ class Recorder:
             to_return = [group.group_id for group in groups if group.group_id in sample]
             rest = [g.group_id for g in groups if in_full and g.trains and g.group_id not in sample]
             with contextlib.suppress(Lost):
-                texts = await actor.call(ActorService.record, to_return, rest, str(parts[actor]))
+                texts = await actor.call(
+                    ActorService.record, to_return, is_whole, rest, str(parts[actor])
+                )
                 lines.update(zip(to_return, texts, strict=True))
 
         await asyncio.gather(*itertools.starmap(collect_from, batch.by_actor.items()))
@@ -79,7 +88,7 @@ class Recorder:
             for part in parts.values():
                 part.unlink(missing_ok=True)
             return False
-        recorded = len(batch.trained) if in_full else len(sample)
+        recorded = len(batch.trained) if in_full else len(sample) * is_whole
         self._collected = b"".join(lines[group_id] for group_id in sorted(lines)), recorded
         return True
 
@@ -109,14 +118,14 @@ class Recorder:
             self._late_rewards.append(reward)
 
 
-def _sample(groups: list[HeldGroup]) -> set[int]:
-    """The leading groups that fit the budget, and at least one."""
+def _sample(groups: list[HeldGroup], bytes_per_token: int) -> tuple[set[int], bool]:
+    """The leading groups that fit the budget, or else the first, and whether they fit."""
     chosen: set[int] = set()
     size = 0
     for group in groups:
         sampled = sum(episode.sampled_tokens for episode in group.summary.episodes)
-        size += group.tokens * _BYTES_PER_TOKEN + sampled * _MORE_IF_SAMPLED
-        if chosen and size > SAMPLE_BYTES:
-            break
+        size += group.tokens * bytes_per_token + sampled * _MORE_IF_SAMPLED
+        if size > SAMPLE_BYTES:
+            return chosen or {group.group_id}, bool(chosen)
         chosen.add(group.summary.group_id)
-    return chosen
+    return chosen, True

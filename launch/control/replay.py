@@ -1,11 +1,15 @@
 """Batches from an earlier run's recorded steps, one for one."""
 
+from pathlib import Path
+
 from offbeat.configs.errors import DataError
 from offbeat.launch.control.batch import Batch, HeldGroup
 from offbeat.launch.control.delivery import Delivery
 from offbeat.launch.control.metrics import Stopwatch
+from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.life import Lost
+from offbeat.launch.preflight import Job
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.stop import Stop
 from offbeat.launch.storage.checkpoints import Checkpoint
@@ -14,16 +18,10 @@ from offbeat.weight_sync.ledger import LedgerState
 
 
 class Replay:
-    def __init__(
-        self,
-        source: RunFolder,
-        groups: list[int],
-        vocab_size: int,
-        fleet: Fleet,
-        delivery: Delivery,
-        stop: Stop,
-    ) -> None:
-        self._source, self._groups, self._vocab_size = source, groups, vocab_size
+    def __init__(self, job: Job, fleet: Fleet, delivery: Delivery, stop: Stop) -> None:
+        self._source = RunFolder(Path(job.config.data.replay or ""))
+        self._groups, self._vocab_size = job.recorded_groups, job.architecture.vocab_size
+        self._routing = replayed_routing(job.config, job.architecture)
         self._fleet, self._delivery, self._stop = fleet, delivery, stop
 
     async def publish(self, version: int, clock: Stopwatch) -> None:
@@ -37,7 +35,9 @@ class Replay:
             self._stop.check()
             actor = fleet.actors[step % len(fleet.actors)]
             try:
-                summaries = await actor.call(ActorService.load_step, folder, step, self._vocab_size)
+                summaries = await actor.call(
+                    ActorService.load_step, folder, step, self._vocab_size, self._routing
+                )
             except Lost:
                 continue
             if len(summaries) != self._groups[step - 1]:

@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import Callable
 
 from offbeat.launch.control.actors import Actors
+from offbeat.launch.control.adapter_sync import AdapterSync
 from offbeat.launch.control.batch import Batch, HeldGroup, by_actor
 from offbeat.launch.control.delivery import Delivery
 from offbeat.launch.control.evaluation import Evaluator
 from offbeat.launch.control.metrics import Stopwatch
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.sync import WeightSync
+from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor
@@ -30,7 +32,7 @@ class Rollouts:
         self,
         job: Job,
         fleet: Fleet,
-        sync: WeightSync,
+        sync: WeightSync | AdapterSync,
         delivery: Delivery,
         recorder: Recorder,
         stop: Stop,
@@ -41,6 +43,7 @@ class Rollouts:
         self._fleet, self._sync, self._delivery, self._recorder = fleet, sync, delivery, recorder
         self._stop, self._background = stop, background
         self._task_at = task_order(job.dataset.train, config.train.seed, config.data.shuffle)
+        self._routing = replayed_routing(config, job.architecture)
         self._actors = Actors(config, fleet)
         self._evaluator = Evaluator(config, job.dataset.eval_sets, self._actors)
         self._ledger = self._new_ledger(LedgerState())
@@ -69,6 +72,7 @@ class Rollouts:
         with clock.time("sync"):
             if not await self._until(lambda: self._fleet.engines and not self._is_behind()):
                 return
+        clock.sync_bytes = self._sync.bytes_sent
         self._fleet.note_step()
         if self._evaluator.is_due(version, self._recorder.last_evaluated):
             self._evaluation = self._background(self._evaluate(version))
@@ -79,7 +83,7 @@ class Rollouts:
 
     async def next_batch(self, step: int) -> Batch:
         while True:
-            await self._until(self._ledger.next_batch)
+            await self._until(self._can_train)
             self._stop.check()
             group_ids = self._ledger.next_batch() or []
             batch = Batch(step, [self._finished[group_id] for group_id in group_ids])
@@ -120,6 +124,11 @@ class Rollouts:
                 await self._fleet.changes.next()
         return False
 
+    def _can_train(self) -> bool:
+        """Colocated engines sleep through an update, and never return to the version before."""
+        is_needed_for_evaluation = self._config.engine.colocate and self._evaluation
+        return bool(self._ledger.next_batch()) and not is_needed_for_evaluation
+
     def _is_behind(self) -> bool:
         return any(engine.version != self._version for engine in self._fleet.engines)
 
@@ -142,9 +151,8 @@ class Rollouts:
         rollout = self._config.rollout
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p)
         seed = f"{self._config.train.seed}/{group_id}"
-        job = GroupJob(
-            group_id, self._task_at(group_id), rollout.samples_per_prompt, sampling, seed
-        )
+        task = self._task_at(group_id)
+        job = GroupJob(group_id, task, rollout.samples_per_prompt, sampling, seed, self._routing)
         while (group := await self._actors.run_group(job, hold=True)).actor.life.cause:
             pass
         self._finish(group)

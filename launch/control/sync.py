@@ -4,25 +4,22 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from offbeat.configs.errors import RunError
 from offbeat.launch.control.learners import Learners
+from offbeat.launch.control.verification import verify_weights
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.life import Lost
-from offbeat.launch.fleet.members import LiveEngine
+from offbeat.launch.fleet.members import LiveEngine, briefly, on_each
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.learner import Sent, Verify
-from offbeat.launch.storage.model_files import BYTES_PER_ELEMENT
 from offbeat.rollout.engines.client import EngineError, RequestFailed
-from offbeat.weight_sync.buckets import Shapes, in_buckets
+from offbeat.weight_sync.buckets import Bucket
 
 log = logging.getLogger(__name__)
 
-_BUCKET_MB = {"cpu": 64, "cuda": 512}
-_LEAVE_TIMEOUT_S = 3
 _MAX_BROKEN_SYNCS = 5  # in a row, with no engine to blame
 
 
@@ -40,15 +37,14 @@ class _Stage:
 
     name: str
     address: tuple[str, int]
-    buckets: list[Shapes]
+    buckets: list[Bucket]
 
 
 class WeightSync:
     def __init__(self, job: Job, learners: Learners, fleet: Fleet) -> None:
+        self.bytes_sent = 0  # to each engine, by the last sync
         self._job, self._learners, self._fleet = job, learners, fleet
         self._config = job.config.sync
-        megabytes = self._config.bucket_mb or _BUCKET_MB[job.placement.device]
-        self._bucket_elements = int(megabytes * 2**20 / BYTES_PER_ELEMENT[job.dtype])
         self._stages: list[_Stage] = []
         self._members: list[LiveEngine] = []  # of the stages' groups
         self._syncs = self._broken_syncs = 0
@@ -67,24 +63,20 @@ class WeightSync:
             return
 
         async def verify_and_resume(engine: LiveEngine) -> None:
-            await self._verify(engine, verify, sent)
+            await verify_weights(engine, verify, sent)
             await engine.client.resume()
             engine.version, engine.syncs = version, engine.syncs + 1
 
-        await _on_each(engines, verify_and_resume)
+        await on_each(engines, verify_and_resume)
         self._syncs, self._broken_syncs = self._syncs + 1, 0
+        self.bytes_sent = sum(part.size_bytes for part in sent)
 
     async def aclose(self) -> None:
         """Servers that we did not start outlive the run, so they leave its groups."""
-        await asyncio.gather(*(_briefly(self._leave(e)) for e in self._members if not e.is_ours))
+        await asyncio.gather(*(briefly(self._leave(e)) for e in self._members if not e.is_ours))
 
     async def _pause(self, engines: list[LiveEngine]) -> None:
-        async def pause(engine: LiveEngine) -> None:
-            if engine.version is not None:
-                engine.version = None
-                await engine.client.pause(self._config.pause)
-
-        await _on_each(engines, pause)
+        await on_each(engines, lambda engine: engine.pause(self._config.pause))
 
     async def _by_disk(self, engines: list[LiveEngine], version: int, verify: Verify) -> list[Sent]:
         folder = self._job.folder.scratch / "sync"
@@ -92,10 +84,12 @@ class WeightSync:
         await self._pause(engines)
 
         async def load(engine: LiveEngine) -> None:
+            await engine.wake()
             with engine.loading():
                 await engine.client.load_folder(str(folder), version)
 
-        await _on_each(engines, load)
+        async with self._fleet.turns.for_engines():
+            await on_each(engines, load)
         return sent
 
     async def _broadcast(
@@ -106,11 +100,11 @@ class WeightSync:
         if is_new_group:
             await self._disband()
             await self._form(engines)
-        await _on_each(engines, lambda engine: engine.client.begin_update())
+        await on_each(engines, lambda engine: engine.client.begin_update())
         sent = []
         for index in range(len(self._stages)):  # in turn, so that none waits past its deadline
             sent += await self._transfer(index, version, verify, is_new_group)
-        await _on_each(engines, lambda engine: engine.client.end_update())
+        await on_each(engines, lambda engine: engine.client.end_update())
         return sent
 
     async def _transfer(self, index: int, version: int, verify: Verify, joins: bool) -> list[Sent]:
@@ -136,7 +130,7 @@ class WeightSync:
             await _cancel([sending, *receiving])
 
     async def _send(self, index: int, verify: Verify) -> list[Sent]:
-        sent = await self._learners.broadcast(index, self._bucket_elements, verify)
+        sent = await self._learners.broadcast(index, verify)
         if errors := [part.error for part in sent if part.error]:
             raise _Broken(f"Stage {index} could not send: {errors[0]}")
         return sent
@@ -156,7 +150,9 @@ class WeightSync:
                         # Requests that pause in place keep their cache. Salts keep new ones away.
                         flush = is_last and (self._config.pause == "retract" or not engine.syncs)
                         named = version if is_last else None
-                        await client.receive_bucket(stage.name, bucket, job.dtype, named, flush)
+                        await client.receive_bucket(
+                            stage.name, bucket.shapes, bucket.dtype, named, flush
+                        )
         except (Lost, EngineError) as error:
             raise _Broken(str(error), engine) from None
 
@@ -164,9 +160,7 @@ class WeightSync:
         names = [f"offbeat-{secrets.token_hex(8)}" for _ in range(self._job.config.parallel.pp)]
         opened = await self._learners.open_senders(names, _ranks(engines))
         self._members = engines
-        for name, (address, shapes) in zip(names, opened, strict=True):
-            buckets = in_buckets(shapes.items(), lambda shape: shape, self._bucket_elements)
-            self._stages.append(_Stage(name, address, list(buckets)))
+        self._stages = [_Stage(name, *sender) for name, sender in zip(names, opened, strict=True)]
 
     async def _disband(self) -> None:
         """All leave at once, since one that waits for another is freed as that one closes."""
@@ -186,8 +180,8 @@ class WeightSync:
         gone = [engine for engine in self._members if engine.life.cause and not engine.is_ours]
         await asyncio.gather(
             self._learners.close_senders(2 * timeout_s),
-            _on_each(self._members, leave),
-            *(_briefly(self._leave(engine)) for engine in gone),
+            on_each(self._members, leave),
+            *(briefly(self._leave(engine)) for engine in gone),
         )
         self._stages, self._members = [], []
 
@@ -209,45 +203,13 @@ class WeightSync:
         if self._broken_syncs == _MAX_BROKEN_SYNCS:
             raise RunError(f"{_MAX_BROKEN_SYNCS} syncs in a row broke off. The last: {error}")
 
-    async def _verify(self, engine: LiveEngine, verify: Verify, sent: list[Sent]) -> None:
-        place, ranks = verify.layouts.index(engine.layout), range(engine.layout.tp)
-        wanted = {name: sums for part in sent for name, sums in part.digests[place].items()}
-        if not wanted:
-            return
-        # The first sync asks for all that the engine holds, to find any that we never send.
-        with engine.loading() if engine.syncs < 2 else contextlib.nullcontext():
-            held = await engine.client.checksums(list(wanted) if engine.syncs else None)
-        for name in sorted({*wanted, *(n for n in held[0] if n.endswith((".weight", ".bias")))}):
-            if [held.get(rank, {}).get(name) for rank in ranks] != wanted.get(name):
-                raise EngineError(
-                    f"After a sync, {engine.life.name} at {engine.client.endpoint.url} and the "
-                    f"learner differ in {name}. Does it serve the architecture of model.path?"
-                )
-
 
 def _ranks(engines: list[LiveEngine]) -> int:
     """In a sync group the sender comes first, and then each engine's ranks."""
     return 1 + sum(engine.layout.tp for engine in engines)
 
 
-async def _on_each(engines: list[LiveEngine], act: Callable[[LiveEngine], Awaitable[None]]) -> None:
-    """An engine for which it fails is ended, and the others go on."""
-
-    async def on_one(engine: LiveEngine) -> None:
-        with contextlib.suppress(Lost):
-            async with engine.answerable():
-                await act(engine)
-
-    await asyncio.gather(*map(on_one, engines))
-
-
 async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def _briefly(call: Awaitable[None]) -> None:
-    with contextlib.suppress(TimeoutError, EngineError):
-        async with asyncio.timeout(_LEAVE_TIMEOUT_S):
-            await call

@@ -1,17 +1,25 @@
 """The command and environment that start each kind of engine."""
 
+import json
 import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.launchers.host import HostInfo
 from offbeat.launch.launchers.machine import sglang_python
 from offbeat.launch.preflight import Job
+from offbeat.launch.storage.model_files import copy_description
+from offbeat.launch.storage.run_folder import writing
 from offbeat.rollout.engines import sglang_server
 from offbeat.rollout.lifeline import python_module
+from offbeat.trainer.model.adapters import adapter_targets
 
 _SHARED_GPU_MEMORY = 0.3  # the share that SGLang takes of a GPU that the learner uses too
+_COLOCATED_GPU_MEMORY = 0.7  # a resting learner keeps its CUDA context and NCCL's buffers
+# SGLang reads these keys of DeepSeek's own config.json, and transformers doesn't write them.
+_DEEPSEEK_KEYS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 @dataclass(frozen=True)
@@ -25,12 +33,27 @@ class EngineSite:
     meeting: str | None = None  # HOST:PORT at which the parts find each other
 
 
+def describe_model(job: Job) -> None:
+    """Engines start on a quantised model's unquantised description, and a sync fills it."""
+    if job.architecture.fp8_block:
+        with writing(folder := _description(job)):
+            folder.mkdir(parents=True, exist_ok=True)
+            copy_description(folder, job.model_dir, job.dtype)
+
+
+def _description(job: Job) -> Path:
+    return job.folder.scratch / "engine-model"
+
+
 def engine_process(
     job: Job, index: int, site: EngineSite, token: str
 ) -> tuple[list[str], dict[str, str]]:
     """The environment holds only what is added to the node's own."""
     engine, placement = job.config.engine, job.placement
-    flags = ["--model-path", str(job.model_dir), "--port", str(site.port), "--dtype", job.dtype]
+    flags = ["--model-path", str(job.model_dir)]
+    if job.architecture.fp8_block:
+        flags = ["--model-path", str(_description(job)), "--load-format", "dummy"]
+    flags += ["--port", str(site.port), "--dtype", job.dtype]
     flags += ["--host", site.host.address, "--device", placement.device]
     env = {
         "SGLANG_API_KEY": token,
@@ -42,12 +65,12 @@ def engine_process(
         flags += ["--threads", str(placement.engine_threads)]
         return [*python_module("offbeat.launch.roles.engine"), *flags, *engine.args], env
 
-    flags += ["--tp-size", str(engine.tp)]
+    flags += ["--tp-size", str(engine.tp), *_expert_flags(job), *_lora_flags(job)]
     flags += ["--random-seed", str((job.config.train.seed * 4096 + index) % 2**31)]
     flags += ["--log-level-http", "warning"]
     flags += ["--schedule-policy", "lpm"]  # so that requests share their prompts after a sync
-    if placement.shares_gpus:
-        flags += ["--mem-fraction-static", str(_SHARED_GPU_MEMORY)]
+    if placement.shares_gpus and placement.device == "cuda":
+        flags += _memory_flags(job)
     if placement.device == "cpu" and engine.tp > 1:  # SGLang wants a core named for each rank
         cores = sorted(os.sched_getaffinity(0))
         mine = (cores[(index * engine.tp + rank) % len(cores)] for rank in range(engine.tp))
@@ -64,3 +87,33 @@ def engine_process(
         env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{site.host.scratch}/{site.port}"
     script = Path(sglang_server.__file__).with_name("serve.py")
     return [python, str(script), *flags, *engine.args], env
+
+
+def _expert_flags(job: Job) -> list[str]:
+    if not job.architecture.experts:
+        return []
+    flags = ["--ep-size", str(job.config.engine.ep), "--disable-shared-experts-fusion"]
+    if job.placement.device == "cuda":  # the default on Blackwell shuffles the experts' weights
+        flags += ["--moe-runner-backend", "triton"]
+    if job.architecture.latent:
+        flags += ["--json-model-override-args", json.dumps(_DEEPSEEK_KEYS)]
+    if replayed_routing(job.config, job.architecture):
+        flags += ["--enable-return-routed-experts"]
+    return flags
+
+
+def _lora_flags(job: Job) -> list[str]:
+    lora = job.config.lora
+    if not lora.rank:
+        return []
+    flags = ["--lora-target-modules", *adapter_targets(job.architecture, lora)]
+    flags += ["--enable-lora", "--max-lora-rank", str(lora.rank), "--lora-strict-loading"]
+    return flags + (["--lora-backend", "torch_native"] if job.placement.device == "cpu" else [])
+
+
+def _memory_flags(job: Job) -> list[str]:
+    if not job.config.engine.colocate:
+        return ["--mem-fraction-static", str(_SHARED_GPU_MEMORY)]
+    flags = ["--mem-fraction-static", str(_COLOCATED_GPU_MEMORY), "--enable-memory-saver"]
+    # Released weights are lost, and no sync of an adapter brings them back.
+    return flags + (["--enable-weights-cpu-backup"] if job.config.lora.rank else [])

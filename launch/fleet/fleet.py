@@ -13,6 +13,7 @@ from offbeat.launch.fleet.life import Life, Lost
 from offbeat.launch.fleet.members import LiveActor, LiveEngine
 from offbeat.launch.fleet.starter import Starter
 from offbeat.launch.fleet.supervisor import Changes, Supervisor
+from offbeat.launch.fleet.turns import Turns
 from offbeat.launch.preflight import Job
 from offbeat.launch.rpc import Peer
 from offbeat.rollout.engines.client import EngineNotAnswering
@@ -29,6 +30,7 @@ class Fleet:
         self.actors: list[LiveActor] = []
         self.engines: list[LiveEngine] = []
         self.changes = Changes()
+        self.turns = Turns(job.config.engine.colocate, self.engines)
         self.is_running = False  # until then, a loss is more likely a mistake than an accident
         self._job, self._starter, self._supervisor, self._say = job, starter, supervisor, say
         self._listeners: list[Callable[[], object]] = [self.changes.notify]
@@ -69,13 +71,17 @@ class Fleet:
         if self._job.dataset is None:
             return
         for index in range(self._kept["engine"]):
-            start = functools.partial(self._starter.engine, index=index)
+            start = functools.partial(self._start_engine, index=index)
             self._supervisor.background(self._keep_ours("engine", index, start, self.engines))
         required = {url.rstrip("/") for url in required_urls}
         self._supervisor.background(self._follow_list(required))
         expected = len(self._job.placement.engines) + len(required)
         await self.changes.until(lambda: len(self.engines) >= expected)
         self._supervisor.background(self._insist_on_an_engine())
+
+    async def _start_engine(self, life: Life, index: int) -> LiveEngine:
+        async with self.turns.for_engines():
+            return await self._starter.engine(life, index)
 
     async def _live(
         self, life: Life, start: Callable[[Life], Awaitable[Member]], members: list[Member]

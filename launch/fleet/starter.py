@@ -125,7 +125,7 @@ class Starter:
     async def _adopt(self, life: Life, client: EngineClient, is_ours: bool) -> LiveEngine:
         label, stall_s = f"{life.name} at {client.endpoint.url}", self._limits.stall_timeout_s
         life.watch(label, client.model_info, stall_s)
-        layout = await take_over(self._job, client, self._cluster.address)
+        layout = await take_over(self._job, client, self._cluster.address, is_ours)
         engine = LiveEngine(life, client, layout, is_ours)
         # SGLang's HTTP server answers the first ping by itself. This one passes its scheduler.
         life.watch(label, client.server_info, stall_s, lambda: engine.is_loading)

@@ -19,25 +19,32 @@ from msgspec.structs import replace
 
 from offbeat.configs.schema import Config
 from offbeat.launch import network
+from offbeat.launch.fleet.engine_support import model_facts
 from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.roles.service import Service, main
 from offbeat.launch.rpc import Address, Peer, Unreachable, remote
 from offbeat.launch.storage.checkpoints import damaged
+from offbeat.launch.storage.model_files import tensor_dtype
 from offbeat.rollout.records import Group
 from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.checkpoint import locate_tensors, tensor_shapes
 from offbeat.trainer.update import UpdateStats, update, with_advantages
+from offbeat.weight_sync.buckets import Bucket, plan_buckets
 from offbeat.weight_sync.engine_layout import EngineLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from offbeat.trainer.state import Snapshot
+    from offbeat.weight_sync.checksums import Checksums
     from offbeat.weight_sync.sender import Sender
 
 log = logging.getLogger("offbeat.learner")
 
 T = TypeVar("T")
+
+_BUCKET_MB = {"cpu": 64, "cuda": 512}
 
 
 class LearnerSpec(Struct, frozen=True):
@@ -73,8 +80,12 @@ class Verify(Struct, frozen=True):
     every: int
 
 
+NO_CHECKSUMS = Verify([], 0, 1)
+
+
 class Sent(Struct, frozen=True):
     digests: list[dict[str, list[str]]]  # by layout, parameter name and engine rank
+    size_bytes: int = 0
     files: dict[str, str] = {}
     error: str | None = None  # why the broadcast broke off
 
@@ -93,6 +104,7 @@ class LearnerService(Service):
     async def prepare(self, spec: LearnerSpec, rank: int) -> tuple[str, int] | None:
         """Rank 0 gives the address of the store that all ranks meet at."""
         self._spec, self._timeout_s = spec, spec.config.run.timeout_s
+        self._bucket_bytes = int((spec.config.sync.bucket_mb or _BUCKET_MB[spec.device]) * 2**20)
         # Under torchrun a rank may be on loopback, while the user's engines are elsewhere.
         self._sync_host = spec.controller_address if self.host == network.LOOPBACK else self.host
         for name, value in (network.collective_env(self._sync_host) | spec.env).items():
@@ -186,6 +198,14 @@ class LearnerService(Service):
         return await self._compute(run)
 
     @remote
+    async def rest(self) -> None:
+        await self._compute(self._learner.rest)  # type: ignore[attr-defined]
+
+    @remote
+    async def wake(self) -> None:
+        await self._compute(self._learner.wake)  # type: ignore[attr-defined]
+
+    @remote
     async def snapshot(self, copy: bool) -> None:
         self._snapshot: Snapshot | None = await self._compute(self._learner.state.snapshot, copy)
 
@@ -198,16 +218,16 @@ class LearnerService(Service):
         await loop.run_in_executor(self._writer, snapshot.write, Path(folder), self._writers)
 
     @remote
-    async def open_sender(
-        self, name: str, size: int
-    ) -> tuple[tuple[str, int], dict[str, list[int]]]:
-        """Gives the sync group's address, and the tensors that this stage will send."""
+    async def open_sender(self, name: str, size: int) -> tuple[tuple[str, int], list[Bucket]]:
+        """Gives the sync group's address, and the buckets that this stage will send."""
         from offbeat.weight_sync.sender import Sender
 
         backend = "nccl" if self._spec.device == "cuda" else "gloo"
         timeout_s = self._spec.config.run.stall_timeout_s  # for each bucket
         self._sender = Sender(name, network.listen(self._sync_host), size, backend, timeout_s)
-        return self._sender.address, self._learner.weights.shapes()
+        dtype_of = functools.partial(tensor_dtype, run_dtype=self._spec.dtype)
+        self._buckets = plan_buckets(self._learner.weights.shapes(), dtype_of, self._bucket_bytes)
+        return self._sender.address, self._buckets
 
     @remote
     async def close_sender(self) -> None:
@@ -217,12 +237,12 @@ class LearnerService(Service):
             await self._compute(sender.close)
 
     @remote
-    async def broadcast(self, bucket_elements: int, verify: Verify) -> Sent:
+    async def broadcast(self, verify: Verify) -> Sent:
         sender, errors = self._sender, []
 
         def send(tensors: Iterator[tuple[str, "Tensor"]]) -> dict[str, str]:
             assert sender
-            errors.append(sender.send(tensors, bucket_elements))
+            errors.append(sender.send(tensors, self._buckets))
             return {}
 
         sent = await self._compute(self._send, send, verify)
@@ -232,26 +252,51 @@ class LearnerService(Service):
     async def write(self, folder: str, verify: Verify) -> Sent:
         from offbeat.weight_sync.shards import write_shards
 
-        write = functools.partial(write_shards, folder=Path(folder), stage=self._stage)
+        write = functools.partial(
+            write_shards, folder=Path(folder), stage=self._stage, max_bytes=self._bucket_bytes
+        )
         return await self._compute(self._send, write, verify)
+
+    @remote
+    async def hash_base(self, verify: Verify) -> Sent:
+        """The checksums of the starting model's files, which LoRA never changes."""
+        return await self._compute(self._hash_base, verify)
+
+    def _hash_base(self, verify: Verify) -> Sent:
+        import torch
+        from safetensors import safe_open
+
+        spec, sums = self._spec, self._checksums(verify)
+        paths = locate_tensors(Path(spec.model_dir), spec.architecture)
+        files = {path: safe_open(path, "pt") for path in set(paths.values())}
+        for name in tensor_shapes(spec.architecture):
+            dtype = getattr(torch, tensor_dtype(name, spec.dtype))
+            for checksums in sums:
+                checksums.add(name, files[paths[name]].get_tensor(name).to(dtype))
+        return Sent([checksums.digests() for checksums in sums])
+
+    def _checksums(self, verify: Verify) -> list["Checksums"]:
+        from offbeat.weight_sync.checksums import Checksums
+
+        facts = model_facts(self._spec.architecture)
+        return [Checksums(layout, facts, verify.turn, verify.every) for layout in verify.layouts]
 
     def _send(
         self, sink: Callable[[Iterator[tuple[str, "Tensor"]]], dict[str, str]], verify: Verify
     ) -> Sent:
-        from offbeat.weight_sync.checksums import Checksums
-
-        kv_heads = self._spec.architecture.num_key_value_heads
-        sums = [Checksums(layout, kv_heads, verify.turn, verify.every) for layout in verify.layouts]
+        sums, sizes = self._checksums(verify), []
 
         def hashed() -> Iterator[tuple[str, "Tensor"]]:
             for name, tensor in self._learner.weights.gather():
                 for checksums in sums:
                     checksums.add(name, tensor)
+                sizes.append(tensor.nbytes)
                 yield name, tensor
+                del tensor  # before the next is gathered
 
         # The other ranks of the stage only take part in the gather, which gives them nothing.
         files = sink(hashed()) if self._leads_stage else {name: "" for name, _ in hashed()}
-        return Sent([checksums.digests() for checksums in sums], files)
+        return Sent([checksums.digests() for checksums in sums], sum(sizes), files)
 
 
 if __name__ == "__main__":

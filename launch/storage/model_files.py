@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ from pathlib import Path
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import offline_hint, user_path
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.checkpoint import INDEX_FILE, parameter_count
+from offbeat.trainer.model.checkpoint import INDEX_FILE, ROUTING_BIAS, tensor_shapes
+from offbeat.weight_sync.buckets import BYTES_PER_ELEMENT
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ["model*.safetensors"]
@@ -25,7 +27,6 @@ _KEPT_FILES = (
     "chat_template.json",
     "generation_config.json",
 )
-BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
 
 
 def fetch(path: str, patterns: list[str], prefers_cache: bool = False) -> Path:
@@ -60,21 +61,35 @@ def fetch(path: str, patterns: list[str], prefers_cache: bool = False) -> Path:
         ) from None
 
 
+def tensor_dtype(name: str, run_dtype: str) -> str:
+    return "float32" if name.endswith(ROUTING_BIAS) else run_dtype
+
+
 def finish_folder(
     folder: Path, source: Path, model: Architecture, files: dict[str, str], dtype: str
 ) -> None:
     """Add the index, config and tokenizer to a folder of weight shards."""
-    total_bytes = parameter_count(model) * BYTES_PER_ELEMENT[dtype]
+    total_bytes = sum(
+        math.prod(shape) * BYTES_PER_ELEMENT[tensor_dtype(name, dtype)]
+        for name, shape in tensor_shapes(model).items()
+    )
     index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
     copy_description(folder, source, dtype)
 
 
 def copy_description(folder: Path, source: Path, dtype: str) -> None:
-    """Copy all of a model but its weights."""
+    """Copy all of a model but its weights, as the learner holds it."""
     config = json.loads((source / "config.json").read_bytes())
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    config.pop("quantization_config", None)
+    if "num_nextn_predict_layers" in config:
+        config["num_nextn_predict_layers"] = 0
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    copy_tokenizer(folder, source)
+
+
+def copy_tokenizer(folder: Path, source: Path) -> None:
     for path in {path for pattern in _KEPT_FILES for path in source.glob(pattern)}:
         if path.is_file():
             shutil.copyfile(path, folder / path.name)

@@ -235,7 +235,11 @@ class EngineClient:
         """The SHA-256 of the named parameters, or of all, by tensor-parallel rank."""
         reply = await self.call("/weights_checker", {"action": "raw_checksum", "names": names})
         return {
-            rank["parallelism_info"][0]["tp_rank"]: rank["checksums"] for rank in reply["ranks"]
+            rank["parallelism_info"][0]["tp_rank"]: {
+                name.replace(".base_layer.", "."): digest  # under LoRA, SGLang wraps its layers
+                for name, digest in rank["checksums"].items()
+            }
+            for rank in reply["ranks"]
         }
 
     async def call(self, route: str, body: dict[str, Any] | None = None) -> Any:

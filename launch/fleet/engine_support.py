@@ -1,0 +1,67 @@
+"""What a model and a config ask of the engines, and what engines can't do. This needs no torch."""
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import Config
+from offbeat.rollout.routing import Routing
+from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.weight_sync.engine_layout import ModelFacts
+
+# SGLang joins these into one adapter. It fails on a part of the group that lacks the needed ones.
+_LORA_GROUPS = {
+    ("q_proj", "k_proj", "v_proj"): ("q_proj", "v_proj"),
+    ("gate_proj", "up_proj"): ("gate_proj",),
+}
+
+
+def replayed_routing(config: Config, model: Architecture) -> Routing | None:
+    if not (model.experts and config.train.replay_routing):
+        return None
+    experts = model.experts
+    return Routing(model.num_hidden_layers, experts.per_token, experts.count, experts.layers)
+
+
+def model_facts(model: Architecture) -> ModelFacts:
+    experts, latent = model.experts, model.latent
+    return ModelFacts(
+        kv_heads=model.num_key_value_heads,
+        experts=experts.count if experts else 0,
+        expert_width=experts.width if experts else 0,
+        is_latent=latent is not None,
+        has_latent_queries=bool(latent and latent.query_rank),
+    )
+
+
+def check_engine_support(config: Config, model: Architecture, longest_episode: int) -> None:
+    if config.lora.rank and model.fp8_block:
+        raise ConfigError(
+            "lora.rank is set, and model.path has a quantization_config. A sync sends only the "
+            "adapter, so the engines would never get the dequantised weights that the learner "
+            "trains on. Use the model's bfloat16 checkpoint, or set lora.rank=0."
+        )
+    if config.engine.kind != "sglang":
+        return
+    window = min(filter(None, model.windows), default=longest_episode)
+    if window < longest_episode:
+        raise ConfigError(
+            f"SGLang ignores the sliding window of {model.model_type} models. This one's is "
+            f"{window} tokens, and an episode may have {longest_episode}. Lower "
+            "rollout.max_new_tokens or data.max_prompt_tokens, or use engine=embedded."
+        )
+    targets = adapter_targets(model, config.lora)
+    for group, needed in _LORA_GROUPS.items():
+        given, lacking = [n for n in group if n in targets], [n for n in needed if n not in targets]
+        if given and lacking:
+            raise ConfigError(
+                f"SGLang can't serve an adapter on {given[0]} without one on {lacking[0]}. "
+                "Add it to lora.targets, or use engine=embedded."
+            )
+
+
+def check_sglang_on_cpu(config: Config, model: Architecture) -> None:
+    if config.engine.ep > 1:
+        raise ConfigError(f"On a CPU, SGLang can't run engine.ep={config.engine.ep}. Unset it.")
+    if model.latent and model.rope.rope_type != "yarn":
+        raise ConfigError(
+            "On a CPU, SGLang runs latent attention only with YaRN. Use engine=embedded."
+        )
