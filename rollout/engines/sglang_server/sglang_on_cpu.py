@@ -1,11 +1,13 @@
 """What SGLang needs to run on plain CPU torch. A GPU server never loads this."""
 
+import argparse
 import os
 import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -60,6 +62,21 @@ def _unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(make)(lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs))
 
 
+def _serves_latent_attention() -> bool:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--model-path", "--model", default="")
+    config = Path(parser.parse_known_args()[0].model_path, "config.json")
+    return config.is_file() and b'"kv_lora_rank"' in config.read_bytes()
+
+
+def _prefill_in_latent_space() -> None:
+    """By default a first prefill expands the keys, which the plain torch backend can't cache."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    latent = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *args: latent)
+
+
 def install() -> None:
     for key, value in _ENVIRONMENT.items():
         os.environ.setdefault(key, value)
@@ -70,3 +87,5 @@ def install() -> None:
         setattr(torch, name, _unpinned(getattr(torch, name)))
     torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *args: 0)
+    if _serves_latent_attention():
+        _prefill_in_latent_space()

@@ -1,0 +1,155 @@
+"""What is refused of engines, and how colocated roles take turns. No server runs here."""
+
+import asyncio
+import random
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from offbeat import ConfigError
+from offbeat.configs.compose import compose
+from offbeat.launch.fleet.engine_check import take_over
+from offbeat.launch.fleet.engine_support import check_engine_support
+from offbeat.launch.fleet.life import Life
+from offbeat.launch.fleet.members import LiveEngine
+from offbeat.launch.fleet.turns import Turns
+from offbeat.rollout.engines.client import Endpoint
+from offbeat.trainer.model.architecture import Experts, read_architecture
+
+GPU_SERVER = {
+    "device": "cuda",
+    "dtype": "bfloat16",
+    "tp_size": 2,
+    "ep_size": 2,
+    "max_total_num_tokens": 1000,
+    "moe_runner_backend": "triton",
+    "disable_shared_experts_fusion": True,
+    "enable_return_routed_experts": True,
+    "enable_lora": None,
+    "max_lora_rank": None,
+}
+
+
+def sglang_config(*overrides):
+    return compose(["model.path=m", "data.train=d", "engine=sglang", *overrides])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes", "message"),
+    [
+        ([], {"windows": (None, 99, None, None)}, "ignores the sliding window.* 99 tokens"),
+        (["lora.rank=4"], {"fp8_block": (8, 8)}, "quantization_config"),
+        (["lora.rank=4", "lora.targets=[q_proj]"], {}, "on q_proj without one on v_proj"),
+        (["lora.rank=4", "lora.targets=[up_proj]"], {}, "on up_proj without one on gate_proj"),
+    ],
+)
+def test_what_sglang_would_get_wrong_is_refused(model_dir, overrides, changes, message):
+    model = read_architecture(model_dir)
+    check_engine_support(sglang_config("lora.rank=4"), replace(model, windows=(100,) * 4), 100)
+    with pytest.raises(ConfigError, match=message):
+        check_engine_support(sglang_config(*overrides), replace(model, **changes), 100)
+
+
+class UsersServer:
+    name, endpoint = "engine-0", Endpoint("engine-0", "http://127.0.0.1:1")
+
+    def __init__(self, holds="o_proj.weight", version="default", **flags):
+        self._holds, self._version, self._flags = holds, version, flags
+
+    async def server_info(self):
+        return GPU_SERVER | self._flags
+
+    async def model_info(self):
+        return {"weight_version": self._version}
+
+    async def checksums(self, names):
+        return {0: {self._holds: ""}}
+
+    async def pause(self, mode):
+        pass
+
+    async def end_update(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("rank", "server", "message"),
+    [
+        (0, UsersServer(enable_return_routed_experts=False), "--enable-return-routed-experts"),
+        (0, UsersServer(moe_runner_backend="flashinfer_trtllm"), "--moe-runner-backend triton"),
+        (0, UsersServer(moe_a2a_backend="deepep"), "without --moe-a2a-backend"),
+        (0, UsersServer(disable_shared_experts_fusion=False), "--disable-shared-experts-fusion"),
+        (0, UsersServer(holds="o_proj.weight_scale_inv"), "holds quantised weights"),
+        (8, UsersServer(enable_lora=True, max_lora_rank=4), "--enable-lora --max-lora-rank 8"),
+        (8, UsersServer(enable_lora=True, max_lora_rank=8, version="3"), "weights changed"),
+    ],
+)
+def test_a_users_server_is_told_what_it_lacks(model_dir, rank, server, message):
+    experts = Experts(count=4, per_token=2, width=8, layers=(1,), shared_width=8)
+    job = SimpleNamespace(
+        config=sglang_config(f"lora.rank={rank}"),
+        architecture=replace(read_architecture(model_dir), experts=experts),
+        dtype="bfloat16",
+        placement=SimpleNamespace(transport="disk"),
+        dataset=SimpleNamespace(longest_episode=100),
+    )
+    suitable = UsersServer(enable_lora=rank > 0, max_lora_rank=rank)
+    assert asyncio.run(take_over(job, suitable, "", is_ours=False)).ep == 2
+    with pytest.raises(ConfigError, match=message):
+        asyncio.run(take_over(job, server, "", is_ours=False))
+
+
+class Gpu:
+    """Fails if the learner and an engine hold it at once. Each call takes a random time."""
+
+    def __init__(self, rng):
+        self.holders, self._rng = set(), rng
+
+    async def delay(self, *arguments):
+        for _ in range(self._rng.randrange(6)):
+            await asyncio.sleep(0)
+
+    async def take(self, name):
+        self.holders.add(name)
+        assert self.holders == {"learner"} or "learner" not in self.holders
+        await self.delay()
+
+    async def leave(self, name):
+        await self.delay()
+        self.holders.remove(name)
+
+    def client(self, name):
+        return SimpleNamespace(
+            pause=self.delay,
+            release_memory=lambda: self.leave(name),
+            reclaim_memory=lambda: self.take(name),
+        )
+
+
+def test_colocated_roles_never_hold_the_memory_together_while_engines_start():
+    async def run(gpu):
+        turns = Turns(True, engines := [])
+
+        async def start_engines(names):
+            for name in names:
+                await gpu.delay()
+                async with turns.for_engines():
+                    await gpu.take(name)
+                engines.append(LiveEngine(Life(name), gpu.client(name), None, is_ours=True))
+
+        async def train():
+            for version in range(4):
+                async with turns.for_learner(lambda: gpu.leave("learner")):
+                    await gpu.take("learner")
+                await gpu.delay()
+                async with turns.for_engines():
+                    for engine in list(engines):
+                        await engine.wake()
+                        engine.version = version
+
+        await asyncio.gather(train(), start_engines("abc"), start_engines("def"))
+        assert gpu.holders == set("abcdef")
+
+    for seed in range(50):
+        asyncio.run(run(Gpu(random.Random(seed))))
