@@ -98,6 +98,11 @@ def check_rules(config: Config) -> None:
     if not config.lora.rank:
         for name in _changed(config.lora, "alpha", "targets"):
             raise ConfigError(f"lora.{name} has no effect with lora.rank=0. Add lora.rank=16.")
+    elif config.sync.transport == "broadcast" or config.sync.pause == "in_place":
+        raise ConfigError(
+            "With lora.rank set, engines load each adapter from the run folder and never pause. "
+            "Leave sync.transport and sync.pause at their defaults."
+        )
     if len(set(config.lora.targets)) < len(config.lora.targets):
         raise ConfigError("lora.targets names a projection twice.")
     _check_chunks(config.parallel)

@@ -39,6 +39,7 @@ def sglang_config(*overrides):
     ("overrides", "changes", "message"),
     [
         ([], {"windows": (None, 99, None, None)}, "ignores the sliding window.* 99 tokens"),
+        ([], {"experts": Experts(4, 2, 8, layers=(1, 3))}, "with dense layers"),
         (["lora.rank=4"], {"fp8_block": (8, 8)}, "quantization_config"),
         (["lora.rank=4", "lora.targets=[q_proj]"], {}, "on q_proj without one on v_proj"),
         (["lora.rank=4", "lora.targets=[up_proj]"], {}, "on up_proj without one on gate_proj"),

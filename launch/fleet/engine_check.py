@@ -43,7 +43,7 @@ async def take_over(
         _check_features(job, info, where)
     if not is_ours:
         await _check_weights(job, engine, where)
-    if job.placement.transport == "broadcast" and not job.config.lora.rank:
+    if job.placement.transport == "broadcast":
         if info["device"] != job.placement.device:
             raise ConfigError(
                 f"{where} runs on {info['device']} and the learner on {job.placement.device}, "

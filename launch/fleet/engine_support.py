@@ -48,6 +48,14 @@ def check_engine_support(config: Config, model: Architecture, longest_episode: i
             f"{window} tokens, and an episode may have {longest_episode}. Lower "
             "rollout.max_new_tokens or data.max_prompt_tokens, or use engine=embedded."
         )
+    if model.experts and not model.latent:
+        has_dense = len(model.experts.layers) < model.num_hidden_layers
+        if has_dense or model.tie_word_embeddings:
+            feature = "dense layers" if has_dense else "tie_word_embeddings"
+            raise ConfigError(
+                f"SGLang can't serve a {model.model_type} model with {feature}. "
+                "Use engine=embedded."
+            )
     targets = adapter_targets(model, config.lora)
     for group, needed in _LORA_GROUPS.items():
         given, lacking = [n for n in group if n in targets], [n for n in needed if n not in targets]

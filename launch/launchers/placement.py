@@ -248,6 +248,8 @@ def _data_parallel(parallel: ParallelConfig, ranks: Ranks | None) -> int:
 
 
 def _transport(config: Config, shares_gpus: bool, on_gpus: bool) -> str:
+    if config.lora.rank:
+        return "disk"
     # A user's server on this machine may be on the learner's GPU, and nothing tells us.
     hosts = {urlsplit(url).hostname for url in config.engine.urls}
     if on_gpus and config.sync.transport == "auto" and hosts & {"127.0.0.1", "localhost"}:
