@@ -39,14 +39,3 @@ def chosen_experts(model, tokens):
     ):
         model(torch.tensor([tokens]))
     return chosen
-
-
-def forced_to(model, experts):
-    """A softmax router that normalises takes these experts, [tokens, layers, experts per token]."""
-
-    def force(layer, logits, weights, own):
-        recorded = torch.tensor(experts[:, layer], dtype=torch.long)
-        ids = torch.where(recorded < 0, own, recorded)
-        return logits, logits.gather(1, ids).softmax(-1), ids
-
-    return _on_routers(model, force)

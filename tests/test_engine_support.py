@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from offbeat import ConfigError
 from offbeat.configs.compose import compose
 from offbeat.launch.fleet.engine_check import take_over
-from offbeat.launch.fleet.engine_support import check_engine_support
+from offbeat.launch.fleet.engine_support import check_engine_support, check_sglang_on_cpu
 from offbeat.launch.fleet.life import Life
 from offbeat.launch.fleet.members import LiveEngine
 from offbeat.launch.fleet.turns import Turns
@@ -50,6 +50,15 @@ def test_what_sglang_would_get_wrong_is_refused(model_dir, overrides, changes, m
     check_engine_support(sglang_config("lora.rank=4"), replace(model, windows=(100,) * 4), 100)
     with pytest.raises(ConfigError, match=message):
         check_engine_support(sglang_config(*overrides), replace(model, **changes), 100)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [(["engine.tp=2", "engine.ep=2"], "engine.ep=2"), (["lora.rank=4"], "MLP width of 48")],
+)
+def test_what_sglang_cannot_do_on_a_cpu_is_refused(model_dir, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        check_sglang_on_cpu(sglang_config(*overrides), read_architecture(model_dir))
 
 
 class UsersServer:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-_CPU_MLP_MULTIPLE = 32
+CPU_MLP_MULTIPLE = 32  # for each rank
 
 
 class ModelFacts(Struct, frozen=True):
@@ -30,4 +30,4 @@ class EngineLayout(Struct, frozen=True):
         if server_info.get("embedded"):
             return cls(tp, as_sent=True)
         pads = server_info["device"] == "cpu"
-        return cls(tp, server_info["ep_size"], _CPU_MLP_MULTIPLE * tp if pads else 1)
+        return cls(tp, server_info["ep_size"], CPU_MLP_MULTIPLE * tp if pads else 1)

@@ -5,7 +5,7 @@ from offbeat.configs.schema import Config
 from offbeat.rollout.routing import Routing
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.weight_sync.engine_layout import ModelFacts
+from offbeat.weight_sync.engine_layout import CPU_MLP_MULTIPLE, ModelFacts
 
 # SGLang joins these into one adapter. It fails on a part of the group that lacks the needed ones.
 _LORA_GROUPS = {
@@ -69,6 +69,14 @@ def check_engine_support(config: Config, model: Architecture, longest_episode: i
 def check_sglang_on_cpu(config: Config, model: Architecture) -> None:
     if config.engine.ep > 1:
         raise ConfigError(f"On a CPU, SGLang can't run engine.ep={config.engine.ep}. Unset it.")
+    multiple = CPU_MLP_MULTIPLE * config.engine.tp
+    on_mlp = {"gate_proj", "up_proj", "down_proj"} & set(adapter_targets(model, config.lora))
+    if config.lora.rank and on_mlp and model.intermediate_size % multiple:
+        raise ConfigError(
+            f"On a CPU, SGLang pads the MLP width of {model.intermediate_size} to a multiple of "
+            f"{multiple}, and then no adapter fits it. Set lora.targets=[q_proj,k_proj,v_proj,"
+            "o_proj], or use engine=embedded."
+        )
     if model.latent and model.rope.rope_type != "yarn":
         raise ConfigError(
             "On a CPU, SGLang runs latent attention only with YaRN. Use engine=embedded."
