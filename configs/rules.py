@@ -105,7 +105,7 @@ def check_rules(config: Config) -> None:
         )
     if len(set(config.lora.targets)) < len(config.lora.targets):
         raise ConfigError("lora.targets names a projection twice.")
-    _check_chunks(config.parallel)
+    _check_layout(config.parallel)
     _check_kernels(config)
     _check_engine(config.engine)
     if config.engine.colocate:
@@ -153,7 +153,12 @@ def _check_kernels(config: Config) -> None:
         raise ConfigError(f"{setting} needs bfloat16. Unset it or model.dtype=float32.")
 
 
-def _check_chunks(parallel: ParallelConfig) -> None:
+def _check_layout(parallel: ParallelConfig) -> None:
+    if parallel.dp and (ranks := parallel.tp * parallel.cp * parallel.dp) % parallel.ep:
+        raise ConfigError(
+            f"parallel.ep={parallel.ep} does not divide the {ranks} ranks of a stage "
+            "(parallel.tp x cp x dp). Change it, or set parallel.dp=null for the fewest that fit."
+        )
     if parallel.vpp > 1 and parallel.pp == 1:
         raise ConfigError(
             f"parallel.vpp={parallel.vpp} interleaves pipeline stages, and parallel.pp=1 has only "

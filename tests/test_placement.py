@@ -86,7 +86,6 @@ def test_colocated_engines_fill_the_learners_gpus():
         ((0, "parallel.tp=2", Ranks(3, 3)), "Start 2 or a multiple"),
         ((0, "parallel.dp=4", Ranks(2, 2)), "Start 4"),
         ((0, "parallel.ep=4", Ranks(6, 6)), "parallel.ep=4 can't use. Start 4 or a multiple"),
-        ((0, "parallel.tp=2 parallel.dp=3 parallel.ep=4"), "6 ranks of a stage.* multiple of 2"),
         ((0, "parallel.overlap_grad_reduce=true"), "no reduction to overlap"),
         ((8, f"{COLOCATED} engine.tp=2"), "must fit the learner's GPUs, which are 1. Raise"),
         ((2, COLOCATED, Ranks(4, 2)), "Use launcher=ray"),

@@ -222,12 +222,6 @@ def _replica_ranks(parallel: ParallelConfig) -> int:
 def _data_parallel(parallel: ParallelConfig, ranks: Ranks | None) -> int:
     # A layer's experts are spread over the tp x cp x dp ranks of its stage.
     fewest = parallel.ep // math.gcd(parallel.ep, parallel.tp * parallel.cp)
-    if parallel.dp and parallel.dp % fewest:
-        raise ConfigError(
-            f"parallel.ep={parallel.ep} does not divide the "
-            f"{parallel.tp * parallel.cp * parallel.dp} ranks of a stage (parallel.tp x cp x dp). "
-            f"Make parallel.dp={parallel.dp} a multiple of {fewest}, or leave it unset."
-        )
     dp, replica = parallel.dp or fewest, _replica_ranks(parallel)
     if ranks:
         if ranks.total % (replica * dp) or (parallel.dp and ranks.total != replica * dp):
