@@ -61,7 +61,7 @@ def _pack(stream: Iterator[tuple[str, Tensor]], bucket: Bucket) -> Tensor:
     """Each tensor is copied as it comes, so only the buffer and one tensor are held."""
     buffer, start = None, 0
     for planned in bucket.shapes.items():
-        name, tensor = next(stream)
+        name, tensor = next(stream, ("the end", torch.empty(0)))
         if (name, list(tensor.shape)) != planned or tensor.dtype != getattr(torch, bucket.dtype):
             raise ValueError(
                 f"{name} is {tensor.dtype} {tensor.shape}, and the plan has {planned}."

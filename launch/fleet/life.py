@@ -26,6 +26,7 @@ class Life:
         self.cause: str | None = None  # why it ended
         self.has_worked = False  # it lived through a step, so its end is no sign of a crash loop
         self.lost_its_node = False
+        self.closed = asyncio.Event()  # its processes have been killed
         self._ended = asyncio.Event()
         self._on_end: list[Callable[[], object]] = []
         self._guards: set[asyncio.Timeout] = set()
@@ -127,6 +128,7 @@ class Life:
             with contextlib.suppress(HostGone, TimeoutError):
                 async with asyncio.timeout(_KILL_TIMEOUT_S):
                     await node.kill(pid)
+        self.closed.set()
 
     def _watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:

@@ -20,8 +20,11 @@ class Turns:
 
     async def put_engines_to_sleep(self) -> None:
         """They serve nothing until their next sync."""
-        if self._are_needed:
-            await on_each([e for e in self._engines if e.is_ours], LiveEngine.sleep)
+        ours = [engine for engine in self._engines if engine.is_ours and self._are_needed]
+        await on_each(ours, LiveEngine.sleep)
+        for engine in ours:
+            if engine.life.cause:  # it may hold its memory until it has been killed
+                await engine.life.closed.wait()
 
     @contextlib.asynccontextmanager
     async def for_learner(self, rest: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
