@@ -1,84 +1,210 @@
 """The layout doesn't change the update: real Megatron against transformers on one process."""
 
 import functools
-import json
+import math
 import subprocess
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from offbeat.configs.schema import LoraConfig
+from offbeat.trainer.model.architecture import read_architecture
+from tests.parity.batch import flat, make_groups
+from tests.parity.cases import CASES, MODELS
+from tests.parity.reference import Reference, stored
 from tests.running import ROOT, torchrun
-from tests.tiny import FAMILIES, LLAMA3_ROPE, load_reference, make_model
-
-MODELS = (*[*FAMILIES][:3], "llama3")
-# Layouts by process count, as (TP, PP). The processes left over are data-parallel replicas.
-LAYOUTS = {1: [(1, 1)], 2: [(2, 1), (1, 1), (1, 2)], 4: [(2, 2), (4, 1)]}
+from tests.tiny import make_model
 
 
-def case(device, size, tp, pp, model):
-    marks = []
-    if device == "cuda":
-        too_few = torch.cuda.device_count() < size
-        marks = [pytest.mark.gpu, pytest.mark.skipif(too_few, reason=f"needs {size} GPUs")]
-    name = f"{device}-tp{tp}-pp{pp}-dp{size // tp // pp}-{model}"
-    return pytest.param((device, size, f"{tp},{pp}"), model, id=name, marks=marks)
+def parameters():
+    for case in CASES:
+        yield pytest.param(
+            "cpu", case, id=f"cpu-{case.name}", marks=[pytest.mark.slow] * (case.ranks > 4)
+        )
+    for case in CASES:
+        too_few = pytest.mark.skipif(
+            torch.cuda.device_count() < case.ranks, reason=f"needs {case.ranks} GPUs"
+        )
+        yield pytest.param("cuda", case, id=f"cuda-{case.name}", marks=[pytest.mark.gpu, too_few])
 
 
-CASES = [
-    case(device, size, *layout, model)
-    for device in ("cpu", "cuda")
-    for size, layouts in LAYOUTS.items()
-    for layout in layouts
-    for model in MODELS
-    if size <= 2 or model.startswith("qwen")  # these two have every kind of parameter
-]
+class Bench:
+    """Makes each model and reference once, and starts the ranks once for all cases of a size."""
+
+    def __init__(self, folder, selected):
+        self.folder, self.selected = folder, selected
+        for name in ("model", "reference", "run"):
+            setattr(self, name, functools.cache(getattr(self, name)))
+
+    def model(self, name):
+        return make_model(self.folder / "models" / name, **MODELS[name])
+
+    def groups(self, name, replays):
+        return make_groups(read_architecture(self.model(name)) if replays else None)
+
+    def reference(self, name, replays):
+        return Reference(self.model(name), self.groups(name, replays))
+
+    def run(self, device, ranks):
+        cases = [case for on, case in self.selected if (on, case.ranks) == (device, ranks)]
+        for case in cases:
+            self.model(case.model)
+        (self.folder / device).mkdir(exist_ok=True)
+        arguments = [self.folder / "models", self.folder / device, device, *(c.name for c in cases)]
+        command = [*torchrun(ranks), "-m", "tests.parity.worker", *arguments]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        print(done.stdout)
+        return done
+
+    def results(self, device, case):
+        done = self.run(device, case.ranks)
+        files = [self.folder / device / f"{case.name}.{rank}.pt" for rank in range(case.ranks)]
+        assert all(file.exists() for file in files), done.stderr[-8000:]
+        return Results([torch.load(file, weights_only=False) for file in files])
+
+
+class Results:
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def tensors(self, key):
+        """Each must come from exactly one rank."""
+        parts = [rank.get(key, {}) for rank in self.ranks]
+        pairs = [
+            pair for part in parts for pair in (part[0] if type(part) is tuple else part).items()
+        ]
+        assert len(dict(pairs)) == len(pairs)
+        return dict(pairs)
+
+    def norm(self, key):
+        norms = [rank[key][1] for rank in self.ranks]
+        np.testing.assert_array_equal(norms, norms[0])
+        return norms[0]
+
+    def logprob_error(self, key, sequences, wanted):
+        scored = [pair for rank in self.ranks for pair in rank[key].items()]
+        assert {index for index, _ in scored} == set(range(len(sequences)))
+        masked = [
+            w.numpy() * s.arrays["loss_mask"][1:] for s, w in zip(sequences, wanted, strict=True)
+        ]
+        return np.max([abs(got[1:] - masked[index]).max() for index, got in scored])
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for family in MODELS[:3]:
-        make_model(folder / family, family, shard_size="40KB" if family == "qwen2" else "1GB")
-    make_model(folder / "llama3", rope_parameters=LLAMA3_ROPE, tie_word_embeddings=False)
-    return folder
+def bench(tmp_path_factory, request):
+    calls = [
+        item.callspec.params for item in request.session.items if item.module is request.module
+    ]
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    return Bench(tmp_path_factory.mktemp("parity"), [(c["device"], c["case"]) for c in calls])
 
 
-@functools.cache
-def measure(models: Path, device, size):
-    out = models.parent / f"parity-{device}-{size}"
-    out.mkdir()
-    layouts = [f"{tp},{pp}" for tp, pp in LAYOUTS[size]]
-    command = [*torchrun(size), "-m", "tests.parity_worker", models, out, device, *layouts]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    return done, [json.loads(path.read_text()) for path in out.glob("*.json")]
+def norm(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()]).double().norm().item()
 
 
-@pytest.mark.parametrize(("layout", "model"), CASES)
-def test_learner_matches_transformers(models, layout, model):
-    device, size, name = layout
-    done, reports = measure(models, device, size)
-    assert done.returncode == 0, done.stderr[-6000:]
-    ranks = [report[f"{name}/{model}"] for report in reports]
-    assert len(ranks) == size
-    # Transformer Engine multiplies float32 in TF32.
-    tolerance = 1e-4 if device == "cpu" else 1e-2
-    for errors in ranks:
-        exact = {k: v for k, v in errors.items() if k.startswith(("gradient", "norm", "logprobs"))}
-        assert len(exact) == 18
-        assert max(exact.values()) < tolerance, exact
-        assert errors["round trip"] == 0
-        assert errors["adam norm"] < tolerance
-        assert errors["adam step"] < 50 * tolerance  # Adam magnifies noise in tiny gradients
-        assert errors["skipped"]
-        if model.startswith("qwen"):  # one has tied embeddings, and the other biases
-            assert errors["export torch.float32"] and errors["export torch.bfloat16"]
-            noise = 0 if device == "cpu" else 0.1  # GPU kernels aren't deterministic
-            assert max(errors[f"resume same torch.{t}"] for t in ("float32", "bfloat16")) <= noise
-            assert errors["resume other torch.float32"] < 50 * tolerance
-        assert errors["bf16 gradient"] < 0.1 and errors["bf16 adam norm"] < 0.05
+def minus(first, second):
+    assert first.keys() == second.keys()
+    return {name: first[name].float() - second[name].float() for name in first}
 
-    tp, pp = map(int, name.split(","))
-    gathered = sorted(tensor for errors in ranks for tensor in errors["names"])
-    expected = [tensor for tensor, _ in load_reference(models / model).named_parameters()]
-    assert gathered == sorted(expected * (size // tp // pp))
+
+def worst(got, want):
+    """The largest relative error of any one tensor."""
+    errors = [gap.norm() / (want[name].norm() + 1e-12) for name, gap in minus(got, want).items()]
+    return torch.stack(errors).max().item()
+
+
+def assert_same(got, want):
+    assert got.keys() == want.keys()
+    assert [n for n in got if got[n].dtype != want[n].dtype or not got[n].equal(want[n])] == []
+
+
+def in_dtype(tensors, dtype):
+    return {n: t if n.endswith("correction_bias") else t.to(dtype) for n, t in tensors.items()}
+
+
+@pytest.mark.parametrize(("device", "case"), [*parameters()])
+def test_learner_matches_transformers(bench, device, case, record_property):
+    got, replays = bench.results(device, case), "replay" in case.more
+    tolerance = 1e-4 if device == "cpu" else 1e-2  # Transformer Engine multiplies in TF32
+    reference, loaded = bench.reference(case.model, replays), got.tensors("loaded")
+    sequences, lora = flat(reference.groups), LoraConfig(**case.section("lora"))
+    for rank in got.ranks:
+        sent = [(name, [*tensor.shape]) for name, tensor in rank["loaded"].items()]
+        assert not sent or sent == [*rank["announced"].items()]
+    if lora.rank:
+        base, _ = reference.first_pass
+        assert got.logprob_error("reference logprobs", sequences, base) < tolerance
+        assert all(tensor.any() == (".lora_A." in name) for name, tensor in loaded.items())
+        reference = Reference(
+            bench.model(case.model), reference.groups, lora, got.tensors("adapter")
+        )
+    else:
+        assert_same(loaded, stored(bench.model(case.model)))
+
+    scores, gradient = reference.first_pass
+    errors = {"logprobs": got.logprob_error("logprobs", sequences, scores)}
+    for key in (f"gradient {way}" for way in range(3)):
+        errors[key] = worst(got.tensors(key), gradient)
+        errors[f"norm of {key}"] = abs(got.norm(key) / norm(gradient) - 1)
+    record_property("error", max(errors.values()))
+    assert all(error < tolerance for error in errors.values()), errors
+
+    if reference.routed[0] and device == "cpu":
+        check_load(got, reference, sequences)
+    if "adam" in case.more:
+        change, last_norm = reference.adam
+        assert got.norm("adam") == pytest.approx(last_norm, rel=tolerance)
+        # Adam magnifies noise in tiny gradients.
+        assert worst(minus(loaded, got.tensors("adam")), change) < 50 * tolerance
+    if "skip" in case.more:
+        assert math.isnan(got.norm("skipped"))
+        assert_same(got.tensors("skipped"), loaded)
+        assert got.norm("after skipping") == pytest.approx(norm(gradient), rel=tolerance)
+    if "bf16" in case.more:
+        assert_same(got.tensors("bf16 loaded"), in_dtype(loaded, torch.bfloat16))
+        if lora.rank:
+            _, gradient = Reference(
+                bench.model(case.model), reference.groups, lora, loaded
+            ).first_pass
+        # Rounding makes some tokens take other experts.
+        allowed = 0.3 if reference.routed[0] and not replays else 0.1
+        assert norm(minus(got.tensors("bf16 gradient"), gradient)) < allowed * norm(gradient)
+    if "resume" in case.more:
+        for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in case.more):
+            check_resume(got, dtype, tolerance, is_exact=device == "cpu")
+
+
+def check_load(got, reference, sequences):
+    """Without sharing, the learner routes each sequence up to its last token with loss."""
+    ends = [np.flatnonzero(sequence.arrays["loss_mask"])[-1] for sequence in sequences]
+    own, taken = (
+        torch.cat(
+            [
+                torch.stack([pair[kind][:end] for pair in layers.values()])
+                for layers, end in zip(reference.routed, ends, strict=False)
+            ],
+            dim=1,
+        )
+        for kind in (0, 1)
+    )
+    count = reference.model.config.num_local_experts
+    loads = torch.stack([layer.flatten().bincount(minlength=count) for layer in taken]).double()
+    changed = (own.sort().values != taken.sort().values).any(-1).double().mean().item()
+    for load in (rank["load"] for rank in got.ranks):
+        assert load["moe/load_max"] == pytest.approx((loads.amax(1) / loads.mean(1)).max().item())
+        assert load["moe/idle_experts"] == (loads == 0).double().mean().item()
+        assert load["moe/replayed"] * load["moe/replay_changed"] == pytest.approx(changed)
+
+
+def check_resume(got, dtype, tolerance, is_exact):
+    saved = got.tensors(f"saved {dtype}")
+    assert_same(in_dtype(got.tensors(f"export {dtype}"), dtype), saved)
+    unbroken = minus(got.tensors(f"unbroken {dtype}"), saved)
+    assert worst(minus(got.tensors(f"resumed {dtype}"), saved), unbroken) <= (
+        0 if is_exact else 0.1
+    )
+    if moved := got.tensors(f"moved {dtype}"):
+        assert worst(minus(moved, saved), unbroken) < 50 * tolerance

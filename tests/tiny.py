@@ -1,5 +1,7 @@
 """Tiny real models. Grouped-query attention and random norms and biases make layout errors show."""
 
+import contextlib
+import functools
 import json
 import random
 
@@ -40,14 +42,6 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 16,
     },
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
 }
 
 
@@ -111,6 +105,35 @@ def reference_logprobs(model, tokens, temperature=1.0):
     ids = torch.tensor(list(tokens), dtype=torch.long)
     logits = model(ids[None]).logits[0, :-1] / temperature
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+@contextlib.contextmanager
+def forced_experts(model, recorded):
+    """Make one sequence take recorded experts, [tokens, layers, k], wherever they aren't -1.
+
+    Gives a dict that fills with each layer's own choices and those that it took.
+    """
+    config, choices = model.config, {}
+
+    def force(layer, gate, inputs, outputs):
+        logits, _, own = outputs
+        taken = own if recorded is None else torch.tensor(recorded[:, layer], dtype=torch.long)
+        taken = torch.where(taken < 0, own, taken)
+        choices[layer] = own, taken
+        if recorded is None:
+            return outputs
+        is_deepseek = config.model_type == "deepseek_v3"
+        weights = (logits.sigmoid() if is_deepseek else logits.softmax(-1)).gather(1, taken)
+        if getattr(config, "norm_topk_prob", True):
+            weights = weights / weights.sum(-1, keepdim=True)
+        return logits, weights * getattr(config, "routed_scaling_factor", 1), taken
+
+    with contextlib.ExitStack() as hooks:
+        for name, gate in model.named_modules():
+            if name.endswith(".mlp.gate"):
+                layer = int(name.split(".")[-3])
+                hooks.enter_context(gate.register_forward_hook(functools.partial(force, layer)))
+        yield choices
 
 
 def write_tasks(path, count, seed=0):

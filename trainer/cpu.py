@@ -3,6 +3,7 @@
 Call `install` before importing Megatron. The changes are process-wide.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -13,6 +14,13 @@ import torch
 from torch.utils._device import _device_constructors
 
 _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange")
+
+
+class _Stream:
+    """All work on a CPU is done at once, so there is nothing to wait for."""
+
+    def __getattr__(self, name: str) -> Callable[..., "_Stream"]:
+        return lambda *args, **kwargs: self
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -36,7 +44,8 @@ def install() -> None:
     # Megatron passes current_device() as `device=`, or writes "cuda".
     cuda.current_device = lambda: torch.device("cpu")
     cuda.synchronize = lambda device=None: None
-    cuda.current_stream = lambda device=None: MagicMock()
+    cuda.current_stream = cuda.Stream = lambda *args, **kwargs: _Stream()
+    cuda.stream = contextlib.nullcontext
     tensor.cuda = lambda self, *args, **kwargs: self
     _device_constructors()  # caches the real factories, or `with torch.device("meta")` breaks
     for name in _FACTORIES:
@@ -58,5 +67,11 @@ def install() -> None:
     # Version 0.19 imports triton here without a guard. Only an optional MoE feature uses it.
     sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = MagicMock()
     from megatron.core.tensor_parallel import random as rng
+    from megatron.core.transformer.moe import token_dispatcher
 
+    # Experts' ranks exchange tokens in splits that must be plain numbers.
+    def on_host(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+        return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+    token_dispatcher.maybe_move_tensor_to_cpu = on_host
     rng._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -83,11 +83,14 @@ class _TokenLogprobs(torch.autograd.Function):
         grad = grads[0] / ctx.head.temperature
         row_scale = torch.zeros_like(total).index_add_(0, rows, -grad) / total
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = None
+        needs_weight, grad_weight = ctx.needs_input_grad[1], None
         for span, logits, mine, places in _chunks(hidden, weight, rows, targets, ctx.head):
             logits.sub_(peaks[span, None]).exp_().mul_(row_scale[span, None])
             grad_logits = logits.index_put_(places, grad[mine], accumulate=True).to(hidden.dtype)
             grad_hidden[span] = grad_logits @ weight
-            part = grad_logits.T @ hidden[span]
-            grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+            if needs_weight:
+                part = grad_logits.T @ hidden[span]
+                grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+        if needs_weight and grad_weight is None:  # an overlapped reduction waits for every weight
+            grad_weight = torch.zeros_like(weight)
         return _reduce(grad_hidden, ctx.head), grad_weight, None, None, None

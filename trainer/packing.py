@@ -6,12 +6,15 @@ list, and its prefix tree is laid out depth first. Plain packing is the same wit
 
 import bisect
 import itertools
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from offbeat.rollout.records import Sequence
+
+EXPERTS = "experts"  # the array of recorded choices: [tokens, layers, experts of each]
 
 _BLOCK_TOKENS = 128  # shorter branches share an attention call, under a mask
 
@@ -32,17 +35,23 @@ class Pack:
     members: list[int]  # indices of the packed sequences
     paths: list[np.ndarray]  # for each member, the row of each of its input tokens
     branches: list[int]  # for each member, how many rows it added
+    experts: np.ndarray | None = None  # by row
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, merge: bool = True) -> Iterator[Block]:
+        """Without `merge`, each is one causal chain."""
         short: list[tuple[np.ndarray, int]] = []
         for path, added in zip(self.paths, self.branches, strict=True):
-            if short and sum(count for _, count in short) + added > _BLOCK_TOKENS:
+            if short and sum(count for _, count in short) + added > _BLOCK_TOKENS * merge:
                 yield _block(short)
                 short = []
             if added:
                 short.append((path, added))
         if short:
             yield _block(short)
+
+
+# For a rank that must take part in a microbatch, and has no sequence for it.
+FILLER = Pack(np.zeros(1, np.int32), np.zeros(1, np.int64), [], [np.zeros(1, np.int64)], [1])
 
 
 def _block(branches: list[tuple[np.ndarray, int]]) -> Block:
@@ -55,16 +64,19 @@ def _block(branches: list[tuple[np.ndarray, int]]) -> Block:
     return Block(sum(added for _, added in branches), keys, np.concatenate(visible))
 
 
-def pack(sequences: list[Sequence], max_tokens: int, share: bool, min_packs: int = 1) -> list[Pack]:
+def pack(
+    sequences: list[Sequence], max_tokens: int, share: bool, min_packs: int = 1, replay: bool = True
+) -> list[Pack]:
     """The fewest packs that fit, but `min_packs` if possible, with the largest as small as can be.
 
-    A sequence above `max_tokens` gets a pack of its own, and one with no loss is left out.
+    A sequence above `max_tokens` gets a pack of its own, and one with no loss is left out. To
+    `replay` is to keep the recorded experts, and to share only tokens that also agree in those.
     """
     inputs = {}
     for index, sequence in enumerate(sequences):
         if len(scored := np.flatnonzero(sequence.arrays["loss_mask"])):
-            inputs[index] = sequence.tokens[: scored[-1]]  # nothing later affects the loss
-    order = sorted(inputs, key=lambda index: inputs[index].astype(">u4").tobytes())
+            inputs[index] = _identities(sequence, replay)[: scored[-1]]  # the rest has no effect
+    order = sorted(inputs, key=lambda index: inputs[index].astype(">u8").tobytes())
     ordered = [inputs[index] for index in order]
     shared = [0] + [_common_prefix(a, b) * share for a, b in itertools.pairwise(ordered)]
 
@@ -82,7 +94,17 @@ def pack(sequences: list[Sequence], max_tokens: int, share: bool, min_packs: int
     count = max(len(cuts(max_tokens)), min_packs)
     capacity = bisect.bisect_left(range(max_tokens), True, key=lambda n: len(cuts(n)) <= count)
     bounds = itertools.pairwise([*cuts(capacity), len(order)])
-    return [_tree(order[a:b], ordered[a:b], [0, *shared[a + 1 : b]]) for a, b in bounds]
+    spans = {index: slice(shared[at], len(ordered[at])) for at, index in enumerate(order)}
+    return [_tree(sequences, {i: spans[i] for i in order[a:b]}, replay) for a, b in bounds]
+
+
+def _identities(sequence: Sequence, replay: bool) -> np.ndarray:
+    """A number for each token, which covers the experts that it took."""
+    tokens = sequence.tokens.astype(np.uint64)
+    if not replay or EXPERTS not in sequence.arrays:
+        return tokens
+    rows = np.ascontiguousarray(sequence.arrays[EXPERTS])
+    return tokens << 32 | np.fromiter(map(zlib.crc32, rows), np.uint64, len(rows))
 
 
 def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
@@ -91,14 +113,22 @@ def _common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def _tree(members: list[int], inputs: list[np.ndarray], shared: list[int]) -> Pack:
-    tokens, positions, paths = [], [], []
-    path, rows = np.empty(0, np.int64), 0
-    for ids, kept in zip(inputs, shared, strict=True):
-        tokens.append(ids[kept:])
-        positions.append(np.arange(kept, len(ids)))
-        path = np.concatenate([path[:kept], rows + np.arange(len(ids) - kept)])
+def _tree(sequences: list[Sequence], spans: dict[int, slice], replay: bool) -> Pack:
+    """A member's span is what it doesn't share with the one before it, in this pack or another."""
+    first = next(iter(spans))
+    spans = spans | {first: slice(0, spans[first].stop)}
+    branches = [span.stop - span.start for span in spans.values()]
+    paths, path, rows = [], np.empty(0, np.int64), 0
+    for span, added in zip(spans.values(), branches, strict=True):
+        path = np.concatenate([path[: span.start], rows + np.arange(added)])
         paths.append(path)
-        rows += len(ids) - kept
-    branches = [len(branch) for branch in tokens]
-    return Pack(np.concatenate(tokens), np.concatenate(positions), members, paths, branches)
+        rows += added
+    tokens = np.concatenate([sequences[index].tokens[span] for index, span in spans.items()])
+    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans.values()])
+    experts = None
+    for index, path, added in zip(spans, paths, branches, strict=True):
+        if replay and (recorded := sequences[index].arrays.get(EXPERTS)) is not None:
+            if experts is None:
+                experts = np.full((rows, *recorded.shape[1:]), -1, recorded.dtype)
+            experts[path[len(path) - added :]] = recorded[spans[index]]
+    return Pack(tokens, positions, [*spans], paths, branches, experts)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +47,10 @@ class _Reader(dcp.FileSystemReader):
         return self._index
 
 
-def saved_weights(folder: Path, model: Architecture) -> Iterator[tuple[str, Tensor]]:
-    """One parameter at a time. A whole tensor is laid out as it is on a single rank."""
+def saved_weights(
+    folder: Path, model: Architecture, targets: Sequence[str] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """One parameter at a time. With LoRA, these are the adapters of the projections `targets`."""
     reader = _Reader(folder)
     with reading():
         entries = reader.read_metadata().state_dict_metadata
@@ -58,5 +60,4 @@ def saved_weights(folder: Path, model: Architecture) -> Iterator[tuple[str, Tens
         whole = torch.empty(entry.size)
         with reading(), warnings.catch_warnings(action="ignore"):  # that there is no process group
             dcp.load({key: whole}, storage_reader=reader, no_dist=True)
-        binding = bind(key, model, first_layer=0)
-        yield from zip(binding.hf_names, binding.layout.join([whole], model), strict=True)
+        yield from bind(key, model, targets).join(whole[None], model)

@@ -1,14 +1,13 @@
 """A learner's weights and optimizer state, as a Megatron distributed checkpoint.
 
 Megatron's plain and distributed optimizers save in formats that the other can't load. So we save
-one format for both: float32 weights under the model's own keys, and Adam's moments sharded as the
-weights are. It loads under any layout and dtype.
+one format for both: float32 weights under the keys of model/mapping.py, and Adam's moments
+sharded as the weights are. It loads under any layout and dtype.
 """
 
 import dataclasses
 import io
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import (
     MCoreSavePlanner,
     mcore_to_pyt_state_dict,
@@ -26,20 +24,12 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 from torch import Tensor
 
 from offbeat.configs.errors import RunError
-from offbeat.trainer.model.gpt import PolicyModel
+from offbeat.trainer.model.layouts import Vocabulary
+from offbeat.trainer.model.mapping import Binding
+from offbeat.trainer.optimizer import Optimizer, Slice
 from offbeat.trainer.saved_weights import OPTIMIZER_PREFIX, first_cause, reading
 
 _WEIGHTS = "weights"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Slice:
-    """The part of a flattened parameter that this rank optimises."""
-
-    master: Tensor
-    span: slice
-    state: dict[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +61,9 @@ class Snapshot:
 
 
 class TrainingState:
-    def __init__(self, module: PolicyModel, optimizer: Any, has_moments: bool) -> None:
-        self.updates = 0  # that the optimizer has made
-        self._module, self._optimizer = module, optimizer
-        self._kinds = (_WEIGHTS, *_MOMENTS) if has_moments else (_WEIGHTS,)
-        self._is_distributed = optimizer.config.use_distributed_optimizer
+    def __init__(self, weights: list[tuple[Tensor, Binding]], optimizer: Optimizer) -> None:
+        self._weights, self._optimizer = weights, optimizer
+        self._tp = parallel_state.get_tensor_model_parallel_group()
 
     @torch.no_grad()
     def snapshot(self, copy: bool) -> Snapshot:
@@ -83,87 +71,75 @@ class TrainingState:
 
         Without `copy`, training must not go on until the snapshot is written.
         """
-        replicas = parallel_state.get_data_parallel_group()
-        slices, loads, mine = self._slices(), [0] * replicas.size(), {}
-        for parameter, template in self._templates():
-            if any(template.replica_id[:-1]):  # another stage or tensor-parallel rank has it too
+        groups = {
+            False: parallel_state.get_data_parallel_group(with_context_parallel=True),
+            True: parallel_state.get_expert_data_parallel_group(),
+        }
+        loads = {is_expert: [0] * group.size() for is_expert, group in groups.items()}
+        slices, by_key = self._optimizer.slices(), defaultdict(list)
+        for weight, binding in self._weights:
+            if binding.is_copy or (binding.layout.dim is None and self._tp.rank() > 0):
                 continue
-            owner = loads.index(min(loads))
-            loads[owner] += parameter.numel()
-            for kind in self._kinds:
-                whole = self._collect(parameter, slices.get(parameter), kind, owner)
+            replicas, load = groups[binding.is_expert], loads[binding.is_expert]
+            owner = load.index(min(load))
+            load[owner] += weight.numel()
+            for kind in self._kinds(weight.requires_grad):
+                whole = self._collect(weight, slices.get(weight), kind, replicas, owner)
                 if owner == replicas.rank():
-                    on_host = whole.to("cpu", copy=copy)
-                    mine[f"{kind}/{template.key}"] = _like(template, kind, on_host)
-        apply_factories(mine)
-        by_key = defaultdict(list)
-        for shard in nested_values(mine):
-            by_key[shard.key].append(shard)
-        return Snapshot(mcore_to_pyt_state_dict(by_key, False), self.updates)
+                    for shard in self._shards(binding, kind, whole.to("cpu", copy=copy)):
+                        by_key[shard.key].append(shard)
+        return Snapshot(mcore_to_pyt_state_dict(by_key, False), self._optimizer.updates)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        slices, templates = self._slices(), list(self._templates())
+        slices = self._optimizer.slices()
         wanted = {
-            f"{kind}/{index}": _like(template, kind, torch.zeros(parameter.shape))
-            for index, (parameter, template) in enumerate(templates)
-            for kind in (self._kinds if parameter in slices else (_WEIGHTS,))
+            f"{kind}/{index}": self._shards(binding, kind, torch.zeros(weight.shape))
+            for index, (weight, binding) in enumerate(self._weights)
+            for kind in self._kinds(weight in slices)
         }
         # A moment is read by each replica that has a slice of it, which that check would refuse.
         with reading():
             loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
-        self.updates = loaded["updates"]
-        for index, (parameter, _) in enumerate(templates):
-            parameter.copy_(loaded[f"{_WEIGHTS}/{index}"])
-            if part := slices.get(parameter):
-                parts = {kind: loaded.pop(f"{kind}/{index}") for kind in self._kinds}
-                self._restore(part, {kind: t.flatten()[part.span] for kind, t in parts.items()})
+        self._optimizer.updates = loaded["updates"]
+        for index, (weight, _) in enumerate(self._weights):
+            kinds = self._kinds(weight in slices)
+            values = {kind: torch.cat(loaded.pop(f"{kind}/{index}")) for kind in kinds}
+            weight.copy_(values[_WEIGHTS])
+            if part := slices.get(weight):
+                mine = {kind: value.flatten()[part.span] for kind, value in values.items()}
+                self._optimizer.restore(part, mine.pop(_WEIGHTS), mine)
 
-    def _restore(self, part: _Slice, values: dict[str, Tensor]) -> None:
-        part.master.copy_(values.pop(_WEIGHTS).view_as(part.master))
-        for kind, value in values.items():
-            part.state[kind] = value.view_as(part.master).to(part.master.device, copy=True)
-        if values and isinstance(self._optimizer.optimizer, torch.optim.AdamW):
-            part.state["step"] = part.master.new_tensor(float(self.updates))
-        elif values:  # Transformer Engine's Adam counts steps by group
-            for group in self._optimizer.param_groups:
-                group["step"] = self.updates
+    def _kinds(self, is_optimised: bool) -> tuple[str, ...]:
+        return (_WEIGHTS, *(self._optimizer.moments if is_optimised else ()))
 
-    def _templates(self) -> Iterator[tuple[Tensor, Any]]:
-        """Each parameter, with Megatron's description of its place in the whole tensor."""
-        # This gives each layer keys of its own, so that an export can read one at a time.
-        described = self._module.sharded_state_dict(metadata={"non_homogeneous_layers": True})
-        for name, parameter in self._module.named_parameters():
-            yield parameter, described[name]
+    def _shards(self, binding: Binding, kind: str, data: Tensor) -> list[ShardedTensor]:
+        """Where this rank's data lies in the tensor that a single rank would hold."""
+        key = binding.key if kind == _WEIGHTS else f"{OPTIMIZER_PREFIX}{kind}.{binding.key}"
+        layout = binding.layout
+        rank, size = (self._tp.rank(), self._tp.size()) if binding.is_split else (0, 1)
+        return [
+            ShardedTensor.from_rank_offsets(
+                key,
+                stripe,
+                (layout.dim or 0, index * size + rank, layout.stripes * size),
+                allow_shape_mismatch=isinstance(layout, Vocabulary),  # its padding follows TP
+            )
+            for index, stripe in enumerate(data.chunk(layout.stripes))
+        ]
 
-    def _slices(self) -> dict[Tensor, _Slice]:
-        state = self._optimizer.optimizer.state
-        if not self._is_distributed:
-            masters = {p: getattr(p, "main_param", p) for p in self._module.parameters()}
-            return {p: _Slice(master, slice(None), state[master]) for p, master in masters.items()}
-        (optimizer,) = self._optimizer.chained_optimizers
-        slices = {}
-        for parameter, (group, place) in optimizer.model_param_group_index_map.items():
-            master = optimizer.optimizer.param_groups[group]["params"][place]
-            span = optimizer._get_model_param_range_map(parameter)["param"]
-            slices[parameter] = _Slice(master, slice(span.start, span.end), state[master])
-        return slices
-
-    def _collect(self, parameter: Tensor, part: _Slice | None, kind: str, owner: int) -> Tensor:
+    def _collect(
+        self, weight: Tensor, part: Slice | None, kind: str, replicas: dist.ProcessGroup, owner: int
+    ) -> Tensor:
         """This rank's shard of a weight or moment, whole on the replica `owner`."""
+        if not weight.requires_grad:
+            return weight
         value = {_WEIGHTS: part.master, **part.state}.get(kind) if part else None
-        if value is not None and not self._is_distributed:
+        if value is not None and not self._optimizer.is_distributed:
             return value.detach()
-        whole = torch.zeros_like(parameter, dtype=torch.float32)  # a moment before any update
+        whole = torch.zeros_like(weight, dtype=torch.float32)  # a moment before any update
         if part and value is not None:
-            whole.view(-1)[part.span] = value
-        if self._is_distributed:
-            replicas = parallel_state.get_data_parallel_group()
+            whole.view(-1)[part.span].copy_(value)
+        if self._optimizer.is_distributed:
             dist.reduce(whole, group=replicas, group_dst=owner)
         return whole
-
-
-def _like(template: Any, kind: str, data: Tensor) -> Any:
-    key = template.key if kind == _WEIGHTS else f"{OPTIMIZER_PREFIX}{kind}.{template.key}"
-    dtype = {"dtype": data.dtype} if isinstance(template, ShardedTensor) else {}
-    return dataclasses.replace(template, key=key, data=data, **dtype)

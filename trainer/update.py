@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class UpdateStats(Struct, frozen=True):
     sums: dict[str, float]  # over one replica's tokens, and whole on its last stage only
     grad_norms: list[float]  # one for each optimizer update
+    expert_load: dict[str, float] = {}  # of the whole step, on every rank
 
 
 def with_advantages(group: Group, advantages: list[float]) -> list[Sequence]:
@@ -46,6 +47,6 @@ def update(
     norms = []
     loss = functools.partial(policy_loss, method=method)
     for minibatch in minibatches:
-        sums.update(learner.forward_backward(minibatch, loss, temperature))
+        sums.update(learner.forward_backward(minibatch, loss, temperature, is_last=True))
         norms.append(learner.optim_step(lr))
-    return UpdateStats(dict(sums), norms)
+    return UpdateStats(dict(sums), norms, learner.expert_load())

@@ -7,6 +7,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from offbeat.configs.schema import ParallelConfig
+
 
 def join_world(
     store: dist.Store, rank: int, size: int, device: torch.device, timeout_s: float
@@ -25,17 +27,24 @@ def join_world(
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def split_world(tp: int, pp: int, seed: int, timeout_s: float) -> tuple[int, int, int]:
-    """Gives this process's tensor-, pipeline- and data-parallel rank."""
+def split_world(parallel: ParallelConfig, seed: int, timeout_s: float) -> tuple[int, int, int, int]:
+    """Gives this process's tensor-, pipeline-, data- and context-parallel rank."""
     from megatron.core import parallel_state, tensor_parallel
 
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
-        tp, pp, distributed_timeout_minutes=math.ceil(timeout_s / 60)
+        parallel.tp,
+        parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=math.ceil(timeout_s / 60),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
     return (
         parallel_state.get_tensor_model_parallel_rank(),
         parallel_state.get_pipeline_model_parallel_rank(),
         parallel_state.get_data_parallel_rank(),
+        parallel_state.get_context_parallel_rank(),
     )

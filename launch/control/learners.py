@@ -76,12 +76,12 @@ class Learners:
         self._job, self._ranks, self._turns = job, ranks, turns
         self._is_resting = False
         self._peers = [peer for peer, _ in ranks]
-        # One replica holds all the weights, and in each of its stages one rank sends them.
+        # In each stage, one rank gathers the weights from the others and sends them.
         self._stages = [
-            [peer for peer, at in ranks if (at.dp, at.pp) == (0, stage)]
+            [peer for peer, at in ranks if at.pp == stage]
             for stage in range(job.config.parallel.pp)
         ]
-        self._senders = [peer for peer, at in ranks if at.dp == at.tp == 0]
+        self._senders = [peer for peer, at in ranks if at.leads_stage]
         self._non_finite_steps = 0
         self._timeout_s = job.config.run.timeout_s
 
@@ -170,10 +170,10 @@ class Learners:
             replies = await self._call(self._peers, LearnerService.update, lr)
         sums: Counter[str] = Counter()
         for (_, at), reply in zip(self._ranks, replies, strict=True):
-            if at.tp == 0 and at.pp == config.parallel.pp - 1:
+            if at.tp == at.cp == 0 and at.pp == config.parallel.pp - 1:
                 sums.update(reply.sums)
         self._check_progress(batch.step, replies[0].grad_norms)
-        return UpdateStats(dict(sums), replies[0].grad_norms)
+        return UpdateStats(dict(sums), replies[0].grad_norms, replies[0].expert_load)
 
     def _check_progress(self, step: int, grad_norms: list[float]) -> None:
         stuck = not any(map(math.isfinite, grad_norms))

@@ -54,6 +54,7 @@ def step_metrics(batch: Batch, stats: UpdateStats) -> Metrics:
         **{f"reward/{name}/mean": mean(values) for name, values in signals.items()},
         **dict.fromkeys(("loss", "entropy", "mismatch/kl")),
         **{name: total / tokens for name, total in sums.items()},
+        **stats.expert_load,
         "grad_norm": mean(stats.grad_norms),
         "updates/skipped": sum(not math.isfinite(norm) for norm in stats.grad_norms),
         "lag/max": batch.max_lag,

@@ -64,6 +64,11 @@ class Position(Struct, frozen=True):
     tp: int
     pp: int
     dp: int
+    cp: int
+
+    @property
+    def leads_stage(self) -> bool:
+        return self.tp == self.dp == self.cp == 0
 
 
 class GroupOrder(Struct, frozen=True):
@@ -138,9 +143,7 @@ class LearnerService(Service):
         if spec.device == "cpu":
             cpu_tuning.compute_on_cpu(spec.threads)
         join_world(connect_store(store, self._timeout_s), rank, size, device, self._timeout_s)
-        position = Position(
-            *split_world(config.parallel.tp, config.parallel.pp, config.train.seed, self._timeout_s)
-        )
+        position = Position(*split_world(config.parallel, config.train.seed, self._timeout_s))
         from offbeat.trainer.learner import Learner
         from offbeat.trainer.saved_weights import UnreadableCheckpoint
 
@@ -148,13 +151,20 @@ class LearnerService(Service):
         checkpoint = Path(spec.checkpoint) if spec.checkpoint else None
         try:
             self._learner = Learner(
-                Path(spec.model_dir), spec.architecture, config.train, dtype, device, checkpoint
+                Path(spec.model_dir),
+                spec.architecture,
+                config.train,
+                dtype,
+                device,
+                checkpoint,
+                config.parallel,
+                config.lora,
             )
         except UnreadableCheckpoint as error:
             raise damaged(Path(spec.checkpoint or ""), error) from None
         timeout = timedelta(seconds=self._timeout_s)
         self._writers = torch.distributed.new_group(backend="gloo", timeout=timeout)
-        self._leads_stage = position.tp == 0
+        self._leads_stage = position.leads_stage
         self._stage = position.pp
         log.info("Rank %d of %d is ready on %s: %s", rank, size, device, position)
         return position

@@ -1,48 +1,86 @@
-"""Build this rank's part of a Megatron GPT model."""
+"""One chunk of a Megatron GPT model: a run of its layers, as this rank holds them."""
 
-import importlib.util
-import math
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
-from megatron.core.transformer.transformer_block import (
-    TransformerBlockSubmodules,
-    get_num_layers_to_build,
-)
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from offbeat.trainer.model import rope
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.attention import TreeAttention, TreePlan
+from offbeat.trainer.model.attention import TreeAttention
+from offbeat.trainer.model.attention_plan import AttentionPlan
+from offbeat.trainer.model.latent import LatentAttention
+from offbeat.trainer.model.replicated import Norm
+from offbeat.trainer.model.router import Router, Routing
+
+
+@dataclass
+class Plan(PackedSeqParams):
+    """Megatron hands this to every layer. Its own packed formats stay switched off."""
+
+    attention: AttentionPlan | None = None
+    routing: Routing | None = None
+
+
+@dataclass(frozen=True)
+class Kernels:
+    transformer_engine: bool
+    attention: type[TreeAttention]
 
 
 class PolicyModel(GPTModel):
-    """A GPT model that takes explicit positions, and stops before the output layer."""
+    """It takes explicit positions, and stops before the output layer."""
 
-    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
-        config = _transformer_config(model, dtype, device)
-        tp = config.tensor_model_parallel_size
+    def __init__(
+        self,
+        model: Architecture,
+        config: TransformerConfig,
+        layers: range,
+        kernels: Kernels,
+        vp_stage: int | None,
+        device: torch.device,
+    ) -> None:
+        specs = [_layer_spec(model, config, index, kernels) for index in layers]
         super().__init__(
             config,
-            _layers(config, device),
-            vocab_size=model.vocab_size + -model.vocab_size % tp,
+            TransformerBlockSubmodules(specs, Norm),
+            vocab_size=model.vocab_size + -model.vocab_size % config.tensor_model_parallel_size,
             max_sequence_length=model.max_position_embeddings,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
+            pre_process=layers.start == 0,
+            post_process=layers.stop == model.num_hidden_layers,
             share_embeddings_and_output_weights=model.tie_word_embeddings,
             position_embedding_type="none",  # its own RoPE can't restart inside a prefix tree
+            vp_stage=vp_stage,
         )
-        self.to(device, dtype)
-        self._frequencies = _rope_frequencies(model).to(device)
+        self.first_layer = layers.start
+        self.expert_layers = [index for index in layers if model.experts_in(index)]
+        for index, layer in zip(layers, self.decoder.layers, strict=True):
+            if experts := model.experts_in(index):
+                Router(config, experts, index).attach(layer)
+        self.to(device)
+        self._frequencies = rope.frequencies(model).to(device)
 
-    def forward(self, tokens: Tensor, positions: Tensor, plan: TreePlan) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
         """Takes [tokens] twice, and gives hidden states: [tokens, 1, hidden size]."""
-        hidden = self.embedding(tokens[None], None) if self.pre_process else None
+        hidden = None
+        if self.pre_process:
+            hidden = self.embedding(tokens[None], None)
+            if self.config.recompute_granularity and not hidden.requires_grad:
+                hidden.requires_grad_()  # or a frozen embedding would switch the recompute off
         angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
         return self.decoder(hidden, None, rotary_pos_emb=angles, packed_seq_params=plan)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Parameters, and the buffers that a checkpoint holds."""
+        yield from self.named_parameters()
+        yield from (pair for pair in self.named_buffers() if pair[0].endswith(".choice_bias"))
 
     @property
     def output_weight(self) -> Tensor:
@@ -51,59 +89,28 @@ class PolicyModel(GPTModel):
         return self.output_layer.weight
 
 
-def _transformer_config(
-    model: Architecture, dtype: torch.dtype, device: torch.device
-) -> TransformerConfig:
-    return TransformerConfig(
-        num_layers=model.num_hidden_layers,
-        hidden_size=model.hidden_size,
-        ffn_hidden_size=model.intermediate_size,
-        num_attention_heads=model.num_attention_heads,
-        num_query_groups=model.num_key_value_heads,
-        kv_channels=model.head_dim,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.rms_norm_eps,
-        qk_layernorm=model.qk_norm,
-        gated_linear_unit=True,
-        activation_func=F.silu,
-        add_bias_linear=False,
-        add_qkv_bias=model.qkv_bias,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
-        pipeline_model_parallel_size=parallel_state.get_pipeline_model_parallel_world_size(),
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # variable lengths need it, even without experts
-        use_cpu_initialization=device.type == "cpu",
-        perform_initialization=False,
-        # The schedule then neither divides losses nor, with no finalize function, reduces them.
-        calculate_per_token_loss=True,
-    )
-
-
-def _layers(config: TransformerConfig, device: torch.device) -> TransformerBlockSubmodules:
-    if device.type == "cuda" and importlib.util.find_spec("transformer_engine"):
-        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            qk_layernorm=config.qk_layernorm
-        )
+def _layer_spec(
+    model: Architecture, config: TransformerConfig, index: int, kernels: Kernels
+) -> Any:
+    experts = model.experts_in(index)
+    features = {
+        "num_experts": experts.count if experts else None,
+        "moe_grouped_gemm": config.moe_grouped_gemm,
+        "qk_layernorm": model.qk_norm,
+        "multi_latent_attention": model.latent is not None,
+    }
+    if kernels.transformer_engine:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**features)
     else:
-        layer = gpt_layer_specs.get_gpt_layer_local_spec(
-            normalization="RMSNorm", qk_layernorm=config.qk_layernorm
-        )
-    layer.submodules.self_attention.submodules.core_attention = TreeAttention
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), WrappedTorchNorm)
-
-
-def _rope_frequencies(model: Architecture) -> Tensor:
-    rope = model.rope
-    exponents = torch.arange(0, model.head_dim, 2, dtype=torch.float32) / model.head_dim
-    frequencies = 1.0 / rope.rope_theta**exponents
-    if rope.rope_type == "llama3":
-        # Slow waves are stretched by the factor, fast ones kept, and those between are blended.
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-        frequencies = torch.lerp(frequencies / rope.factor, frequencies, kept.clamp(0, 1))
-    return frequencies
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **features)
+        spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = Norm
+        if model.qk_norm:
+            heads = spec.submodules.self_attention.submodules
+            heads.q_layernorm = heads.k_layernorm = Norm
+    attention = spec.submodules.self_attention
+    attention.submodules.core_attention = functools.partial(
+        kernels.attention, model.windows[index], rope.softmax_scale(model)
+    )
+    if model.latent:
+        attention.module, attention.params = LatentAttention, {"model": model}
+    return spec

@@ -1,143 +1,132 @@
 """The one mapping between Megatron's parameters and Hugging Face's, for load, sync and export.
 
-A layout says how a parameter is made from Hugging Face tensors and split over tensor-parallel
-ranks. `shard` takes tensors or safetensors slices, so a rank reads little more than its own part.
+A parameter's key is its name in a model on one rank, whichever library built its layer.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.adapters import adapter_name
+from offbeat.trainer.model.architecture import Architecture, Experts
+from offbeat.trainer.model.checkpoint import ROUTING_BIAS
+from offbeat.trainer.model.layouts import Columns, GroupedQKV, Layout, Rows, Vocabulary
 
+Rules = dict[str, tuple[Layout, list[str]]]
 
-class Layout(Protocol):
-    dim: int | None  # the dimension that is split, or None if every rank holds all of it
+_WHOLE, _COLUMNS, _ROWS, _GATE_UP = Layout(), Columns(), Rows(), Rows(parts=2)
+_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(.+)")
+_LOCAL_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
 
-    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor: ...
-    def join(self, shards: Sequence[Tensor], model: Architecture) -> Sequence[Tensor]: ...
-
-
-def _shape(part: Any) -> Sequence[int]:
-    return part.shape if isinstance(part, Tensor) else part.get_shape()
-
-
-def _span(length: int, index: int, count: int) -> slice:
-    width = -(-length // count)
-    return slice(min(index * width, length), min((index + 1) * width, length))
-
-
-def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
-
-
-class Replicated:
-    dim: int | None = None
-
-    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
-        return parts[0][:]
-
-    def join(self, shards: Sequence[Tensor], model: Architecture) -> Sequence[Tensor]:
-        return shards[:1]
-
-
-class Columns:
-    dim: int | None = 1
-
-    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
-        return parts[0][:, _span(_shape(parts[0])[1], rank, size)]
-
-    def join(self, shards: Sequence[Tensor], model: Architecture) -> Sequence[Tensor]:
-        return [_cat(shards, dim=1)]
-
-
-class Vocabulary:
-    """Rows, with zero rows added so that they divide evenly."""
-
-    dim: int | None = 0
-
-    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
-        rows = parts[0][_span(model.vocab_size, rank, size)]
-        padding = -(-model.vocab_size // size) - len(rows)
-        return torch.nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
-
-    def join(self, shards: Sequence[Tensor], model: Architecture) -> Sequence[Tensor]:
-        return [_cat(shards)[: model.vocab_size]]
-
-
-class GateUp:
-    """Each rank holds its rows of the gate, then its rows of the up projection."""
-
-    dim: int | None = 0
-
-    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
-        return torch.cat([part[_span(model.intermediate_size, rank, size)] for part in parts])
-
-    def join(self, shards: Sequence[Tensor], model: Architecture) -> Sequence[Tensor]:
-        return [_cat(halves) for halves in zip(*(shard.chunk(2) for shard in shards), strict=True)]
-
-
-class GroupedQKV:
-    """Rows go by key-value group: its query heads, its key, its value. Ranks may split a group."""
-
-    dim: int | None = 0
-
-    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
-        blocks = min(size, model.num_key_value_heads)
-        block, within = divmod(rank, size // blocks)
-        groups = (model.num_key_value_heads // blocks, -1)
-        mine = [part[_span(_shape(part)[0], block, blocks)].unflatten(0, groups) for part in parts]
-        return torch.cat(mine, dim=1).flatten(0, 1).chunk(size // blocks)[within]
-
-    def join(self, shards: Sequence[Tensor], model: Architecture) -> Sequence[Tensor]:
-        groups, head = model.num_key_value_heads, model.head_dim
-        widths = [model.num_attention_heads // groups * head, head, head]
-        grouped = _cat(shards).unflatten(0, (groups, -1))
-        return [part.flatten(0, 1) for part in grouped.split(widths, dim=1)]
-
-
-def _qkv(kind: str) -> list[str]:
-    return [f"self_attn.{name}_proj.{kind}" for name in "qkv"]
-
-
-# A family uses the rows whose parameters its model has.
-MODEL_RULES: dict[str, tuple[Layout, list[str]]] = {
-    "embedding.word_embeddings.weight": (Vocabulary(), ["model.embed_tokens.weight"]),
-    "decoder.final_layernorm.weight": (Replicated(), ["model.norm.weight"]),
-    "output_layer.weight": (Vocabulary(), ["lm_head.weight"]),
+# Transformer Engine fuses these norms into the linear layer after them.
+_FUSED_NORMS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
 }
-LAYER_RULES: dict[str, tuple[Layout, list[str]]] = {
-    "input_layernorm.weight": (Replicated(), ["input_layernorm.weight"]),
-    "self_attention.linear_qkv.weight": (GroupedQKV(), _qkv("weight")),
-    "self_attention.linear_qkv.bias": (GroupedQKV(), _qkv("bias")),
-    "self_attention.q_layernorm.weight": (Replicated(), ["self_attn.q_norm.weight"]),
-    "self_attention.k_layernorm.weight": (Replicated(), ["self_attn.k_norm.weight"]),
-    "self_attention.linear_proj.weight": (Columns(), ["self_attn.o_proj.weight"]),
-    "pre_mlp_layernorm.weight": (Replicated(), ["post_attention_layernorm.weight"]),
-    "mlp.linear_fc1.weight": (GateUp(), ["mlp.gate_proj.weight", "mlp.up_proj.weight"]),
-    "mlp.linear_fc2.weight": (Columns(), ["mlp.down_proj.weight"]),
+
+
+def _mlp(
+    ours: str, theirs: str, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> Rules:
+    gate, up, down = (f"{theirs}.{name}.weight" for name in names)
+    return {
+        f"{ours}.linear_fc1.weight": (_GATE_UP, [gate, up]),
+        f"{ours}.linear_fc2.weight": (_COLUMNS, [down]),
+    }
+
+
+def _attention(ours: str, layout: Layout, *theirs: str, kind: str = "weight") -> Rules:
+    return {f"self_attention.{ours}.{kind}": (layout, [f"self_attn.{n}.{kind}" for n in theirs])}
+
+
+# A family uses the rules whose parameters its model has.
+_MODEL_RULES: Rules = {
+    _EMBEDDING: (Vocabulary(), ["model.embed_tokens.weight"]),
+    "decoder.final_layernorm.weight": (_WHOLE, ["model.norm.weight"]),
+    _OUTPUT: (Vocabulary(), ["lm_head.weight"]),
 }
-# Transformer Engine fuses each norm into the linear layer after it.
-LAYER_RULES["self_attention.linear_qkv.layer_norm_weight"] = LAYER_RULES["input_layernorm.weight"]
-LAYER_RULES["mlp.linear_fc1.layer_norm_weight"] = LAYER_RULES["pre_mlp_layernorm.weight"]
+_LAYER_RULES: Rules = {
+    _FUSED_NORMS["input_layernorm.weight"]: (_WHOLE, ["input_layernorm.weight"]),
+    _FUSED_NORMS["pre_mlp_layernorm.weight"]: (_WHOLE, ["post_attention_layernorm.weight"]),
+    **_attention("linear_qkv", GroupedQKV(), "q_proj", "k_proj", "v_proj"),
+    **_attention("linear_qkv", GroupedQKV(), "q_proj", "k_proj", "v_proj", kind="bias"),
+    **_attention("q_layernorm", _WHOLE, "q_norm"),
+    **_attention("k_layernorm", _WHOLE, "k_norm"),
+    **_attention("linear_proj", _COLUMNS, "o_proj"),
+    **_attention("query_down", _WHOLE, "q_a_proj"),
+    **_attention("query_norm", _WHOLE, "q_a_layernorm"),
+    **_attention("query_up", _ROWS, "q_b_proj"),
+    **_attention("query", _ROWS, "q_proj"),
+    **_attention("kv_down", _WHOLE, "kv_a_proj_with_mqa"),
+    **_attention("kv_norm", _WHOLE, "kv_a_layernorm"),
+    **_attention("kv_up", _ROWS, "kv_b_proj"),
+    **_mlp("mlp", "mlp"),
+}
+
+
+def _expert_rules(experts: Experts, index: str) -> Rules:
+    return {
+        "mlp.router.weight": (_WHOLE, [f"{experts.module}.gate.weight"]),
+        "mlp.router.choice_bias": (_WHOLE, [f"{experts.module}.{ROUTING_BIAS}"]),
+        **_mlp("mlp.shared_experts", f"{experts.module}.shared_experts"),
+        **_mlp(f"mlp.experts.{index}", f"{experts.module}.experts.{index}", experts.projections),
+    }
 
 
 @dataclass(frozen=True)
 class Binding:
+    key: str
     layout: Layout
-    hf_names: list[str]
+    hf_names: list[str | None]  # None for a part of an adapter that is not a target
+    is_expert: bool = False  # whole on one expert-parallel rank, and not split any further
     is_copy: bool = False  # the last stage's copy of tied embeddings: loaded, but never sent
 
+    @property
+    def is_split(self) -> bool:
+        """Over tensor-parallel ranks."""
+        return self.layout.dim is not None and not self.is_expert
 
-def bind(name: str, model: Architecture, first_layer: int) -> Binding:
-    """`first_layer` is the model-wide index of this pipeline stage's layer 0."""
-    if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-        layout, parts = LAYER_RULES[match[2]]
-        return Binding(layout, [f"model.layers.{first_layer + int(match[1])}.{p}" for p in parts])
-    if name == "output_layer.weight" and model.tie_word_embeddings:
-        return Binding(*MODEL_RULES["embedding.word_embeddings.weight"], is_copy=True)
-    return Binding(*MODEL_RULES[name])
+    def join(self, shards: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
+        parts = self.layout.join(shards, model, len(self.hf_names))
+        return ((name, part) for name, part in zip(self.hf_names, parts, strict=True) if name)
+
+
+def key_of(name: str, first_layer: int, first_expert: int) -> str:
+    """The other arguments are the model-wide indices of a chunk's layer 0 and a rank's expert 0."""
+    if not (layer := _LAYER.fullmatch(name)):
+        return name
+    within = _FUSED_NORMS.get(layer[2], layer[2])
+    if expert := _LOCAL_EXPERT.fullmatch(within):
+        within = f"mlp.experts.{first_expert + int(expert[1] or expert[3])}.{expert[2]}"
+    return f"decoder.layers.{first_layer + int(layer[1])}.{within}"
+
+
+def bind(key: str, model: Architecture, targets: Sequence[str] = ()) -> Binding:
+    """`targets` are the projections that have adapters."""
+    linear, is_adapter, factor = key.partition(".adapter.")
+    if is_adapter:
+        return _bind_adapter(key, bind(f"{linear}.weight", model), factor, targets)
+    if key == _OUTPUT and model.tie_word_embeddings:
+        return Binding(_EMBEDDING, Vocabulary(), [*_MODEL_RULES[_EMBEDDING][1]], is_copy=True)
+    if not (layer := _LAYER.fullmatch(key)):
+        layout, names = _MODEL_RULES[key]
+        return Binding(key, layout, [*names])
+    expert, rules = _EXPERT.fullmatch(layer[2]), _LAYER_RULES
+    if model.experts and layer[2] not in rules:
+        rules = _expert_rules(model.experts, expert[1] if expert else "")
+    layout, names = rules[layer[2]]
+    return Binding(key, layout, [f"model.layers.{layer[1]}.{name}" for name in names], bool(expert))
+
+
+def _bind_adapter(key: str, base: Binding, factor: str, targets: Sequence[str]) -> Binding:
+    """A is split as the weight's columns are, and B as its rows."""
+    names = [
+        adapter_name(name, factor) if name and name.split(".")[-2] in targets else None
+        for name in base.hf_names
+    ]
+    is_split = base.layout.dim == {"A": 1, "B": 0}[factor]
+    return Binding(key, base.layout if is_split else _WHOLE, names)

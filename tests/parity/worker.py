@@ -1,0 +1,179 @@
+"""Run under torchrun: the learner's side of each case with this many ranks.
+
+Usage: worker.py MODELS_FOLDER OUT_FOLDER DEVICE CASE...
+For each case, a rank saves what it gathered and scored. test_parity.py judges that.
+"""
+
+import functools
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from offbeat.configs.schema import LoraConfig, MethodConfig, ParallelConfig, TrainConfig
+from offbeat.rollout.records import Sequence
+from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.objective.policy import policy_loss
+from offbeat.trainer.saved_weights import saved_weights
+from offbeat.trainer.update import update
+from offbeat.trainer.world import join_world, split_world
+from tests.parity.batch import ADAM, ADAM_CLIP, ADAM_LR, TEMPERATURE, flat, make_groups
+from tests.parity.cases import CASES
+
+SGD_LR = 1000.0  # large, so that the step gives the gradient to full precision
+LOSS = functools.partial(policy_loss, method=MethodConfig())
+
+
+def gathered(learner):
+    return {name: weight.to("cpu", copy=True) for name, weight in learner.weights.gather()}
+
+
+class Trial:
+    def __init__(self, case, models, out, device):
+        self.case, self.folder, self.out, self.device = case, models / case.model, out, device
+        self.model = read_architecture(self.folder)
+        self.parallel = ParallelConfig(**case.section("parallel"))
+        self.lora = LoraConfig(**case.section("lora"))
+        self.groups = make_groups(self.model if "replay" in case.more else None)
+        _, self.stage, self.replica, _ = split_world(self.parallel, seed=0, timeout_s=120)
+
+    def learner(self, dtype=torch.float32, checkpoint=None, **settings):
+        from offbeat.trainer.learner import Learner
+
+        train = TrainConfig(**self.case.section("train"), **settings)
+        return Learner(
+            self.folder, self.model, train, dtype, self.device, checkpoint, self.parallel, self.lora
+        )
+
+    def mine(self, groups):
+        share = groups[self.replica :: self.parallel.dp or 1]
+        return [Sequence(s.tokens, dict(s.arrays)) for s in flat(share)]
+
+    def step(self, learner, calls, lr, promises=True):
+        for groups in calls:
+            is_last = promises and groups is calls[-1]
+            learner.forward_backward(self.mine(groups), LOSS, TEMPERATURE, is_last)
+        return learner.optim_step(lr)
+
+    def gradient(self, learner, calls, promises=True):
+        """It leaves the weights as they were."""
+        before, kept = gathered(learner), [w.detach().clone() for w, _ in learner.weights.trained]
+        norm = self.step(learner, calls, SGD_LR, promises)
+        change = {n: (before[n] - w).float() / SGD_LR for n, w in gathered(learner).items()}
+        for (weight, _), value in zip(learner.weights.trained, kept, strict=True):
+            weight.data.copy_(value)
+        return change, norm
+
+    def basics(self):
+        learner = self.learner(optimizer="sgd", max_grad_norm=0)
+        yield "loaded", gathered(learner)
+        yield "announced", learner.weights.shapes()
+        if self.lora.rank:  # while B is zero, A has no gradient
+            self.step(learner, [self.groups[:2]], 0.05)
+            yield "adapter", gathered(learner)
+            yield "reference logprobs", self.logprobs(learner, as_reference=True)
+        yield "logprobs", self.logprobs(learner)
+        learner.expert_load()
+        # In two calls, the last holds one group, so all other replicas get nothing.
+        ways = [(True, 4096, [self.groups]), (True, 64, [self.groups[1:], self.groups[:1]])]
+        for index, (share, tokens, calls) in enumerate([*ways, (False, 512, [self.groups])]):
+            schedule = learner.schedule
+            schedule.train = replace(schedule.train, share_prefixes=share, microbatch_tokens=tokens)
+            yield f"gradient {index}", self.gradient(learner, calls, promises=share)
+            load = learner.expert_load()
+        yield "load", load
+
+    def logprobs(self, learner, **options):
+        scores = learner.forward(self.mine(self.groups), TEMPERATURE, **options)
+        numbers = itertools.count()
+        places = flat(
+            [[next(numbers) for _ in g] for g in self.groups][self.replica :: self.parallel.dp or 1]
+        )
+        return dict(zip(places, scores, strict=True)) if self.stage == self.parallel.pp - 1 else {}
+
+    def adam(self):
+        """Two clipped AdamW updates on one batch, so the second has a ratio other than 1."""
+        learner = self.learner(max_grad_norm=ADAM_CLIP, **ADAM)
+        halves = [self.mine(self.groups[:2]), self.mine(self.groups[2:])]
+        stats = update(learner, halves, MethodConfig(), TEMPERATURE, ADAM_LR)
+        yield "adam", (gathered(learner), stats.grad_norms[-1])
+
+    def skip(self):
+        learner = self.learner(weight_decay=0.1)
+        learner.optim_step(0.1)  # no tokens at all
+        poisoned = self.mine(self.groups[:1])  # only the first replica sees the NaN
+        for sequence in poisoned:
+            sequence.arrays["advantages"] = sequence.arrays["advantages"] * np.nan
+        learner.forward_backward(poisoned, LOSS, TEMPERATURE)
+        norm = learner.optim_step(0.1)
+        yield "skipped", (gathered(learner), norm)
+        yield "after skipping", ({}, self.step(learner, [self.groups], 0.1))
+
+    def bf16(self):
+        learner = self.learner(torch.bfloat16, optimizer="sgd", max_grad_norm=0)
+        yield "bf16 loaded", gathered(learner)
+        yield "bf16 gradient", self.gradient(learner, [self.groups])
+
+    def resume(self, writers, earlier):
+        """Save after one update, and make the next one unbroken, resumed and after a rest."""
+        for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in self.case.more):
+            folder = self.out / f"{self.case.name}-{dtype}"
+            unbroken = self.learner(dtype, **ADAM)
+            self.step(unbroken, [self.groups[:2]], ADAM_LR)
+            yield f"saved {dtype}", gathered(unbroken)
+            snapshot = unbroken.state.snapshot(copy=True)
+            self.step(unbroken, [self.groups[2:]], ADAM_LR)  # which must not reach the snapshot
+            yield f"unbroken {dtype}", gathered(unbroken)
+            snapshot.write(folder, writers)
+            dist.barrier()
+            if dist.get_rank() == 0:
+                targets = adapter_targets(self.model, self.lora)
+                yield f"export {dtype}", dict(saved_weights(folder, self.model, targets))
+            sources = {"resumed": folder}
+            if dtype == torch.float32:  # in bfloat16, the layouts' rounding would hide a fault
+                kind = (self.case.model, self.lora.rank)
+                sources |= {"moved": earlier[kind]} if kind in earlier else {}
+                earlier[kind] = folder
+            for name, source in sources.items():
+                resumed = self.learner(dtype, source, **ADAM)
+                resumed.rest()
+                assert not any(w.untyped_storage().nbytes() for w, _ in resumed.weights.trained)
+                resumed.wake()
+                self.step(resumed, [self.groups[2:]], ADAM_LR)
+                yield f"{name} {dtype}", gathered(resumed)
+
+
+def main(models, out, device_type, *names):
+    store, rank, size = next(dist.rendezvous("env://"))
+    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    torch.set_num_threads(1)
+    join_world(store, rank, size, device, 120)
+    from offbeat.trainer import offload, packing, schedule
+    from offbeat.trainer.model import attention_plan
+
+    # Small limits, so that tiny inputs take several chunks, blocks and tiles.
+    schedule._CHUNK_LOGITS[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 4000, 48, 32
+    offload._HOST = "none"  # so that a rest moves a CPU's memory too
+    writers, checkpoints = dist.new_group(backend="gloo"), {}
+    for case in (case for case in CASES if case.name in names):
+        start, trial = time.monotonic(), Trial(case, Path(models), Path(out), device)
+        results = dict(trial.basics())
+        for check in (name for name in case.more.split() if name != "replay"):
+            arguments = (writers, checkpoints) if check == "resume" else ()
+            results.update(getattr(trial, check)(*arguments))
+        torch.save(results, Path(out) / f"{case.name}.{rank}.pt")
+        if rank == 0:
+            print(f"{case.name}: {time.monotonic() - start:.1f} s", flush=True)
+    dist.barrier()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,90 @@
+"""Turn a pack's prefix tree into attention calls. No mask is larger than a tile by its keys."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from offbeat.trainer.packing import Block, Pack
+
+_TILE = 256  # queries in each call of a chain that needs a mask
+_MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask whose rows aren't aligned
+
+
+@dataclass(frozen=True)
+class Call:
+    queries: int  # the next so many of its block
+    keys: slice  # of its block's
+    mask: Any  # to add to the scores, or one of torch's causal biases
+
+
+class AttentionPlan:
+    """For all layers of a microbatch. Each block has its own copy of its ancestors' keys."""
+
+    def __init__(self, pack: Pack, device: torch.device, dtype: torch.dtype, chains_only: bool):
+        self._blocks, self._positions = list(pack.blocks(merge=not chains_only)), pack.positions
+        self._device, self._dtype = device, dtype
+        self._calls: dict[int | None, list[list[Call]]] = {}
+        self.tokens = len(pack.tokens)  # padding follows them
+        self.query_sizes = [block.queries for block in self._blocks]
+        self.key_sizes = [len(block.keys) for block in self._blocks]
+        rows = np.concatenate([block.keys for block in self._blocks])
+        self.key_rows = torch.from_numpy(rows).to(device) if len(rows) > self.tokens else None
+        if chains_only:
+            self.query_starts, self.key_starts = (
+                torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device)
+                for sizes in (self.query_sizes, self.key_sizes)
+            )
+
+    def calls(self, window: int | None) -> list[list[Call]]:
+        """By block."""
+        if window not in self._calls:
+            band = _Band(min(window or self.tokens, max(self.key_sizes)), self._device, self._dtype)
+            self._calls[window] = [self._block_calls(block, band) for block in self._blocks]
+        return self._calls[window]
+
+    def _block_calls(self, block: Block, band: "_Band") -> list[Call]:
+        queries, keys = block.queries, len(block.keys)
+        if block.visible is not None:
+            at = self._positions[block.keys]
+            visible = block.visible & (at[-queries:, None] - at < band.window)
+            mask = _mask(torch.from_numpy(visible).to(self._device), self._dtype)
+            return [Call(queries, slice(None), mask)]
+        # Only CUDA's kernels know a causal chain that follows its ancestors.
+        if keys <= band.window and (queries == keys or self._device.type == "cuda"):
+            causal = causal_lower_right(0, 0)  # with sizes, it would allocate their product
+            causal.seq_len_q, causal.seq_len_kv = queries, keys
+            return [Call(queries, slice(None), causal)]
+        first = keys - queries
+        edges = [first, *range(first - first % _TILE + _TILE, keys, _TILE), keys]
+        return [band.call(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+class _Band:
+    """Every tile of a chain sees the same pattern, so their masks are all views of one."""
+
+    def __init__(self, window: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.window, self._device, self._dtype = window, device, dtype
+        self._reach = -(-(window - 1) // _TILE) * _TILE  # keys before a tile's first position
+        self._mask: Tensor | None = None
+
+    def call(self, start: int, stop: int) -> Call:
+        """For the queries at these positions, which are within one tile."""
+        if self._mask is None:
+            keys = torch.arange(-self._reach, _TILE, device=self._device)
+            queries = keys[-_TILE:, None]
+            self._mask = _mask((keys <= queries) & (keys > queries - self.window), self._dtype)
+        tile = start - start % _TILE
+        origin = tile - self._reach
+        mask = self._mask[start - tile : stop - tile, max(0, -origin) : stop - origin]
+        return Call(stop - start, slice(max(0, origin), stop), mask)
+
+
+def _mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    queries, keys = visible.shape
+    aligned = visible.new_zeros(queries, keys + -keys % _MASK_ALIGNMENT, dtype=dtype)
+    return aligned[:, :keys].masked_fill_(~visible, -torch.inf)

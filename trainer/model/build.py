@@ -1,0 +1,38 @@
+"""Build this rank's chunks of a model, with no values in them yet."""
+
+import itertools
+
+import torch
+from megatron.core import parallel_state
+
+from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.attention import FusedTreeAttention, TreeAttention
+from offbeat.trainer.model.gpt import Kernels, PolicyModel
+from offbeat.trainer.model.lora import add_adapters
+from offbeat.trainer.model.megatron_config import transformer_config, uses_transformer_engine
+from offbeat.trainer.model.splits import chunk_layers
+
+
+def build_chunks(
+    model: Architecture,
+    train: TrainConfig,
+    parallel: ParallelConfig,
+    lora: LoraConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> list[PolicyModel]:
+    with_engine = uses_transformer_engine(train, lora, device)
+    kernels = Kernels(with_engine, FusedTreeAttention if train.fused_attention else TreeAttention)
+    config = transformer_config(model, train, parallel, dtype, device, with_engine)
+    edges = [0, *itertools.accumulate(chunk_layers(model, parallel))]
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    mine = [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]
+    chunks = [
+        PolicyModel(model, config, layers, kernels, turn if parallel.vpp > 1 else None, device)
+        for turn, layers in enumerate(mine)
+    ]
+    if lora.rank:
+        for chunk in chunks:
+            add_adapters(chunk, model, lora, train.seed)
+    return chunks

@@ -1,0 +1,93 @@
+"""How a parameter is made from Hugging Face tensors, and split over tensor-parallel ranks.
+
+`shard` takes tensors or slices of a file, so a rank reads little more than its own part. `join`
+takes all ranks' shards as [ranks, ...], and gives views of them where it can.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offbeat.trainer.model.architecture import Architecture
+
+
+def _length(part: Any, dim: int) -> int:
+    return (part.shape if isinstance(part, Tensor) else part.get_shape())[dim]
+
+
+def _span(length: int, index: int, count: int) -> slice:
+    width = -(-length // count)
+    return slice(min(index * width, length), min((index + 1) * width, length))
+
+
+class Layout:
+    """Every rank holds all of it. Several parts of equal size follow one another."""
+
+    dim: int | None = None  # the dimension that is split
+    stripes = 1  # a shard holds this many separate runs of the tensor as one rank would hold it
+
+    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
+        return torch.cat([part[:] for part in parts])
+
+    def join(self, shards: Tensor, model: Architecture, parts: int) -> Iterable[Tensor]:
+        return shards[0].chunk(parts)
+
+
+class Columns(Layout):
+    dim = 1
+
+    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
+        return parts[0][:, _span(_length(parts[0], 1), rank, size)]
+
+    def join(self, shards: Tensor, model: Architecture, parts: int) -> Iterable[Tensor]:
+        return [shards.transpose(0, 1).flatten(1)]
+
+
+class Rows(Layout):
+    """Each rank holds its rows of each part in turn, such as a gate's and an up projection's."""
+
+    dim = 0
+
+    def __init__(self, parts: int = 1) -> None:
+        self.stripes = parts
+
+    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
+        return torch.cat([part[_span(_length(part, 0), rank, size)] for part in parts])
+
+    def join(self, shards: Tensor, model: Architecture, parts: int) -> Iterable[Tensor]:
+        return (part.flatten(0, 1) for part in shards.chunk(parts, dim=1))
+
+
+class Vocabulary(Layout):
+    """Rows, with zero rows added so that they divide evenly."""
+
+    dim = 0
+
+    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
+        rows = parts[0][_span(model.vocab_size, rank, size)]
+        padding = -(-model.vocab_size // size) - len(rows)
+        return torch.nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
+
+    def join(self, shards: Tensor, model: Architecture, parts: int) -> Iterable[Tensor]:
+        return [shards.flatten(0, 1)[: model.vocab_size]]
+
+
+class GroupedQKV(Layout):
+    """Rows go by key-value group: its query heads, its key, its value. Ranks may split a group."""
+
+    dim = 0
+
+    def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
+        blocks = min(size, model.num_key_value_heads)
+        block, within = divmod(rank, size // blocks)
+        groups = (model.num_key_value_heads // blocks, -1)
+        mine = [part[_span(_length(part, 0), block, blocks)].unflatten(0, groups) for part in parts]
+        return torch.cat(mine, dim=1).flatten(0, 1).chunk(size // blocks)[within]
+
+    def join(self, shards: Tensor, model: Architecture, parts: int) -> Iterable[Tensor]:
+        groups, head = model.num_key_value_heads, model.head_dim
+        widths = [model.num_attention_heads // groups * head, head, head]
+        grouped = shards.flatten(0, 1).unflatten(0, (groups, -1))
+        return (part.flatten(0, 1) for part in grouped.split(widths, dim=1))

@@ -1,0 +1,107 @@
+"""Send each token to its experts: those that the engine chose, or else the model's own choice."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from offbeat.trainer.model import replicated
+from offbeat.trainer.model.architecture import Experts
+
+
+class ExpertLoad:
+    """Counts of the tokens that this rank has routed in training."""
+
+    def __init__(self, layers: int, experts: int, device: torch.device) -> None:
+        # By layer: each expert's tokens, then all tokens, those replayed, and those it changed.
+        self.counts = torch.zeros(layers, experts + 3, dtype=torch.int64, device=device)
+
+    def collect(self) -> dict[str, float]:
+        """All ranks call this. It starts the counts again."""
+        dist.all_reduce(self.counts)
+        counts = self.counts.cpu().double()
+        self.counts.zero_()
+        loads = counts[counts[:, -3] > 0, :-3]
+        if not len(loads):
+            return {}
+        routed, replayed, changed = counts[:, -3:].sum(0).tolist()
+        return {
+            "moe/load_max": (loads.amax(1) / loads.mean(1)).max().item(),
+            "moe/idle_experts": (loads == 0).double().mean().item(),
+            "moe/replayed": replayed / routed,
+            "moe/replay_changed": changed / max(replayed, 1),
+        }
+
+
+@dataclass
+class Routing:
+    """What one microbatch gives the routers, for the tokens on this rank."""
+
+    recorded: dict[int, Tensor]  # by layer: [tokens, experts of each], -1 where there is no record
+    real_tokens: int  # padding follows them
+    load: ExpertLoad | None
+    counted: set[int] = field(default_factory=set)  # layers, since recompute runs them twice
+
+
+class Router(nn.Module):
+    """Stands where Megatron's does. It has no auxiliary loss, and its bias stays as loaded."""
+
+    routing: Routing
+    choice_bias: Tensor
+
+    def __init__(self, config: TransformerConfig, experts: Experts, layer: int) -> None:
+        super().__init__()
+        self._experts, self._layer = experts, layer
+        self.weight = replicated.parameter(config, experts.count, config.hidden_size)
+        if experts.groups:
+            self.register_buffer("choice_bias", torch.empty(experts.count, dtype=torch.float32))
+
+    def attach(self, layer: nn.Module) -> None:
+        """Megatron gives a layer the microbatch's plan, also in a recompute, but not its router."""
+
+        def remember(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            self.routing = kwargs["packed_seq_params"].routing
+
+        layer.get_submodule("mlp").router = self
+        layer.register_forward_pre_hook(remember, with_kwargs=True)
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Gives each expert's weight, and whether it is chosen: both [tokens, experts]."""
+        experts = self._experts
+        logits = nn.functional.linear(hidden[:, 0].float(), self.weight.float())
+        scores = logits.sigmoid() if experts.groups else logits.softmax(-1)
+        own = chosen = self._choose(scores.detach())
+        replayed = torch.zeros_like(own[:, 0])
+        if (recorded := self.routing.recorded.get(self._layer)) is not None:
+            theirs = _flags(recorded.clamp(min=0).long(), experts.count)
+            replayed = (recorded >= 0).all(-1) & (theirs.sum(-1) == experts.per_token)
+            chosen = torch.where(replayed[:, None], theirs, own)
+        self._count(chosen, replayed, own)
+        weights = scores * chosen
+        if experts.normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * experts.scale, chosen
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        if groups := self._experts.groups:
+            grouped = (scores + self.choice_bias).unflatten(1, (groups.count, -1))
+            merit = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+            is_open = _flags(merit.topk(groups.per_token).indices, groups.count)
+            scores = grouped.masked_fill(~is_open[:, :, None], -torch.inf).flatten(1)
+        return _flags(scores.topk(self._experts.per_token).indices, self._experts.count)
+
+    def _count(self, chosen: Tensor, replayed: Tensor, own: Tensor) -> None:
+        routing = self.routing
+        if routing.load and self._layer not in routing.counted:
+            routing.counted.add(self._layer)
+            kinds = torch.stack([torch.ones_like(replayed), replayed, (chosen != own).any(-1)], 1)
+            routing.load.counts[self._layer] += torch.cat([chosen, kinds], 1)[
+                : routing.real_tokens
+            ].sum(0)
+
+
+def _flags(indices: Tensor, count: int) -> Tensor:
+    return indices.new_zeros(len(indices), count, dtype=torch.bool).scatter_(1, indices, True)
