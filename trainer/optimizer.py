@@ -135,10 +135,12 @@ class Optimizer:
 def _update_rule(groups: list[dict[str, Any]], train: TrainConfig) -> torch.optim.Optimizer:
     """torch's own, so that its state is the same whether or not Transformer Engine is there."""
     # Megatron's multiplier is 0 for norms and biases.
-    groups = [
-        {"params": g["params"], "weight_decay": train.weight_decay * g["wd_mult"]} for g in groups
-    ]
+    empty = [{"params": [], "weight_decay": train.weight_decay * g["wd_mult"]} for g in groups]
     if train.optimizer == "sgd":
-        return torch.optim.SGD(groups, train.lr)
-    rule = OffloadedAdamW if train.offload_optimizer else torch.optim.AdamW
-    return rule(groups, train.lr, train.betas, fused=True)
+        rule: torch.optim.Optimizer = torch.optim.SGD(empty, train.lr)
+    else:
+        adam = OffloadedAdamW if train.offload_optimizer else torch.optim.AdamW
+        rule = adam(empty, train.lr, train.betas, fused=True)
+    for ours, theirs in zip(rule.param_groups, groups, strict=True):
+        ours["params"] = theirs["params"]  # views of weights, which the constructor would refuse
+    return rule
