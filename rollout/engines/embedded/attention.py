@@ -82,7 +82,10 @@ def _attend(
         k, v = (
             x[slots].transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (keys, values)
         )
-        out[span] = torch.cat([*_causal_tiles(q, k, v, window, scale)], 2).permute(2, 0, 1, 3)
+        if (narrower := k.shape[-1] - v.shape[-1]) > 0:  # flash kernels need one head size
+            v = F.pad(v, (0, narrower))
+        attended = torch.cat([*_causal_tiles(q, k, v, window, scale)], 2)
+        out[span] = attended[..., : out.shape[-1]].permute(2, 0, 1, 3)
     for rows, slots, real in step.decodes(window):
         # The query heads of a group act as that many queries of one key head.
         q = grouped[:, :, rows].permute(2, 0, 1, 3)
