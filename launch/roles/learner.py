@@ -209,11 +209,11 @@ class LearnerService(Service):
 
     @remote
     async def rest(self) -> None:
-        await self._compute(self._learner.rest)  # type: ignore[attr-defined]
+        await self._compute(self._learner.rest)
 
     @remote
     async def wake(self) -> None:
-        await self._compute(self._learner.wake)  # type: ignore[attr-defined]
+        await self._compute(self._learner.wake)
 
     @remote
     async def snapshot(self, copy: bool) -> None:
