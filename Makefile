@@ -1,10 +1,12 @@
 # Each target makes the environment that it needs. ARGS go to `offbeat train` or to pytest.
 PYTHON ?= python3
 ARGS ?=
+# The optional parts of .venv-gpu. WITH= installs neither.
+WITH ?= sglang transformer-engine
 BIN := .venv/bin
 SGLANG := rollout/engines/sglang_server
 
-.PHONY: quickstart test test-slow test-cluster test-sglang test-install test-gpu lint benchmark chaos
+.PHONY: quickstart test test-slow test-cluster test-sglang test-install test-gpu lint benchmark benchmark-gpu chaos
 
 quickstart: .venv/ready
 	$(BIN)/offbeat train recipe=quickstart $(ARGS)
@@ -37,6 +39,9 @@ benchmark: .venv/ready
 	$(BIN)/pip install --quiet -c requirements/cpu.txt -r requirements/benchmark.txt
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
 
+benchmark-gpu: .venv-gpu/ready
+	.venv-gpu/bin/python -m benchmarks.learner_gpu $(ARGS)
+
 chaos: .venv/ready
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
@@ -49,6 +54,5 @@ chaos: .venv/ready
 	touch $@
 
 .venv-gpu/ready: requirements/gpu.txt pyproject.toml setup.py
-	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install -r requirements/gpu.txt -e .
+	PYTHON=$(PYTHON) WITH='$(WITH)' bash requirements/install_gpu.sh .venv-gpu
 	touch $@
