@@ -1,0 +1,117 @@
+"""Run by test_cuda_branch.py under torchrun: the learner's whole life on pretend GPUs.
+
+Usage: cuda_branch_worker.py FOLDER FAMILY:OVERRIDES ...
+FOLDER holds a model for each family. Each rank writes what it saw there, as JSON.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from offbeat.configs.compose import compose
+from offbeat.rollout.records import Sequence
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.update import update
+from offbeat.trainer.world import join_world, split_world
+from tests import pretend_gpu
+from tests.pretend_gpu import GPU, WrongDevice
+
+TIMEOUT_S = 120
+PROMPT_TOKENS = 6
+
+
+def make_sequences(model):
+    """They share a prompt, and one is longer than the tiny models' sliding window."""
+    rng, sequences = np.random.default_rng(0), []
+    prompt = rng.integers(model.vocab_size, size=PROMPT_TOKENS)
+    for length in (9, 14, 33):
+        answer = rng.integers(model.vocab_size, size=length - PROMPT_TOKENS)
+        arrays = {
+            "loss_mask": np.arange(length) >= PROMPT_TOKENS,
+            "logprobs": np.full(length, -4.6, np.float32),
+            "advantages": np.full(length, rng.normal(), np.float32),
+        }
+        sequences.append(Sequence(np.concatenate([prompt, answer]).astype(np.int32), arrays))
+    return sequences
+
+
+def with_recorded_experts(sequence, model):
+    shape = (len(sequence.tokens), model.num_hidden_layers, model.experts.per_token)
+    experts = np.broadcast_to(np.arange(shape[2], dtype=np.int16), shape)
+    return Sequence(sequence.tokens, sequence.arrays | {"experts": experts})
+
+
+def live_through(folder, config, checkpoint, host_group):
+    from offbeat.trainer.learner import Learner
+
+    def start(checkpoint):
+        return Learner(
+            folder,
+            model,
+            config.train,
+            torch.bfloat16,
+            GPU,
+            checkpoint,
+            config.parallel,
+            config.lora,
+        )
+
+    def gather(learner):
+        return {name: tensor.cpu().clone() for name, tensor in learner.weights.gather()}
+
+    split_world(config.parallel, 0, TIMEOUT_S)
+    model = read_architecture(folder)
+    learner, sequences = start(None), make_sequences(model)
+    logprobs, before = learner.forward(sequences, 1.0), gather(learner)
+    if model.experts:
+        sequences = [with_recorded_experts(sequence, model) for sequence in sequences]
+    stats = update(learner, [sequences], config.method, 1.0, lr=0.01)
+    learner.rest()
+    learner.wake()
+    after = gather(learner)
+    learner.state.snapshot(copy=True).write(checkpoint, host_group)
+    dist.barrier(host_group)
+    learner = start(checkpoint)
+    resumed = gather(learner)
+    again = update(learner, [sequences], config.method, 1.0, lr=0.01)
+    return {
+        "logprobs": np.concatenate(logprobs).tolist(),
+        "norms": stats.grad_norms + again.grad_norms,
+        "gathered": [*after],
+        "changed": [name for name in after if not torch.equal(before[name], after[name])],
+        "resumed": all(torch.equal(after[name], resumed[name]) for name in after),
+    }
+
+
+def assert_mistakes_are_caught():
+    on_gpu, on_host = torch.ones(2, device=GPU), torch.ones(2)
+    for mistake in (lambda: on_gpu + on_host, on_gpu.numpy, lambda: dist.all_reduce(on_host)):
+        with pytest.raises(WrongDevice):
+            mistake()
+
+
+def main(folder, *cases):
+    store, rank, size = next(dist.rendezvous("env://"))
+    pretend_gpu.install()
+    join_world(store, rank, size, GPU, TIMEOUT_S)
+    assert_mistakes_are_caught()
+    host_group, seen = dist.new_group(backend="gloo"), {}
+    for index, case in enumerate(cases):
+        family, _, overrides = case.partition(":")
+        base = ["model.path=-", "data.train=-", "train.transformer_engine=false"]
+        config = compose([*base, *overrides.split()])
+        seen[case] = live_through(folder / family, config, folder / f"saved-{index}", host_group)
+    assert "offbeat.trainer.cpu" not in sys.modules
+    (folder / f"rank-{rank}.json").write_text(json.dumps(seen))
+    dist.barrier(host_group)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

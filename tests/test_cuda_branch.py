@@ -1,0 +1,49 @@
+"""The learner's CUDA branch puts each tensor on the right device. See pretend_gpu.py for limits."""
+
+import json
+import math
+import subprocess
+
+import numpy as np
+import pytest
+
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.checkpoint import tensor_shapes
+from tests.cuda_branch_worker import make_sequences
+from tests.running import ROOT, torchrun
+from tests.tiny import load_reference, make_model, reference_logprobs
+
+CASES = [
+    "qwen3:parallel={tp:2,pp:2}",
+    "qwen3_moe:parallel={tp:2,pp:2,ep:2} train={recompute:true,offload_optimizer:true}",
+    "deepseek_v3:parallel={cp:2,ep:2,overlap_grad_reduce:true}",
+    "mistral:parallel={tp:2,pp:2,vpp:2} lora.rank=4",
+]
+
+
+def expected_logprobs(folder):
+    model, parts = load_reference(folder), []
+    for sequence in make_sequences(read_architecture(folder)):
+        logprobs = np.append(0, reference_logprobs(model, sequence.tokens).detach())
+        parts.append(logprobs * sequence.arrays["loss_mask"])
+    return np.concatenate(parts)
+
+
+@pytest.mark.slow
+def test_the_learner_trains_saves_and_resumes_on_pretend_gpus(tmp_path):
+    models = {case: make_model(tmp_path / (f := case.partition(":")[0]), f) for case in CASES}
+    command = [*torchrun(4), "-m", "tests.cuda_branch_worker", tmp_path, *CASES]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    reports = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(4)]
+    for case, folder in models.items():
+        ranks = [report[case] for report in reports]
+        errors = np.abs(ranks[-1]["logprobs"] - expected_logprobs(folder))
+        assert errors.mean() < 0.02, case  # in bfloat16
+        assert all(0 < norm < math.inf for seen in ranks for norm in seen["norms"]), case
+        assert all(
+            seen["resumed"] and bool(seen["changed"]) == bool(seen["gathered"]) for seen in ranks
+        ), case
+        if "lora" not in case:
+            gathered = [name for seen in ranks for name in seen["gathered"]]
+            assert sorted(gathered) == sorted(tensor_shapes(read_architecture(folder))), case
