@@ -67,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
     export.add_argument("--step", metavar="N", help="a step, or `best`; by default the last")
     export.add_argument("--out", type=Path, metavar="DIR", help="by default in RUN/exports")
+    export.add_argument(
+        "--merged", action="store_true", help="of a LoRA run, write a whole model, not the adapter"
+    )
     return parser
 
 
@@ -116,7 +119,7 @@ def _run(args: argparse.Namespace, argv: list[str]) -> None:
     if args.command == "export":
         from offbeat.export import export
 
-        exported = export(args.run, args.step, args.out)
+        exported = export(args.run, args.step, args.out, args.merged)
         _print(exported, args.json, f"Step {exported.step} is in {exported.model_dir}")
     elif args.command == "check":
         from offbeat.check import check

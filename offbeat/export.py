@@ -1,4 +1,4 @@
-"""`offbeat export`: a checkpoint as a Hugging Face model, written by one process on a CPU."""
+"""`offbeat export`: a checkpoint as a Hugging Face model or a PEFT adapter, in one CPU process."""
 
 import json
 import os
@@ -9,12 +9,22 @@ from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
+from offbeat.configs.schema import Config
 from offbeat.launch.control.evaluation import mean_scores, read_evaluations
-from offbeat.launch.storage import checkpoints
+from offbeat.launch.storage import checkpoints, resume
+from offbeat.launch.storage.adapter_files import finish_adapter_folder
 from offbeat.launch.storage.checkpoints import Checkpoint
-from offbeat.launch.storage.model_files import finish_folder
+from offbeat.launch.storage.model_files import (
+    SMALL_FILES,
+    WEIGHT_FILES,
+    copy_tokenizer,
+    fetch,
+    finish_folder,
+    tensor_dtype,
+)
 from offbeat.launch.storage.run_folder import RunFolder, writing
-from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.architecture import Architecture, read_architecture
 
 
 class Exported(Struct, frozen=True):
@@ -22,19 +32,23 @@ class Exported(Struct, frozen=True):
     model_dir: str
 
 
-def export(run: Path, step: str | None, out: Path | None) -> Exported:
+def export(run: Path, step: str | None, out: Path | None, merged: bool = False) -> Exported:
     """The run may be live. The model appears whole or not at all."""
     folder = RunFolder(run)
     folder.check_readable()
     checkpoint = _choose(folder, step)
-    target = user_path(out or folder.path / "exports" / checkpoint.path.name).absolute()
+    config = resume.saved_config(folder)
+    if merged and not config.lora.rank:
+        raise ConfigError(f"--merged is for a run with LoRA, and {folder.path} has none.")
+    name = checkpoint.path.name + "-merged" * merged
+    target = user_path(out or folder.path / "exports" / name).absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} exists already. Remove it, or choose another with --out.")
     partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         with writing(target):
             partial.mkdir(parents=True)
-            _write(checkpoint, partial)
+            _write(checkpoint, config, merged, partial)
             partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -59,17 +73,33 @@ def _choose(folder: RunFolder, step: str | None) -> Checkpoint:
     return chosen
 
 
-def _write(checkpoint: Checkpoint, folder: Path) -> None:
+def _write(checkpoint: Checkpoint, config: Config, merged: bool, folder: Path) -> None:
     import torch
 
+    from offbeat.trainer.merging import merged_weights
     from offbeat.trainer.saved_weights import UnreadableCheckpoint, saved_weights
     from offbeat.weight_sync.shards import write_shards
 
-    model = read_architecture(checkpoint.description)
+    model, lora = read_architecture(checkpoint.description), config.lora
     dtype = json.loads((checkpoint.description / "config.json").read_bytes())["dtype"]
-    tensors = saved_weights(checkpoint.learner, model)
+    tensors = saved_weights(checkpoint.learner, model, adapter_targets(model, lora))
     try:
-        files = write_shards(((n, t.to(getattr(torch, dtype))) for n, t in tensors), folder, 0)
+        if merged:
+            tensors = merged_weights(*_base(config, checkpoint), dict(tensors), lora)
+        cast = ((name, t.to(getattr(torch, tensor_dtype(name, dtype)))) for name, t in tensors)
+        files = write_shards(cast, folder, 0)
     except UnreadableCheckpoint as error:
         raise checkpoints.damaged(checkpoint.learner, error) from None
-    finish_folder(folder, checkpoint.description, model, files, dtype)
+    if lora.rank and not merged:
+        finish_adapter_folder(folder, files, model, lora, config.model.path or "")
+        copy_tokenizer(folder, checkpoint.description)
+    else:
+        finish_folder(folder, checkpoint.description, model, files, dtype)
+
+
+def _base(config: Config, checkpoint: Checkpoint) -> tuple[Path, Architecture]:
+    """A LoRA checkpoint doesn't hold it."""
+    folder = fetch(config.model.path or "", [*SMALL_FILES, *WEIGHT_FILES], prefers_cache=True)
+    model = read_architecture(folder)
+    resume.check_inputs(checkpoint, model, None)
+    return folder, model

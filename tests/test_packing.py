@@ -57,6 +57,18 @@ def test_prompts_and_their_common_start_are_computed_once():
     assert len(batch.tokens) == 30 + 4 * 20 + 32 * 8
 
 
+def test_tokens_that_took_other_experts_are_not_shared():
+    sequences = [sequence([1, 2, 3, 4, 5]) for _ in range(3)]
+    for one, last_expert in zip(sequences, (0, 0, 1), strict=True):
+        one.arrays["experts"] = np.array([0, 0, last_expert, 0, -1], np.int16)[:, None, None]
+    (batch,) = pack(sequences, 100, share=True)
+    assert len(batch.tokens) == 6
+    for index, path in zip(batch.members, batch.paths, strict=True):
+        assert np.array_equal(batch.experts[path], sequences[index].arrays["experts"][:4])
+    (unrouted,) = pack(sequences, 100, share=True, replay=False)
+    assert len(unrouted.tokens) == 4 and unrouted.experts is None
+
+
 def test_packs_are_balanced_and_fill_the_pipeline():
     sequences = [sequence([index] * 11) for index in range(12)]
     assert [len(batch.tokens) for batch in pack(sequences, 110, True)] == [60, 60]

@@ -60,7 +60,7 @@ class Optimizer:
             params_dtype=self._config.params_dtype,
             use_distributed_optimizer=self.is_distributed,
         )
-        self._megatron = get_megatron_optimizer(config, self.chunks)
+        self._megatron = get_megatron_optimizer(config, self.chunks, use_gloo_process_groups=False)
         self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer]
         for part in self._parts:  # one for experts, and one for the rest
             part.optimizer = _update_rule(part.optimizer.param_groups, train)

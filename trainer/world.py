@@ -39,6 +39,7 @@ def split_world(parallel: ParallelConfig, seed: int, timeout_s: float) -> tuple[
         context_parallel_size=parallel.cp,
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,  # only Megatron's own optimizer checkpoints use them
         distributed_timeout_minutes=math.ceil(timeout_s / 60),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(seed)

@@ -49,7 +49,7 @@ def check_config(folder: RunFolder, config: Config) -> None:
     checkpoint = checkpoints.latest(folder)
     if not (checkpoint or folder.metrics.exists()):
         return
-    before, now = as_dotted_keys(_saved_config(folder)), as_dotted_keys(config)
+    before, now = as_dotted_keys(saved_config(folder)), as_dotted_keys(config)
     changes = [
         f"{key} was {before[key]!r:.80} and is now {now[key]!r:.80}"
         for key in now
@@ -107,11 +107,11 @@ def rewind(folder: RunFolder) -> Checkpoint | None:
     return checkpoint
 
 
-def _saved_config(folder: RunFolder) -> Config:
+def saved_config(folder: RunFolder) -> Config:
     try:
         return msgspec.convert(yaml.safe_load(folder.config.read_bytes()), Config)
     except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
-        raise DataError(f"Can't read {folder.config}, which a resume needs: {error}") from None
+        raise DataError(f"Can't read {folder.config}: {error}") from None
 
 
 def _cut_after(path: Path, key: str, last: int) -> None:

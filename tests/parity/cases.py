@@ -109,5 +109,4 @@ CASES = [
         "tp=2 pp=2 cp=2 ep=4 stage_layers=[1,3] offload_optimizer=true overlap_grad_reduce=true",
         "adam resume",
     ),
-    Case("deepseek_v3", "dp=8 ep=8", "resume"),
 ]

@@ -4,6 +4,7 @@ Usage: worker.py MODELS_FOLDER OUT_FOLDER DEVICE CASE...
 For each case, a rank saves what it gathered and scored. test_parity.py judges that.
 """
 
+import contextlib
 import functools
 import itertools
 import os
@@ -29,6 +30,17 @@ from tests.parity.cases import CASES
 
 SGD_LR = 1000.0  # large, so that the step gives the gradient to full precision
 LOSS = functools.partial(policy_loss, method=MethodConfig())
+
+
+def let_gloo_wait():
+    """Each group's thread spins while a message waits for its receiver.
+
+    With more ranks than cores, that starves the rank which the message waits for.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 def gathered(learner):
@@ -164,6 +176,7 @@ def main(models, out, device_type, *names):
     writers, checkpoints = dist.new_group(backend="gloo"), {}
     for case in (case for case in CASES if case.name in names):
         start, trial = time.monotonic(), Trial(case, Path(models), Path(out), device)
+        let_gloo_wait()
         results = dict(trial.basics())
         for check in (name for name in case.more.split() if name != "replay"):
             arguments = (writers, checkpoints) if check == "resume" else ()

@@ -1,0 +1,81 @@
+"""Build a recipe's ranks one after another on the meta device, and trace what a sync would move.
+
+Usage: layout_worker.py FOLDER RECIPE...  It writes FOLDER/RECIPE.json.
+torch's fake process group stands in for the other ranks. All else is the learner's own code.
+"""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from offbeat.configs.compose import compose
+from offbeat.trainer import cpu
+from offbeat.trainer.world import split_world
+from tests.published import architecture
+
+
+def trace(config, model, rank, size):
+    """The tensors that this rank sends to its stage's first, and those that it gives the sync."""
+    from offbeat.trainer.model.build import build_chunks
+    from offbeat.trainer.model.weights import StageWeights
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    split_world(config.parallel, seed=0, timeout_s=60)
+    with torch.device("meta") as meta, mock.patch.object(torch.Tensor, "cuda", lambda x: x):
+        chunks = build_chunks(
+            model, config.train, config.parallel, config.lora, torch.bfloat16, meta
+        )
+    weights = StageWeights(chunks, model, config.lora)
+    names = {tensor.untyped_storage(): binding.hf_names for tensor, binding in weights.trained}
+    sent, given, sources = [], [], {}
+
+    def send(tensor, *_, **__):
+        sent.extend(names[tensor.untyped_storage()])
+
+    def receive(tensor, group, group_src):
+        sources[tensor.untyped_storage()] = [dist.get_global_rank(group, group_src)]
+
+    def gather(tensor, parts, group, group_dst):
+        if parts is None:
+            return send(tensor)
+        sources[parts[0].untyped_storage()] = dist.get_process_group_ranks(group)[1:]
+
+    from offbeat.trainer.model.mapping import Binding
+
+    def join(binding, shards, model, real=Binding.join):
+        senders = sources.pop(shards.untyped_storage(), [])
+        given.extend((name, [*part.shape], senders) for name, part in real(binding, shards, model))
+        return ()
+
+    with (
+        mock.patch.multiple(dist, send=send, recv=receive, gather=gather),
+        mock.patch.object(Binding, "join", join),
+    ):
+        assert not [*weights.gather()]
+    assert not given or [(n, shape) for n, shape, _ in given] == [*weights.shapes().items()]
+    dist.destroy_process_group()
+    return {"sent": sent, "given": given}
+
+
+def main(folder, *recipes):
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    cpu.install()
+    for recipe in recipes:
+        config = compose([f"recipe={recipe}"])
+        model, p = architecture(config.model.path, Path(folder)), config.parallel
+        stage_size = p.tp * p.cp * (p.dp or 1)
+        # In each stage: the ranks that hold one copy of its weights, and the last rank.
+        places = sorted({*range(max(p.tp, p.ep)), stage_size - 1})
+        ranks = [stage * stage_size + place for stage in range(p.pp) for place in places]
+        traces = {rank: trace(config, model, rank, stage_size * p.pp) for rank in ranks}
+        (Path(folder) / f"{recipe}.json").write_text(json.dumps(traces))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

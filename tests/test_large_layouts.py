@@ -1,0 +1,69 @@
+"""At each recipe's real layout, a sync covers what transformers would save, each tensor once."""
+
+import json
+import subprocess
+import sys
+from collections import defaultdict
+
+import peft
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from offbeat.configs.compose import compose
+from tests.published import CONFIGS
+from tests.running import ROOT
+
+RECIPES = [
+    "qwen3-0.6b-lora",
+    "qwen3-8b",
+    "qwen3-32b",
+    "qwen3-30b-a3b",
+    "qwen3-235b-a22b",
+    "deepseek-v3",
+]
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def traces(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    subprocess.run(
+        [sys.executable, "-m", "tests.layout_worker", folder, *RECIPES], cwd=ROOT, check=True
+    )
+    return folder
+
+
+def library_shapes(config):
+    settings = {k: v for k, v in CONFIGS[config.model.path].items() if k != "quantization_config"}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+        if config.lora.rank:
+            lora = peft.LoraConfig(r=config.lora.rank, target_modules="all-linear")
+            adapted = peft.get_peft_model(model, lora)
+            tensors = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        else:
+            tensors = revert_weight_conversion(model, model.state_dict())
+    return {name: [*tensor.shape] for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_sync_covers_every_tensor_once(traces, recipe):
+    ranks, config = (
+        json.loads((traces / f"{recipe}.json").read_text()),
+        compose([f"recipe={recipe}"]),
+    )
+    given = [entry for rank in ranks.values() for entry in rank["given"]]
+    assert sorted((name, shape) for name, shape, _ in given) == sorted(
+        library_shapes(config).items()
+    )
+    assert sum(bool(rank["given"]) for rank in ranks.values()) == config.parallel.pp
+
+    # Each other rank sends just what its stage's first expects of it, and in that order.
+    expected = defaultdict(list)
+    for name, _, senders in given:
+        for sender in senders:
+            expected[str(sender)].append(name)
+    assert {number: rank["sent"] for number, rank in ranks.items() if rank["sent"]} == expected
