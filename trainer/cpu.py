@@ -64,6 +64,10 @@ def install() -> None:
     cuda.manual_seed = torch.default_generator.manual_seed
     cuda.get_rng_state = cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
 
+    # Where these are installed, Megatron's optimizers would call their CUDA kernels.
+    for name in ("transformer_engine", "apex", "amp_C"):
+        sys.modules[name] = None  # type: ignore[assignment]
+
     # Version 0.19 imports triton here without a guard. Only an optional MoE feature uses it.
     sys.modules["megatron.core.transformer.moe.ops.paged_stash"] = MagicMock()
     from megatron.core.tensor_parallel import random as rng
