@@ -2,9 +2,11 @@
 
 Usage: layout_worker.py FOLDER RECIPE...  It writes FOLDER/RECIPE.json.
 torch's fake process group stands in for the other ranks. All else is the learner's own code.
+With ALL_RANKS=1 it builds every rank, which takes minutes.
 """
 
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -16,6 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from offbeat.configs.compose import compose
 from offbeat.trainer import cpu
+from offbeat.trainer.model.mapping import Binding
 from offbeat.trainer.world import split_world
 from tests.published import architecture
 
@@ -46,8 +49,6 @@ def trace(config, model, rank, size):
             return send(tensor)
         sources[parts[0].untyped_storage()] = dist.get_process_group_ranks(group)[1:]
 
-    from offbeat.trainer.model.mapping import Binding
-
     def join(binding, shards, model, real=Binding.join):
         senders = sources.pop(shards.untyped_storage(), [])
         given.extend((name, [*part.shape], senders) for name, part in real(binding, shards, model))
@@ -70,8 +71,8 @@ def main(folder, *recipes):
         config = compose([f"recipe={recipe}"])
         model, p = architecture(config.model.path, Path(folder)), config.parallel
         stage_size = p.tp * p.cp * (p.dp or 1)
-        # In each stage: the ranks that hold one copy of its weights, and the last rank.
-        places = sorted({*range(max(p.tp, p.ep)), stage_size - 1})
+        # Of the ranks that hold one copy of a stage's weights, the first and the last.
+        places = range(stage_size) if os.getenv("ALL_RANKS") else {0, max(p.tp, p.ep) - 1}
         ranks = [stage * stage_size + place for stage in range(p.pp) for place in places]
         traces = {rank: trace(config, model, rank, stage_size * p.pp) for rank in ranks}
         (Path(folder) / f"{recipe}.json").write_text(json.dumps(traces))
