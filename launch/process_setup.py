@@ -14,6 +14,8 @@ _QUIET = {
 }
 # SGLang's choices. Both ends of a sync group must agree, and torch reads them on import.
 _NCCL = {"NCCL_CUMEM_ENABLE": "0", "TORCH_DIST_USE_NCCL2": "0"}
+# After any group's error, torch would dump its state and end the process. Sync groups may fail.
+_NCCL |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 

@@ -38,10 +38,12 @@ def trace(config, model, rank, size):
     names = {tensor.untyped_storage(): binding.hf_names for tensor, binding in weights.trained}
     sent, given, sources = [], [], {}
 
-    def send(tensor, *_, **__):
+    def send(tensor):
         sent.extend(names[tensor.untyped_storage()])
 
-    def receive(tensor, group, group_src):
+    def broadcast(tensor, group, group_src):
+        if group_src == group.rank():
+            return send(tensor)
         sources[tensor.untyped_storage()] = [dist.get_global_rank(group, group_src)]
 
     def gather(tensor, parts, group, group_dst):
@@ -55,7 +57,7 @@ def trace(config, model, rank, size):
         return ()
 
     with (
-        mock.patch.multiple(dist, send=send, recv=receive, gather=gather),
+        mock.patch.multiple(dist, broadcast=broadcast, gather=gather),
         mock.patch.object(Binding, "join", join),
     ):
         assert not [*weights.gather()]

@@ -16,6 +16,8 @@ from tests.parity.reference import Reference, stored
 from tests.running import ROOT, torchrun
 from tests.tiny import make_model
 
+TOLERANCE = 1e-4
+
 
 def parameters():
     for case in CASES:
@@ -128,7 +130,7 @@ def in_dtype(tensors, dtype):
 @pytest.mark.parametrize(("device", "case"), [*parameters()])
 def test_learner_matches_transformers(bench, device, case, record_property):
     got, replays = bench.results(device, case), "replay" in case.more
-    tolerance = 1e-4 if device == "cpu" else 1e-2  # Transformer Engine multiplies in TF32
+    TOLERANCE = 1e-4 if device == "cpu" else 1e-2  # Transformer Engine multiplies in TF32
     reference, loaded = bench.reference(case.model, replays), got.tensors("loaded")
     sequences, lora = flat(reference.groups), LoraConfig(**case.section("lora"))
     for rank in got.ranks:
@@ -136,7 +138,7 @@ def test_learner_matches_transformers(bench, device, case, record_property):
         assert not sent or sent == [*rank["announced"].items()]
     if lora.rank:
         base, _ = reference.first_pass
-        assert got.logprob_error("reference logprobs", sequences, base) < tolerance
+        assert got.logprob_error("reference logprobs", sequences, base) < TOLERANCE
         assert all(tensor.any() == (".lora_A." in name) for name, tensor in loaded.items())
         reference = Reference(
             bench.model(case.model), reference.groups, lora, got.tensors("adapter")
@@ -150,19 +152,19 @@ def test_learner_matches_transformers(bench, device, case, record_property):
         errors[key] = worst(got.tensors(key), gradient)
         errors[f"norm of {key}"] = abs(got.norm(key) / norm(gradient) - 1)
     record_property("error", max(errors.values()))
-    assert all(error < tolerance for error in errors.values()), errors
+    assert all(error < TOLERANCE for error in errors.values()), errors
 
     if reference.routed[0] and device == "cpu":
         check_load(got, reference, sequences)
     if "adam" in case.more:
         change, last_norm = reference.adam
-        assert got.norm("adam") == pytest.approx(last_norm, rel=tolerance)
+        assert got.norm("adam") == pytest.approx(last_norm, rel=TOLERANCE)
         # Adam magnifies noise in tiny gradients.
-        assert worst(minus(loaded, got.tensors("adam")), change) < 50 * tolerance
+        assert worst(minus(loaded, got.tensors("adam")), change) < 50 * TOLERANCE
     if "skip" in case.more:
         assert math.isnan(got.norm("skipped"))
         assert_same(got.tensors("skipped"), loaded)
-        assert got.norm("after skipping") == pytest.approx(norm(gradient), rel=tolerance)
+        assert got.norm("after skipping") == pytest.approx(norm(gradient), rel=TOLERANCE)
     if "bf16" in case.more:
         assert_same(got.tensors("bf16 loaded"), in_dtype(loaded, torch.bfloat16))
         if lora.rank:
@@ -174,7 +176,7 @@ def test_learner_matches_transformers(bench, device, case, record_property):
         assert norm(minus(got.tensors("bf16 gradient"), gradient)) < allowed * norm(gradient)
     if "resume" in case.more:
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in case.more):
-            check_resume(got, dtype, tolerance, is_exact=device == "cpu")
+            check_resume(got, dtype, is_exact=device == "cpu")
 
 
 def check_load(got, reference, sequences):
@@ -199,7 +201,7 @@ def check_load(got, reference, sequences):
         assert load["moe/replayed"] * load["moe/replay_changed"] == pytest.approx(changed)
 
 
-def check_resume(got, dtype, tolerance, is_exact):
+def check_resume(got, dtype, is_exact):
     saved = got.tensors(f"saved {dtype}")
     assert_same(in_dtype(got.tensors(f"export {dtype}"), dtype), saved)
     unbroken = minus(got.tensors(f"unbroken {dtype}"), saved)
@@ -207,4 +209,4 @@ def check_resume(got, dtype, tolerance, is_exact):
         0 if is_exact else 0.1
     )
     if moved := got.tensors(f"moved {dtype}"):
-        assert worst(minus(moved, saved), unbroken) < 50 * tolerance
+        assert worst(minus(moved, saved), unbroken) < 50 * TOLERANCE

@@ -124,6 +124,8 @@ class Learner:
         slices = self._optimizer.slices().values()
         state = [tensor for part in slices for tensor in (part.master, *part.state.values())]
         grads = [vars(weight)["main_grad"] for weight in weights if weight.requires_grad]
+        for module in (module for chunk in self._chunks for module in chunk.modules()):
+            getattr(module, "_fp8_workspaces", {}).clear()  # Transformer Engine's copies of weights
         self._parked = Parked([*weights, *state], zeros=grads)
 
     def wake(self) -> None:

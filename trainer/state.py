@@ -30,6 +30,7 @@ from offbeat.trainer.optimizer import Optimizer, Slice
 from offbeat.trainer.saved_weights import OPTIMIZER_PREFIX, first_cause, reading
 
 _WEIGHTS = "weights"
+_ROUND_ELEMENTS = 1 << 29  # 6 GB with their moments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,19 +91,27 @@ class TrainingState:
                         by_key[shard.key].append(shard)
         return Snapshot(mcore_to_pyt_state_dict(by_key, False), self._optimizer.updates)
 
-    @torch.no_grad()
     def load(self, folder: Path) -> None:
+        """In rounds, since each replica reads whole tensors into host memory to keep a slice."""
+        elements = sum(weight.numel() for weight, _ in self._weights)
+        rounds = torch.tensor(-(-elements // _ROUND_ELEMENTS), device=self._weights[0][0].device)
+        dist.all_reduce(rounds, dist.ReduceOp.MAX)
+        for turn in range(int(rounds)):
+            self._load(folder, self._weights[turn :: int(rounds)])
+
+    @torch.no_grad()
+    def _load(self, folder: Path, weights: list[tuple[Tensor, Binding]]) -> None:
         slices = self._optimizer.slices()
         wanted = {
             f"{kind}/{index}": self._shards(binding, kind, torch.zeros(weight.shape))
-            for index, (weight, binding) in enumerate(self._weights)
+            for index, (weight, binding) in enumerate(weights)
             for kind in self._kinds(weight in slices)
         }
         # A moment is read by each replica that has a slice of it, which that check would refuse.
         with reading():
             loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
         self._optimizer.updates = loaded["updates"]
-        for index, (weight, _) in enumerate(self._weights):
+        for index, (weight, _) in enumerate(weights):
             kinds = self._kinds(weight in slices)
             values = {kind: torch.cat(loaded.pop(f"{kind}/{index}")) for kind in kinds}
             weight.copy_(values[_WEIGHTS])

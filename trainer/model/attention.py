@@ -93,9 +93,11 @@ class TreeAttention(torch.nn.Module):
 
 
 class FusedTreeAttention(TreeAttention):
-    """All blocks in one call of Transformer Engine, which picks cuDNN's or a flash kernel."""
+    """All blocks in one call of cuDNN's kernel, through Transformer Engine."""
 
-    _fused: Any = None
+    def __init__(self, window: int | None, scale: float, **options: Any) -> None:
+        super().__init__(window, scale, **options)
+        self._fused: Any = None
 
     def _kernel(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
         from transformer_engine.pytorch import DotProductAttention
@@ -106,6 +108,7 @@ class FusedTreeAttention(TreeAttention):
                 (key.shape[2], value.shape[2]),
                 num_gqa_groups=key.shape[1],
                 qkv_format="thd",
+                attention_type="cross",  # a block has more keys than queries
                 attn_mask_type="padding_causal_bottom_right",
                 window_size=(self._window - 1 if self._window else -1, 0),
                 softmax_scale=self._scale,

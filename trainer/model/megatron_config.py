@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
 
 from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
 from offbeat.trainer.model.architecture import Architecture
@@ -44,6 +45,7 @@ def transformer_config(
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
+        attention_backend=AttnBackend.fused,  # rather an error than a dense fallback
         use_cpu_initialization=device.type != "cuda",
         perform_initialization=False,
         # The schedule then neither divides losses nor, with no finalize function, reduces them.

@@ -93,14 +93,10 @@ class StageWeights:
         return shards
 
     def _from_expert_rank(self, mine: Tensor, owner: int) -> Tensor | None:
-        if self._ep.rank() > 0:
-            if owner == self._ep.rank():
-                dist.send(mine, group=self._ep, group_dst=0)
-            return None
-        if owner > 0:
-            mine = torch.empty_like(mine)
-            dist.recv(mine, group=self._ep, group_src=owner)
-        return mine[None]
+        tensor = mine if owner == self._ep.rank() else torch.empty_like(mine)
+        if owner > 0:  # a plain send would cost the first rank a communicator for each other one
+            dist.broadcast(tensor, group=self._ep, group_src=owner)
+        return tensor[None] if self._ep.rank() == 0 else None
 
 
 def _mark(parameter: Tensor, binding: Binding) -> None:
