@@ -13,6 +13,7 @@ from peft import set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from offbeat.cli import main
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.trainer.model.architecture import read_architecture
@@ -106,6 +107,14 @@ def test_lora_on_a_model_with_experts_gives_adapters_that_peft_loads(tmp_path, t
     assert all(line["mismatch/kl"] < 1e-9 for line in run.metrics)
     assert [line["version"] for line in run.evals] == [0, 1, 2, 3]
     assert recorded_experts(run.episodes(1)[0]["sequences"][0])[:-1].min() == 0
+
+    assert main(["export", str(run.dir)]) == main(["export", str(run.dir), "--merged"]) == 0
+    exported = run.dir / "exports/step-000003"
+    models = [with_adapter(base, folder) for folder in (run.dir / "model", exported)]
+    models += [load_reference(folder) for folder in (f"{exported}-merged", base)]
+    final, adapted, merged, start = (reference_logprobs(model, range(9)) for model in models)
+    assert torch.equal(final, adapted)
+    assert (merged - final).abs().max() < 1e-5 < 1e-2 < (start - final).abs().max()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import subprocess
 
 import numpy as np
@@ -55,7 +56,8 @@ class Bench:
         (self.folder / device).mkdir(exist_ok=True)
         arguments = [self.folder / "models", self.folder / device, device, *(c.name for c in cases)]
         command = [*torchrun(ranks), "-m", "tests.parity.worker", *arguments]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}  # which Transformer Engine would use
+        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
         print(done.stdout)
         return done
 
@@ -130,7 +132,6 @@ def in_dtype(tensors, dtype):
 @pytest.mark.parametrize(("device", "case"), [*parameters()])
 def test_learner_matches_transformers(bench, device, case, record_property):
     got, replays = bench.results(device, case), "replay" in case.more
-    TOLERANCE = 1e-4 if device == "cpu" else 1e-2  # Transformer Engine multiplies in TF32
     reference, loaded = bench.reference(case.model, replays), got.tensors("loaded")
     sequences, lora = flat(reference.groups), LoraConfig(**case.section("lora"))
     for rank in got.ranks:
@@ -174,6 +175,10 @@ def test_learner_matches_transformers(bench, device, case, record_property):
         # Rounding makes some tokens take other experts.
         allowed = 0.3 if reference.routed[0] and not replays else 0.1
         assert norm(minus(got.tensors("bf16 gradient"), gradient)) < allowed * norm(gradient)
+    if "fused" in case.more and (device == "cpu" or got.tensors("fused gradient")):
+        assert worst(got.tensors("fused gradient"), gradient) < (
+            TOLERANCE if device == "cpu" else 0.2
+        )
     if "resume" in case.more:
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in case.more):
             check_resume(got, dtype, is_exact=device == "cpu")

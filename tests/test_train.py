@@ -114,6 +114,7 @@ def test_the_last_checkpoints_and_the_best_are_kept_and_export(learned, tmp_path
     best = max(scores, key=lambda version: (scores[version], version))
     assert (learned.dir / f"exports/step-{best:06}/config.json").exists()
     assert main(["export", str(learned.dir), "--step", "3"]) == 2
+    assert main(["export", str(learned.dir), "--merged"]) == 2
 
 
 def test_a_whole_run_makes_the_updates_that_transformers_makes(synchronous, model_dir):

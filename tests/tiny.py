@@ -89,7 +89,7 @@ def make_tokenizer():
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
 
 
 def change(trained, start):

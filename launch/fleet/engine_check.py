@@ -72,7 +72,8 @@ async def take_over(
 
 def _check_layout(job: Job, info: dict[str, Any], where: str) -> None:
     for key, allowed in _PLAIN_LAYOUT.items():
-        if info.get(key, allowed[0]) not in allowed:
+        applies = job.architecture.experts or key.startswith("attn_")
+        if applies and info.get(key, allowed[0]) not in allowed:
             flag = f"--{key.replace('_', '-')}"
             fix = f"with {flag} triton" if "triton" in allowed else f"without {flag}"
             raise ConfigError(

@@ -71,6 +71,8 @@ def engine_process(
     flags += ["--schedule-policy", "lpm"]  # so that requests share their prompts after a sync
     if placement.shares_gpus and placement.device == "cuda":
         flags += _memory_flags(job)
+    if engine.colocate:  # the memory saver refuses expandable segments, which suit the learner
+        env |= dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), "")
     if placement.device == "cpu" and engine.tp > 1:  # SGLang wants a core named for each rank
         cores = sorted(os.sched_getaffinity(0))
         mine = (cores[(index * engine.tp + rank) % len(cores)] for rank in range(engine.tp))

@@ -80,7 +80,7 @@ class Fleet:
         self._supervisor.background(self._insist_on_an_engine())
 
     async def _start_engine(self, life: Life, index: int) -> LiveEngine:
-        async with self.turns.for_engines():
+        async with self.turns.for_engines(starting=life):
             return await self._starter.engine(life, index)
 
     async def _live(

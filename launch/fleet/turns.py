@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from offbeat.launch.fleet.life import Life
 from offbeat.launch.fleet.members import LiveEngine, on_each
 from offbeat.launch.fleet.supervisor import Changes
 
@@ -16,15 +17,17 @@ class Turns:
         self._lock = asyncio.Lock()
         self._rest_learner: Callable[[], Awaitable[None]] | None = None
         self._engine_turns = 0  # several engines may start at once
+        self._started: set[Life] = set()
         self._changes = Changes()
 
     async def put_engines_to_sleep(self) -> None:
         """They serve nothing until their next sync."""
         ours = [engine for engine in self._engines if engine.is_ours and self._are_needed]
         await on_each(ours, LiveEngine.sleep)
-        for engine in ours:
-            if engine.life.cause:  # it may hold its memory until it has been killed
-                await engine.life.closed.wait()
+        # One that was lost, or failed to start, holds its memory until it has been killed.
+        for life in self._started - {engine.life for engine in self._engines}:
+            await life.closed.wait()
+            self._started.discard(life)
 
     @contextlib.asynccontextmanager
     async def for_learner(self, rest: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
@@ -37,13 +40,14 @@ class Turns:
             yield
 
     @contextlib.asynccontextmanager
-    async def for_engines(self) -> AsyncIterator[None]:
+    async def for_engines(self, starting: Life | None = None) -> AsyncIterator[None]:
         """For the start of an engine, or to wake those that sleep."""
         if self._are_needed:
             async with self._lock:
                 if rest := self._rest_learner:
                     await rest()
                     self._rest_learner = None
+            self._started |= {starting} if starting else set()
         self._engine_turns += 1
         try:
             yield

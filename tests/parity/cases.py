@@ -42,7 +42,8 @@ MODELS = {
     },
     "deepseek_v3-direct": {"family": "deepseek_v3", "q_lora_rank": None, "rope_interleave": False},
 }
-_SECTIONS = {"recompute": "train", "offload_optimizer": "train", "rank": "lora", "targets": "lora"}
+_SECTIONS = dict.fromkeys(("recompute", "offload_optimizer", "transformer_engine"), "train")
+_SECTIONS |= dict.fromkeys(("rank", "targets"), "lora")
 
 
 @dataclass(frozen=True)
@@ -73,32 +74,32 @@ CASES = [
     Case("llama3"),
     Case("mistral"),
     Case("mixtral"),
-    Case("qwen2"),
+    Case("qwen2", more="fused"),
     Case("qwen3"),
     Case("qwen3_moe"),
     Case("qwen3_moe-sparse", more="replay"),
     Case("deepseek_v3", more="bf16"),
     Case("deepseek_v3-direct"),
-    Case("qwen3_moe", "recompute=true", "replay"),
+    Case("qwen3_moe", "recompute=true transformer_engine=false", "replay"),
     Case("llama", "offload_optimizer=true", "adam resume"),
     Case("qwen2", "rank=4", "bf16"),
     Case("qwen2", "tp=2 sp=false", "resume"),
     Case("qwen3", "tp=2", "adam resume"),
     Case("qwen3", "pp=2", "adam skip bf16 resume"),
     Case("qwen2", "dp=2", "adam skip bf16 resume"),
-    Case("qwen3", "cp=2", "adam resume"),
+    Case("qwen3", "cp=2", "fused resume"),
     Case("llama", "pp=2 vpp=2"),
     Case("llama", "dp=2 overlap_grad_reduce=true", "adam skip"),
     Case("mixtral", "dp=2 ep=2", "adam skip resume"),
-    Case("mixtral", "tp=2", "adam resume"),
-    Case("deepseek_v3", "pp=2 stage_layers=[1,3]"),
+    Case("mixtral", "tp=2", "resume"),
+    Case("deepseek_v3", "pp=2 stage_layers=[1,3]", "resume"),
     Case("qwen2", "tp=2 sp=false rank=4 targets=[q_proj,v_proj,down_proj]", "resume"),
     Case("qwen2", "tp=4"),
     Case("llama-30", "pp=4"),
     Case("mistral", "cp=4"),
     Case("qwen3", "tp=2 pp=2", "adam"),
     Case("qwen3", "tp=2 pp=2 rank=4 recompute=true", "resume"),
-    Case("qwen3_moe", "pp=2 dp=2 ep=2", "replay bf16"),
+    Case("qwen3_moe", "pp=2 dp=2 ep=2", "replay"),
     Case("qwen3", "tp=2 pp=2 dp=2 vpp=2 overlap_grad_reduce=true", "adam"),
     Case("qwen2", "tp=2 pp=2 cp=2 recompute=true rank=4"),
     Case("llama-30", "pp=4 vpp=2 dp=2"),
@@ -107,6 +108,6 @@ CASES = [
     Case(
         "deepseek_v3",
         "tp=2 pp=2 cp=2 ep=4 stage_layers=[1,3] offload_optimizer=true overlap_grad_reduce=true",
-        "adam resume",
+        "adam",
     ),
 ]

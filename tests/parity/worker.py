@@ -6,6 +6,7 @@ For each case, a rank saves what it gathered and scored. test_parity.py judges t
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import os
 import sys
@@ -25,6 +26,7 @@ from offbeat.trainer.objective.policy import policy_loss
 from offbeat.trainer.saved_weights import saved_weights
 from offbeat.trainer.update import update
 from offbeat.trainer.world import join_world, split_world
+from tests.parity import engine_stand_in
 from tests.parity.batch import ADAM, ADAM_CLIP, ADAM_LR, TEMPERATURE, flat, make_groups
 from tests.parity.cases import CASES
 
@@ -133,6 +135,17 @@ class Trial:
         yield "bf16 loaded", gathered(learner)
         yield "bf16 gradient", self.gradient(learner, [self.groups])
 
+    def fused(self):
+        """cuDNN's kernel takes no float32."""
+        is_real = self.device.type == "cuda"
+        if is_real and not importlib.util.find_spec("transformer_engine"):
+            return
+        dtype = torch.bfloat16 if is_real else torch.float32
+        learner = self.learner(dtype, optimizer="sgd", max_grad_norm=0, fused_attention=True)
+        if not is_real:
+            sys.modules["transformer_engine.pytorch"] = engine_stand_in
+        yield "fused gradient", self.gradient(learner, [self.groups])
+
     def resume(self, writers, earlier):
         """Save after one update, and make the next one unbroken, resumed and after a rest."""
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in self.case.more):
@@ -167,11 +180,12 @@ def main(models, out, device_type, *names):
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     torch.set_num_threads(1)
     join_world(store, rank, size, device, 120)
-    from offbeat.trainer import offload, packing, schedule
+    from offbeat.trainer import offload, packing, schedule, state
     from offbeat.trainer.model import attention_plan
 
     # Small limits, so that tiny inputs take several chunks, blocks and tiles.
     schedule._CHUNK_LOGITS[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 4000, 48, 32
+    state._ROUND_ELEMENTS = 20000
     offload._HOST = "none"  # so that a rest moves a CPU's memory too
     writers, checkpoints = dist.new_group(backend="gloo"), {}
     for case in (case for case in CASES if case.name in names):

@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from offbeat.rollout.engines.embedded.adapters import Adapters
 from offbeat.rollout.engines.embedded.attention import IMPLEMENTATION, Run, Step
 
+ROUTING_BIAS = "e_score_correction_bias"
+
 _CPU_CACHE_BYTES = 2 << 30
 _GPU_CACHE_SHARE = 0.25  # of the free memory, since a learner may share the GPU
 
@@ -30,7 +32,11 @@ class CachedModel:
             config = AutoConfig.from_pretrained(folder)
             self.module = AutoModelForCausalLM.from_config(config, **options)
         else:
-            self.module = AutoModelForCausalLM.from_pretrained(folder, **options)
+            # On a GPU it would otherwise fetch kernels from the hub.
+            self.module = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
+        for name, buffer in self.module.named_buffers():
+            if name.endswith(ROUTING_BIAS):  # which older transformers builds in the run's dtype
+                buffer.data = buffer.float()
         self.module.to(self.device).eval().requires_grad_(False)
         self.config = self.module.config
         self.adapters = Adapters(self.module)

@@ -10,9 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from offbeat.rollout.engines.embedded.model import CachedModel
-
-_ROUTING_BIAS = "e_score_correction_bias"
+from offbeat.rollout.engines.embedded.model import ROUTING_BIAS, CachedModel
 
 
 class Group(Protocol):
@@ -68,7 +66,7 @@ class Weights:
 
     def checksum(self, name: str) -> str:
         """In the dtype that it is sent in, though transformers may keep a router in float32."""
-        dtype = torch.float32 if name.endswith(_ROUTING_BIAS) else self._model.dtype
+        dtype = torch.float32 if name.endswith(ROUTING_BIAS) else self._model.dtype
         tensor = self._parameter(name).to("cpu", dtype).contiguous()
         return hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
 
@@ -97,7 +95,7 @@ def _as_on_disk(model: CachedModel) -> Iterator[tuple[str, Tensor]]:
     is_mixtral = model.config.model_type == "mixtral"
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     stacked = {"gate_up_proj": (gate, up), "down_proj": (down,)}
-    biases = [item for item in model.module.named_buffers() if item[0].endswith(_ROUTING_BIAS)]
+    biases = [item for item in model.module.named_buffers() if item[0].endswith(ROUTING_BIAS)]
     for name, tensor in [*model.module.named_parameters(), *biases]:
         name = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name
         module, _, leaf = name.rpartition(".")
