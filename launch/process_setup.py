@@ -1,10 +1,12 @@
 """Settings for a whole process. Entry points call these, and library code never does."""
 
 import contextlib
+import gc
 import logging
 import os
 import resource
 import sys
+from collections.abc import Iterator
 
 _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -32,6 +34,17 @@ def prepare_process() -> None:
 def log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format=LOG_FORMAT)
     logging.getLogger("offbeat").setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def long_lived() -> Iterator[None]:
+    """For heavy imports and a model's set-up, where the garbage collector would only cost time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_tokenizers_only() -> None:

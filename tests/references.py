@@ -1,11 +1,9 @@
 """What transformers and peft say of routing and adapters, with none of offbeat's code."""
 
-import contextlib
-
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tests.tiny import load_reference
+from tests.tiny import forced_experts, load_reference
 
 
 def make_adapter(folder, base, seed, targets):
@@ -19,23 +17,9 @@ def with_adapter(base, folder):
     return PeftModel.from_pretrained(load_reference(base), folder)
 
 
-@contextlib.contextmanager
-def _on_routers(model, hook):
-    with contextlib.ExitStack() as stack:
-        for index, layer in enumerate(model.model.layers):
-            if hasattr(layer.mlp, "experts"):
-                stack.enter_context(
-                    layer.mlp.gate.register_forward_hook(lambda _, x, out, n=index: hook(n, *out))
-                )
-        yield
-
-
 @torch.no_grad()
 def chosen_experts(model, tokens):
     """By layer: [tokens, experts per token]."""
-    chosen = {}
-    with _on_routers(
-        model, lambda layer, logits, weights, ids: chosen.update({layer: ids.numpy()})
-    ):
+    with forced_experts(model, None) as choices:
         model(torch.tensor([tokens]))
-    return chosen
+    return {layer: own.numpy() for layer, (own, _) in choices.items()}

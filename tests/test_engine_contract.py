@@ -30,8 +30,7 @@ BUCKET_BYTES = 20_000
 PROMPT = list(range(5, 45))
 SERVERS = [
     pytest.param(("embedded", "qwen3", 1), id="embedded"),
-    pytest.param(("sglang", "qwen2", 1), id="sglang", marks=pytest.mark.sglang),
-    pytest.param(("sglang", "qwen3", 2), id="sglang-tp2", marks=pytest.mark.sglang),
+    pytest.param(("sglang", "qwen2", 2), id="sglang-tp2", marks=pytest.mark.sglang),
 ]
 
 

@@ -144,9 +144,13 @@ def test_colocated_roles_never_hold_the_memory_together_while_engines_start():
         async def start_engines(names):
             for name in names:
                 await gpu.delay()
-                async with turns.for_engines():
+                async with turns.for_engines(starting=(life := Life(name))):
                     await gpu.take(name)
-                engines.append(LiveEngine(Life(name), gpu.client(name), None, is_ours=True))
+                if name == "b":  # its start fails, and it is killed a while later
+                    await gpu.leave(name)
+                    life.closed.set()
+                else:
+                    engines.append(LiveEngine(life, gpu.client(name), None, is_ours=True))
 
         async def train():
             for version in range(4):
@@ -159,7 +163,7 @@ def test_colocated_roles_never_hold_the_memory_together_while_engines_start():
                         engine.version = version
 
         await asyncio.gather(train(), start_engines("abc"), start_engines("def"))
-        assert gpu.holders == set("abcdef")
+        assert gpu.holders == set("acdef")
 
     for seed in range(50):
         asyncio.run(run(Gpu(random.Random(seed))))

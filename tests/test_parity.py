@@ -130,7 +130,7 @@ def in_dtype(tensors, dtype):
 
 
 @pytest.mark.parametrize(("device", "case"), [*parameters()])
-def test_learner_matches_transformers(bench, device, case, record_property):
+def test_learner_matches_transformers(bench, device, case):
     got, replays = bench.results(device, case), "replay" in case.more
     reference, loaded = bench.reference(case.model, replays), got.tensors("loaded")
     sequences, lora = flat(reference.groups), LoraConfig(**case.section("lora"))
@@ -152,7 +152,7 @@ def test_learner_matches_transformers(bench, device, case, record_property):
     for key in (f"gradient {way}" for way in range(3)):
         errors[key] = worst(got.tensors(key), gradient)
         errors[f"norm of {key}"] = abs(got.norm(key) / norm(gradient) - 1)
-    record_property("error", max(errors.values()))
+    print(errors)
     assert all(error < TOLERANCE for error in errors.values()), errors
 
     if reference.routed[0] and device == "cpu":

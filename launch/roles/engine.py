@@ -5,15 +5,20 @@ import asyncio
 import os
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from offbeat.launch import network, rpc
-from offbeat.launch.process_setup import log_to_stderr, prepare_process
+from offbeat.launch.process_setup import log_to_stderr, long_lived, prepare_process
 from offbeat.launch.roles import cpu_tuning
+
+if TYPE_CHECKING:
+    from offbeat.rollout.engines.embedded.server import EmbeddedServer
 
 _GROUP_TIMEOUT_S = 1800  # as in SGLang
 
 
-async def serve(args: argparse.Namespace) -> None:
+@long_lived()
+def _load(args: argparse.Namespace) -> "EmbeddedServer":
     from offbeat.rollout.engines.embedded.model import CachedModel
     from offbeat.rollout.engines.embedded.server import EmbeddedServer
     from offbeat.weight_sync.group import SyncGroup, connect_store
@@ -27,7 +32,11 @@ async def serve(args: argparse.Namespace) -> None:
     dummy = args.load_format == "dummy"
     model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens, dummy)
     key = os.environ["SGLANG_ADMIN_API_KEY"]
-    server = EmbeddedServer(args.model_path, model, join, key, args.max_running_requests)
+    return EmbeddedServer(args.model_path, model, join, key, args.max_running_requests)
+
+
+async def serve(args: argparse.Namespace) -> None:
+    server = _load(args)
     await rpc.serve_app(server.app(), socket.create_server((args.host, args.port)))
     await server.run()
 

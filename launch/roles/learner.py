@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from offbeat.configs.schema import Config
 from offbeat.launch import network
 from offbeat.launch.fleet.engine_support import model_facts
+from offbeat.launch.process_setup import long_lived
 from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.roles.service import Service, main
@@ -118,6 +119,7 @@ class LearnerService(Service):
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
 
+        @long_lived()
         def open_store() -> tuple[str, int] | None:
             from offbeat.weight_sync.group import host_store
 
@@ -132,6 +134,7 @@ class LearnerService(Service):
     async def start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
         return await self._compute(self._start, store, rank, size, gpu)
 
+    @long_lived()
     def _start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
         import torch
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from offbeat.configs.schema import LoraConfig, MethodConfig, ParallelConfig, TrainConfig
+from offbeat.launch.process_setup import long_lived
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import read_architecture
@@ -96,7 +97,7 @@ class Trial:
         yield "logprobs", self.logprobs(learner)
         learner.expert_load()
         # In two calls, the last holds one group, so all other replicas get nothing.
-        ways = [(True, 4096, [self.groups]), (True, 64, [self.groups[1:], self.groups[:1]])]
+        ways = [(True, 4096, [self.groups]), (True, 100, [self.groups[1:], self.groups[:1]])]
         for index, (share, tokens, calls) in enumerate([*ways, (False, 512, [self.groups])]):
             schedule = learner.schedule
             schedule.train = replace(schedule.train, share_prefixes=share, microbatch_tokens=tokens)
@@ -179,9 +180,10 @@ def main(models, out, device_type, *names):
     store, rank, size = next(dist.rendezvous("env://"))
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     torch.set_num_threads(1)
-    join_world(store, rank, size, device, 120)
-    from offbeat.trainer import offload, packing, schedule, state
-    from offbeat.trainer.model import attention_plan
+    with long_lived():
+        join_world(store, rank, size, device, 120)
+        from offbeat.trainer import offload, packing, schedule, state
+        from offbeat.trainer.model import attention_plan
 
     # Small limits, so that tiny inputs take several chunks, blocks and tiles.
     schedule._CHUNK_LOGITS[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 4000, 48, 32

@@ -4,6 +4,7 @@ This is a script for SGLang's own interpreter, so it imports nothing of offbeat.
 processes import it again, which is why the CPU set-up is at module level.
 """
 
+import logging
 import os
 import signal
 import sys
@@ -23,7 +24,9 @@ if ON_CPU:
 
 def main(argv: list[str]) -> None:
     if "--check" in argv:
-        import sglang.srt.entrypoints.http_server  # noqa: F401
+        logging.disable(logging.WARNING)  # of each model that needs a package which we leave out
+        import sglang.srt.entrypoints.http_server
+        import sglang.srt.models.registry  # noqa: F401
 
         return
     # Starting multiprocessing's helper unblocks SIGTERM, which Slurm sends before a run has saved.

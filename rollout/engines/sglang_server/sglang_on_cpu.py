@@ -1,6 +1,7 @@
 """What SGLang needs to run on plain CPU torch. A GPU server never loads this."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -80,6 +81,7 @@ def _prefill_in_latent_space() -> None:
 def install() -> None:
     for key, value in _ENVIRONMENT.items():
         os.environ.setdefault(key, value)
+    gc.set_threshold(50_000)  # the default spends seconds of the start on collections
     torch: Any = __import__("torch")  # it reads the environment on import
     sys.meta_path.append(_AbsentFinder())
     # A CPU build of torch refuses pinned memory.
