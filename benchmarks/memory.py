@@ -21,9 +21,9 @@ SHAPE = {
 }
 # Arguments of tests.tiny.make_model. Each takes another path through attention.
 MODELS = {
-    "full attention": {"family": "qwen3"},
-    "sliding window": {"family": "mistral", "sliding_window": 1024},
-    "latent attention, experts": {"family": "deepseek_v3"},
+    "full": {"family": "qwen3"},
+    "window": {"family": "mistral", "sliding_window": 1024},
+    "latent": {"family": "deepseek_v3"},
 }
 
 
@@ -93,6 +93,7 @@ def measure(folder: Path, length: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[2000, 10000, 20000])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
     parser.add_argument("--one", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
@@ -100,9 +101,10 @@ def main() -> None:
         return
     from tests.tiny import make_model
 
-    for name, settings in MODELS.items():
+    for name in args.models:
+        settings = SHAPE | MODELS[name]
         with tempfile.TemporaryDirectory() as folder:
-            make_model(Path(folder), **SHAPE, **settings, max_position_embeddings=max(args.lengths))
+            make_model(Path(folder), **settings, max_position_embeddings=max(args.lengths))
             peaks = {n: round(measure(Path(folder), n) / 1e6) for n in args.lengths}
         print(json.dumps({"model": name, "MB by tokens": peaks}), flush=True)
 

@@ -92,6 +92,7 @@ def test_yarn_at_real_sizes(tmp_path, config):
         (QWEN | {"layer_types": ["linear_attention"] * 36}, "layers of type linear_attention"),
         (QWEN | {"layer_types": ["full_attention"]}, "layer_types must name each layer"),
         (QWEN | {"num_hidden_layers": 10**9}, "more than 512 layers"),
+        (QWEN | {"num_hidden_layers": "36"}, "num_hidden_layers must be a whole number"),
         (QWEN | {"rope_scaling": "yarn"}, "missing or wrong value"),
         (QWEN | {"model_type": ["qwen3"]}, "Supported: "),
         (QWEN | {"rope_scaling": QWEN_YARN, "rope_parameters": {"rope_theta": 9}}, "would hide"),

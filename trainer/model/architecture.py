@@ -3,6 +3,7 @@
 import importlib
 import json
 import pkgutil
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
 MAX_LAYERS = 512
 MAX_EXPERTS = 2048
 
+_SIZE_KEY = re.compile(r"^(num|n|max|first)_|_(size|dim|step)$")
 _REFUSED_KEYS = ("attention_bias", "mlp_bias", "dual_chunk_attention_config")
 
 
@@ -127,7 +129,10 @@ def read_architecture(folder: Path) -> Architecture:
     except Unsupported as feature:
         raise ConfigError(f"{path} uses {feature}, which offbeat does not support.") from None
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise ConfigError(f"{path} has a missing or wrong value: {error}") from None
+        # Arithmetic on a size of the wrong type fails without naming it.
+        sizes = [key for key in config if _SIZE_KEY.search(key) and type(config[key]) is not int]
+        cause = f"{sizes[0]} must be a whole number" if sizes else error
+        raise ConfigError(f"{path} has a missing or wrong value: {cause}") from None
 
 
 def _without_nulls(values: Values) -> Values:
@@ -139,7 +144,7 @@ def _common(config: Values) -> Values:
         if config.get(key):
             raise Unsupported(key)
     if config.get("hidden_act", "silu") != "silu":
-        raise Unsupported(f"hidden_act {config['hidden_act']}")
+        raise Unsupported(f"hidden_act {config['hidden_act']!r}")
     heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
     if layers > MAX_LAYERS:
         raise Unsupported(f"more than {MAX_LAYERS} layers")
