@@ -91,7 +91,7 @@ class Trial:
         yield "loaded", gathered(learner)
         yield "announced", learner.weights.shapes()
         if self.lora.rank:  # while B is zero, A has no gradient
-            self.step(learner, [self.groups[:2]], 0.05)
+            self.step(learner, [self.groups[:2]], 0.005)
             yield "adapter", gathered(learner)
             yield "reference logprobs", self.logprobs(learner, as_reference=True)
         yield "logprobs", self.logprobs(learner)
