@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.launchers.placement import Placement
 from offbeat.launch.preflight import Job
-from offbeat.trainer.model.adapters import adapter_shapes, adapter_targets
+from offbeat.trainer.model.adapters import adapter_parameter_count, adapter_targets
 from offbeat.trainer.model.checkpoint import parameter_count, skipped_tensors
 from offbeat.trainer.model.splits import chunk_layers
 from offbeat.trainer.objective.describe import describe
@@ -156,7 +155,7 @@ def _learner(job: Job) -> str:
 
 def _lora(job: Job) -> str:
     lora, model = job.config.lora, job.architecture
-    share = sum(map(math.prod, adapter_shapes(model, lora).values())) / parameter_count(model)
+    share = adapter_parameter_count(model, lora) / parameter_count(model)
     return (
         f"rank {lora.rank} on {', '.join(adapter_targets(model, lora))}: "
         f"{share:.2%} of the weights, at train.lr={job.config.train.lr:g}"

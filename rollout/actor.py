@@ -12,7 +12,7 @@ from msgspec import Struct
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import Adapter, EngineClient, RequestFailed, Sampling
-from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
+from offbeat.rollout.records import EXPERTS, Episode, Group, GroupSummary, Segment
 from offbeat.rollout.rewards.builtin import THINK_START
 from offbeat.rollout.rewards.pool import RewardPool
 from offbeat.rollout.rewards.protocol import Call, EpisodeView
@@ -83,8 +83,8 @@ class Actor:
             }
             asked = prompt
             if sampled.experts is not None:  # after a sync, samples differ even in the prompt's
-                asked = Segment(None, prompt.tokens, {"experts": sampled.experts[: len(ids)]})
-                arrays["experts"] = sampled.experts[len(ids) :]
+                asked = Segment(None, prompt.tokens, {EXPERTS: sampled.experts[: len(ids)]})
+                arrays[EXPERTS] = sampled.experts[len(ids) :]
             segments = [asked, Segment(0, sampled.tokens, arrays)]
             return Episode(segments, text, sampled.finish_reason, result.reward, result.signals)
 

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from offbeat.configs.errors import DataError
-from offbeat.rollout.records import ARRAY_TYPES, Arrays, Episode, Group, Segment, Sequence
+from offbeat.rollout.records import ARRAY_TYPES, EXPERTS, Arrays, Episode, Group, Segment, Sequence
 from offbeat.rollout.routing import Routing
 
 
@@ -55,7 +55,7 @@ def to_lines(group: Group, with_experts: bool = True) -> bytes:
 
 
 def _sequence_line(sequence: Sequence, with_experts: bool) -> _SequenceLine:
-    experts = sequence.arrays.get("experts") if with_experts else None
+    experts = sequence.arrays.get(EXPERTS) if with_experts else None
     return _SequenceLine(
         sequence.tokens.tolist(),
         sequence.arrays["loss_mask"].astype(int).tolist(),
@@ -101,7 +101,7 @@ def _episode(line: _EpisodeLine, vocab_size: int, routing: Routing | None) -> Ep
         if arrays["loss_mask"][0]:
             raise ValueError("the first token has no context, so it can't carry loss")
         if routing and sequence.experts is not None:
-            arrays["experts"] = _experts(sequence.experts, len(tokens), routing)
+            arrays[EXPERTS] = _experts(sequence.experts, len(tokens), routing)
         segments.append(Segment(None, tokens, arrays))
     if not any(segment.arrays["loss_mask"].any() for segment in segments):
         raise ValueError("no token carries loss")

@@ -13,6 +13,7 @@ ARRAY_FILLS = {"loss_mask": False, "logprobs": 0.0, "versions": -1}
 # A model with experts may add "experts": int16 [tokens, layers, experts per token]. A token's row
 # is what the engine chose with that token as the input, so the last token has none.
 NOT_ROUTED = -1
+EXPERTS = "experts"
 
 
 class Sequence(Struct, frozen=True, eq=False):
@@ -64,8 +65,8 @@ class Episode(Struct, frozen=True, eq=False):
                 name: np.concatenate([segment.array(name, old) for segment, old in parts])
                 for name in ARRAY_TYPES
             }
-            if all("experts" in segment.arrays for segment, _ in parts):
-                arrays["experts"] = np.concatenate([s.arrays["experts"] for s, _ in parts])
+            if all(EXPERTS in segment.arrays for segment, _ in parts):
+                arrays[EXPERTS] = np.concatenate([s.arrays[EXPERTS] for s, _ in parts])
             yield Sequence(np.concatenate([segment.tokens for segment, _ in parts]), arrays)
 
 

@@ -15,14 +15,13 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
-from offbeat.rollout.records import Sequence
+from offbeat.rollout.records import EXPERTS, Sequence
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.build import build_chunks
 from offbeat.trainer.model.lora import switched_off
 from offbeat.trainer.model.weights import StageWeights
 from offbeat.trainer.offload import Parked
 from offbeat.trainer.optimizer import Optimizer
-from offbeat.trainer.packing import EXPERTS
 from offbeat.trainer.schedule import Schedule
 from offbeat.trainer.state import TrainingState
 

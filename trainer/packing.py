@@ -12,9 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offbeat.rollout.records import Sequence
-
-EXPERTS = "experts"  # the array of recorded choices: [tokens, layers, experts of each]
+from offbeat.rollout.records import EXPERTS, Sequence
 
 _BLOCK_TOKENS = 128  # shorter branches share an attention call, under a mask
 

@@ -6,7 +6,7 @@ from collections import Counter
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers.placement import Placement
-from offbeat.trainer.model.adapters import adapter_shapes
+from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import layer_shapes, parameter_count
 from offbeat.trainer.model.splits import chunk_layers
@@ -58,7 +58,7 @@ def learner_bytes(config: Config, model: Architecture, dp: int, weight_bytes: in
     stages[0] += embedding
     if parallel.pp > 1 or not model.tie_word_embeddings:
         stages[-1] += embedding
-    adapters = _adapter_parameters(config, model) / model.num_hidden_layers
+    adapters = adapter_parameter_count(model, config.lora) / model.num_hidden_layers
     chunks = chunk_layers(model, parallel)
     owners = (chunk % parallel.pp for chunk, layers in enumerate(chunks) for _ in range(layers))
     for layer, stage in enumerate(owners):
@@ -68,11 +68,6 @@ def learner_bytes(config: Config, model: Architecture, dp: int, weight_bytes: in
         stages[stage] += sum(count * base_bytes(split) for split, count in counts.items())
         stages[stage] += adapters * trained_bytes(parallel.tp)
     return max(stages)
-
-
-def _adapter_parameters(config: Config, model: Architecture) -> int:
-    shapes = adapter_shapes(model, config.lora) if config.lora.rank else {}
-    return sum(map(math.prod, shapes.values()))
 
 
 def _remedies(config: Config, model: Architecture) -> str:

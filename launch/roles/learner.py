@@ -29,7 +29,7 @@ from offbeat.launch.storage.checkpoints import damaged
 from offbeat.launch.storage.model_files import tensor_dtype
 from offbeat.rollout.records import Group
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.checkpoint import locate_tensors, tensor_shapes
+from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.trainer.update import UpdateStats, update, with_advantages
 from offbeat.weight_sync.buckets import Bucket, plan_buckets
 from offbeat.weight_sync.engine_layout import EngineLayout
@@ -277,15 +277,15 @@ class LearnerService(Service):
 
     def _hash_base(self, verify: Verify) -> Sent:
         import torch
-        from safetensors import safe_open
+
+        from offbeat.trainer.model.source import SourceWeights
 
         spec, sums = self._spec, self._checksums(verify)
-        paths = locate_tensors(Path(spec.model_dir), spec.architecture)
-        files = {path: safe_open(path, "pt") for path in set(paths.values())}
+        source = SourceWeights(Path(spec.model_dir), spec.architecture)
         for name in tensor_shapes(spec.architecture):
-            dtype = getattr(torch, tensor_dtype(name, spec.dtype))
+            tensor = source.part(name)[:].to(getattr(torch, tensor_dtype(name, spec.dtype)))
             for checksums in sums:
-                checksums.add(name, files[paths[name]].get_tensor(name).to(dtype))
+                checksums.add(name, tensor)
         return Sent([checksums.digests() for checksums in sums])
 
     def _checksums(self, verify: Verify) -> list["Checksums"]:

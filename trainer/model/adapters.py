@@ -1,5 +1,6 @@
 """A LoRA adapter's tensors and config, as PEFT names them. This needs no torch."""
 
+import math
 from typing import Any, get_args
 
 from offbeat.configs.errors import ConfigError
@@ -39,6 +40,10 @@ def adapter_shapes(model: Architecture, lora: LoraConfig) -> dict[str, list[int]
             shapes[adapter_name(name, "A")] = [lora.rank, shape[1]]
             shapes[adapter_name(name, "B")] = [shape[0], lora.rank]
     return shapes
+
+
+def adapter_parameter_count(model: Architecture, lora: LoraConfig) -> int:
+    return sum(map(math.prod, adapter_shapes(model, lora).values()))
 
 
 def adapter_config(model: Architecture, lora: LoraConfig, base_path: str) -> dict[str, Any]:
