@@ -8,6 +8,7 @@ prepare_process()
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the tests beside them
 
 
 @pytest.fixture(scope="session")

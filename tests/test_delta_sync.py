@@ -135,13 +135,14 @@ def test_engines_die_and_join_in_a_delta_run(tmp_path, tasks_file):
 
 @pytest.mark.sglang
 def test_real_sglang_takes_deltas_of_experts_and_latent_attention_at_tp2(
-    tmp_path, tasks_file, sglang_python
+    tmp_path, tasks_file, sglang_python, warm
 ):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     yarn |= {"rope_theta": 5e4, "mscale": 1.0, "mscale_all_dim": 1.0}
     base = make_model(tmp_path / "base", "deepseek_v3", hidden_size=256, rope_parameters=yarn)
     sglang = ("engine=sglang", f"engine.python={sglang_python}", "engine.tp=2")
-    run = Run(tmp_path, base, tasks_file, *DELTA, *sglang, "recovery.replacements=0").finish()
+    settings = (*DELTA, *sglang, "recovery.replacements=0")
+    run = Run(tmp_path, base, tasks_file, *settings, launcher=warm).finish()
     first, *later = sync_shares(run, base)
     assert first >= 1 and all(0 < share < 0.3 for share in later)
     assert all(line["mismatch/kl"] < 1e-2 < line["grad_norm"] for line in run.metrics)

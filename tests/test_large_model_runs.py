@@ -139,23 +139,25 @@ def test_lora_keeps_its_versions_through_a_lost_engine_and_a_resume(
 
 
 @pytest.mark.sglang
-def test_the_learner_replays_the_experts_that_sglang_chose(tmp_path, tasks_file, on_sglang):
+def test_the_learner_replays_the_experts_that_sglang_chose(tmp_path, tasks_file, on_sglang, warm):
     base = make_model(tmp_path / "base", "qwen3_moe")
     sgd = ("train.optimizer=sgd", "train.lr=0.5")
     layout = ("parallel.ep=2", "parallel.pp=2", "parallel.dp=2", "engine.tp=2")
     syncs = ("sync.bucket_mb=0.02", "sync.verify_every=1")
-    run = Run(tmp_path, base, tasks_file, *on_sglang, *sgd, *layout, *syncs).finish()
-    run.assert_whole(3, max_lag=1)
+    run = Run(tmp_path, base, tasks_file, *on_sglang, *sgd, *layout, *syncs, launcher=warm)
+    run.finish().assert_whole(3, max_lag=1)
     got = change(run.dir / "model", base)
     assert (got - retrain(run, base, 0.5, with_replay=True)).norm() < 1e-4 * got.norm()
     assert (got - retrain(run, base, 0.5, with_replay=False)).norm() > 1e-2 * got.norm()
-    replay = Run(tmp_path / "replay", base, tasks_file, *sgd, f"data.replay={run.dir}").finish()
+    again = (*sgd, f"data.replay={run.dir}")
+    replay = Run(tmp_path / "replay", base, tasks_file, *again, launcher=warm).finish()
     assert (got - change(replay.dir / "model", base)).norm() < 1e-4 * got.norm()
 
 
 @pytest.mark.sglang
-def test_lora_on_colocated_sglang(tmp_path, base, tasks_file, on_sglang):
-    run = Run(tmp_path, base, tasks_file, *on_sglang, *LORA, *COLOCATED, "parallel.pp=2")
+def test_lora_on_colocated_sglang(tmp_path, base, tasks_file, on_sglang, warm):
+    settings = (*on_sglang, *LORA, *COLOCATED, "parallel.pp=2")
+    run = Run(tmp_path, base, tasks_file, *settings, launcher=warm)
     assert_sampled_by_the_saved_adapters(run.finish(), base)
     assert all(line["mismatch/kl"] < 1e-9 for line in run.metrics)
     log = (run.dir / "logs/engine-0.log").read_text()
@@ -178,13 +180,19 @@ def quantise(folder):
 
 
 @pytest.mark.sglang
-def test_an_fp8_deepseek_trains_on_colocated_sglang(tmp_path, tasks_file, on_sglang):
+def test_an_fp8_deepseek_trains_on_colocated_sglang(tmp_path, tasks_file, on_sglang, warm):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     yarn |= {"rope_theta": 5e4, "mscale": 1.0, "mscale_all_dim": 1.0}
     base = quantise(make_model(tmp_path / "base", "deepseek_v3", rope_parameters=yarn))
     settings = (*COLOCATED, *EVALUATED, "engine.tp=2", "engine.args=--log-level-http=info")
     run = Run(
-        tmp_path, base, tasks_file, *on_sglang, *settings, "checkpoint.keep_best=false"
+        tmp_path,
+        base,
+        tasks_file,
+        *on_sglang,
+        *settings,
+        "checkpoint.keep_best=false",
+        launcher=warm,
     ).finish()
     run.assert_whole(3, max_lag=0, tasks=61)
     assert all(line["mismatch/kl"] < 1e-9 and line["grad_norm"] > 0.01 for line in run.metrics)

@@ -111,14 +111,14 @@ def test_a_mistake_shows_before_any_trial(
 
 
 @pytest.mark.slow
-def test_four_trials_that_are_stopped_and_resumed(tmp_path, model_dir, tasks_file):
+def test_four_trials_that_are_stopped_and_resumed(tmp_path, model_dir, tasks_file, warm):
     job = ("-m", "train.lr=0,1e-2", "train.seed=0,1", "train.steps=12", "--json")
     second = Folder(tmp_path / "run/train.lr=0,train.seed=1")
     with Run(tmp_path, model_dir, tasks_file, *job) as run:
         wait_until(lambda: second.metrics, 200, "the second trial")
         run.process.terminate()
         run.finish(code=75)
-    run = Run(tmp_path, model_dir, tasks_file, *job).finish()
+    run = Run(tmp_path, model_dir, tasks_file, *job, launcher=warm).finish()
     assert run.output.count("finished already") == run.output.count("resume  from") == 1
     outcome = json.loads(run.output.splitlines()[-1])
     trials = [Folder(run.dir / trial["run_dir"]) for trial in outcome["trials"]]

@@ -302,7 +302,7 @@ def test_real_sglang_at_tp2_pp2(tmp_path, model_dir, tasks_file, sglang_python):
 
 
 @pytest.mark.sglang
-def test_real_sglang_that_is_already_running(tmp_path, model_dir, tasks_file, sglang_python):
+def test_real_sglang_that_is_already_running(tmp_path, model_dir, tasks_file, sglang_python, warm):
     with Server(model_dir, tmp_path / "log", sglang_python) as server:
         settings, env = ("engine=sglang", f"engine.urls={server.url}"), {"SGLANG_API_KEY": KEY}
         endless = ("train.steps=10000", "staleness.max_lag=2", "rollout.max_new_tokens=60")
@@ -312,6 +312,6 @@ def test_real_sglang_that_is_already_running(tmp_path, model_dir, tasks_file, sg
             killed.wait_for_step(4)
         assert max(line["lag/max"] for line in killed.metrics) <= 2
         for transport in ("broadcast", "disk"):
-            more = (f"sync.transport={transport}", "staleness.max_lag=0")
-            run = Run(tmp_path / transport, model_dir, tasks_file, *settings, *more, env=env)
+            job = (*settings, f"sync.transport={transport}", "staleness.max_lag=0")
+            run = Run(tmp_path / transport, model_dir, tasks_file, *job, launcher=warm, env=env)
             assert_in_step(run.finish())

@@ -11,7 +11,8 @@ from multiprocessing import resource_tracker
 
 CPU_ARGS = (
     "--host 127.0.0.1 --dtype float32 --attention-backend torch_native "
-    "--grammar-backend none --max-total-tokens 16384 --max-running-requests 64"
+    "--grammar-backend none --max-total-tokens 16384 --max-running-requests 64 "
+    "--sleep-on-idle"  # or its scheduler spins on a core that the learner needs
 )
 
 
