@@ -21,6 +21,7 @@ from offbeat.trainer.samples import Step
 from offbeat.trainer.world import join_world, split_world
 from tests import direct, pretend_gpu
 from tests.pretend_gpu import GPU, WrongDevice
+from tests.running import let_gloo_wait
 
 TIMEOUT_S = 120
 PROMPT_TOKENS = 6
@@ -69,6 +70,7 @@ def live_through(folder, config, checkpoint, host_group):
         return tensors
 
     split_world(config.parallel, 0, TIMEOUT_S)
+    let_gloo_wait()
     model = read_architecture(folder)
     learner, sequences = start(None), make_sequences(model)
     logprobs, before = direct.logprobs(learner, sequences), gather(learner)
@@ -104,6 +106,7 @@ def run_method(folder, config, checkpoint, host_group):
     from offbeat.trainer.update import Update
 
     split_world(config.parallel, 0, TIMEOUT_S)
+    let_gloo_wait()
     model, norms = read_architecture(folder), []
     for saved in (None, checkpoint):
         models = Models(folder, model, config, torch.bfloat16, GPU, saved)

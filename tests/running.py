@@ -28,6 +28,17 @@ def torchrun(processes):
     ]
 
 
+def let_gloo_wait():
+    """Each group's thread spins while a message waits for its receiver.
+
+    With more ranks than cores, that starves the rank which the message waits for.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+
+
 def wait_until(condition, timeout_s, what):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

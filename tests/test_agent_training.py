@@ -32,7 +32,9 @@ def turns(episode):
 
 
 @pytest.mark.parametrize("kind", ["embedded", pytest.param("sglang", marks=pytest.mark.sglang)])
-def test_stock_sdks_train_on_the_ids_that_the_engine_sampled(kind, tmp_path, tasks_file, request):
+def test_stock_sdks_train_on_the_ids_that_the_engine_sampled(
+    kind, tmp_path, tasks_file, request, warm
+):
     model = make_scripted_model(tmp_path / "model", sample_agents.TOOL_SCRIPT)
     python = request.getfixturevalue("sglang_python") if kind == "sglang" else None
     with Server(model, tmp_path / "engine.log", python) as engine:
@@ -47,6 +49,7 @@ def test_stock_sdks_train_on_the_ids_that_the_engine_sampled(kind, tmp_path, tas
                 *("engine=sglang", f"engine.urls=[{url}]", "data.shuffle=false", "train.lr=1e-4"),
                 *("train.steps=2", "train.prompts_per_step=3"),
                 *("rollout.max_turns=3", "rollout.max_new_tokens=100"),
+                launcher=warm,
                 env={"SGLANG_API_KEY": KEY, "TEST_VERSION_URL": f"{url}/version"},
             ).finish()
     run.assert_whole(steps=2, max_lag=1, prompts=3)

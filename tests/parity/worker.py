@@ -4,7 +4,6 @@ Usage: worker.py MODELS_FOLDER OUT_FOLDER DEVICE CASE...
 For each case, a rank saves what it gathered and scored. test_parity.py judges that.
 """
 
-import contextlib
 import importlib.util
 import itertools
 import os
@@ -28,19 +27,9 @@ from tests import direct
 from tests.parity import engine_stand_in
 from tests.parity.batch import ADAM, ADAM_CLIP, ADAM_LR, TEMPERATURE, flat, make_groups
 from tests.parity.cases import CASES
+from tests.running import let_gloo_wait
 
 SGD_LR = 1000.0  # large, so that the step gives the gradient to full precision
-
-
-def let_gloo_wait():
-    """Each group's thread spins while a message waits for its receiver.
-
-    With more ranks than cores, that starves the rank which the message waits for.
-    """
-    for thread in Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 
 
 def gathered(learner):

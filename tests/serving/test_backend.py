@@ -21,7 +21,7 @@ def service(tmp_path_factory, model_dir):
 
 
 def test_a_resumed_run_ends_with_the_adapter_that_megatron_gets_from_its_episodes(
-    service, model_dir, tasks_file, tmp_path
+    service, model_dir, tasks_file, tmp_path, warm
 ):
     job = ["lora.rank=4", "method.kl.coef=0.05", "train.minibatches=2", "train.lr=1e-3"]
     theirs = [*job, "backend=tinker", "run.record=all", "checkpoint.every=1", "checkpoint.keep=1"]
@@ -30,7 +30,7 @@ def test_a_resumed_run_ends_with_the_adapter_that_megatron_gets_from_its_episode
         run.wait_for_step(2)
         run.process.terminate()
         run.finish(code=75)
-    run = Run(tmp_path, model_dir, tasks_file, *theirs, env=service.env).finish()
+    run = Run(tmp_path, model_dir, tasks_file, *theirs, launcher=warm, env=service.env).finish()
     assert "resume  from the checkpoint of step" in run.output
     run.assert_whole(8, max_lag=1)
     assert run.evals[-1]["version"] == 8 and run.metrics[0]["mismatch/kl"] < 1e-8
@@ -38,7 +38,7 @@ def test_a_resumed_run_ends_with_the_adapter_that_megatron_gets_from_its_episode
     with_adapter(model_dir, run.dir / "model")
 
     settings = *job, f"data.replay={run.dir}", "train.steps=8"
-    replay = Run(tmp_path / "replay", model_dir, tasks_file, *settings).finish()
+    replay = Run(tmp_path / "replay", model_dir, tasks_file, *settings, launcher=warm).finish()
     for name in ("loss", "grad_norm"):
         expected = [line[name] for line in replay.metrics]
         assert [line[name] for line in run.metrics] == pytest.approx(expected, rel=2e-3, abs=1e-5)
