@@ -1,6 +1,7 @@
 """`offbeat train -m` on this machine."""
 
 import json
+import logging
 import statistics
 
 import pytest
@@ -108,6 +109,15 @@ def test_a_mistake_shows_before_any_trial(
     )
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("*/metrics.jsonl"))
+
+
+def test_a_sweep_shows_hydras_notes_and_no_other_librarys(tmp_path, model_dir, tasks_file):
+    main(
+        ["train", "-m", *tiny_job(model_dir, tasks_file), f"run.dir={tmp_path}", "parallel.tp=3,5"]
+    )
+    names = ["hydra.core", "hydra_plugins.sweeper", "some_library"]
+    shown = [name for name in names if logging.getLogger(name).isEnabledFor(logging.INFO)]
+    assert shown == ["hydra.core", "hydra_plugins.sweeper"]
 
 
 @pytest.mark.slow

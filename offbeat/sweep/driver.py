@@ -103,6 +103,11 @@ def _folder(parts: sweeps.SweepOverrides, choices: dict[str, str], file: Path | 
 def _defaults(choices: dict[str, str], job_name: str) -> list[str]:
     """Trials keep their own folders and logs. The user's settings come after these."""
     settings = ["hydra.sweep.subdir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
+    if "hydra/hydra_logging" not in choices:  # else each library's notes would show as Hydra's
+        settings += [
+            "hydra.hydra_logging.root.level=WARNING",
+            "+hydra.hydra_logging.loggers={hydra:{level:INFO},hydra_plugins:{level:INFO}}",
+        ]
     launcher = choices.get("hydra/launcher", "")
     if launcher.startswith("submitit"):
         require("hydra-submitit-launcher", f"hydra/launcher={launcher}", "submitit")
