@@ -11,6 +11,13 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the tests beside them
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The GPU install lacks packages that the other files import."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     from tests.tiny import make_model

@@ -8,7 +8,9 @@ import random
 import threading
 from collections import Counter
 
+import anthropic
 import numpy as np
+import openai
 import pytest
 from msgspec.structs import replace
 
@@ -21,10 +23,6 @@ from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
 from offbeat.rollout.records import Episode
 from tests.tiny import EOS, VOCAB_SIZE
-
-# `pytest -m gpu` collects this file too, in an environment that may lack them.
-anthropic = pytest.importorskip("anthropic")
-openai = pytest.importorskip("openai")
 
 HELLO = [{"role": "user", "content": "hi"}]
 SCHEMA = {"type": "object", "properties": {"x": {"type": "number"}}}

@@ -1,4 +1,4 @@
-"""An installed offbeat trains from a folder outside the checkout."""
+"""An installed offbeat trains outside the checkout, and the GPU install can load its tests."""
 
 import shutil
 import site
@@ -47,3 +47,11 @@ def test_installed_package_trains(tmp_path, model_dir, tasks_file, source):
     trained = Run(work, model_dir, tasks_file, *settings, launcher=[venv / "bin/offbeat"]).finish()
     assert len(trained.metrics) == 3
     assert (trained.dir / "model/config.json").exists()
+
+
+def test_the_gpu_tests_load_without_the_extras():
+    extras = ["anthropic", "openai", "playwright", "scipy", "sklearn", "tinker", "trl"]
+    code = f"import sys, pytest; sys.modules.update(dict.fromkeys({extras})); exit(pytest.main())"
+    found = run(sys.executable, "-c", code, "-m", "gpu", "--collect-only", "-q", cwd=ROOT)
+    assert "tests/test_gpu.py::" in found
+    assert "tests/test_parity.py::" in found

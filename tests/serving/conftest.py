@@ -1,8 +1,4 @@
-import importlib.util
-
 import pytest
-
-collect_ignore_glob = [] if importlib.util.find_spec("tinker") else ["*"]  # as in the GPU install
 
 
 @pytest.fixture(scope="package")
