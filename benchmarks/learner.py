@@ -5,7 +5,7 @@ has its own process, tuned as a run's learner is, and the same loss, gradient cl
 AdamW. transformers uses SDPA, and computes logits only for the answers. A CPU computes in float32,
 and a GPU in bfloat16 with float32 master weights, for which transformers uses autocast.
 
-The sides take turns, a microbatch at a time, so that a machine whose speed drifts slows them alike.
+On a CPU the sides take turns, a microbatch at a time, so that drifts in its speed slow them alike.
 MFU counts the FLOPs of the tokens that a side computes, over the time of its whole update.
 """
 
@@ -123,6 +123,9 @@ def transformers(work: Work, share: bool) -> Trainer:
     return add_gradient, step
 
 
+SIDES = {"shared": offbeat, "not shared": offbeat, "transformers": transformers}
+
+
 class Side:
     """A trainer and its times. Each lives in a process of its own."""
 
@@ -183,30 +186,36 @@ def _call(method: Callable[..., Any], *args: Any) -> Any:
     _side = Side(*args)
 
 
-def compare(work: Work, rounds: int) -> None:
+def measure(names: list[str], work: Work, rounds: int) -> dict[str, tuple[float, float]]:
+    """These sides take turns, and so are all in memory at once."""
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        sides = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(3)]
-        shared, plain, theirs = sides
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
+        unshared = [name for name in names if name != "shared"]
 
-        def call(side: ProcessPoolExecutor, *args: Any) -> Any:
-            return side.submit(_call, *args).result()
+        def call(name: str, *args: Any) -> Any:
+            return pools[name].submit(_call, *args).result()
 
-        for side in sides:
-            call(side, Side, transformers if side is theirs else offbeat, work, side is shared)
+        for name in names:
+            call(name, Side, SIDES[name], work, name == "shared")
         for _ in range(rounds):
             for index, microbatch in enumerate(work.microbatches()):
-                if index % 3 == 0:  # its whole update is one turn
-                    call(shared, Side.add_gradient, work.sequences)
-                    call(shared, Side.step)
-                for side in (plain, theirs):
-                    call(side, Side.add_gradient, microbatch)
-            for side in (plain, theirs):
-                call(side, Side.step)
-        peak = max(call(side, Side.peak) for side in sides)
-        shared_passes_s, _ = call(shared, Side.report, "shared", peak)
-        passes_s, update_s = call(plain, Side.report, "not shared", peak)
-        _, their_update_s = call(theirs, Side.report, "transformers", peak)
+                if "shared" in names and index % 3 == 0:  # its whole update is one turn
+                    call("shared", Side.add_gradient, work.sequences)
+                    call("shared", Side.step)
+                for name in unshared:
+                    call(name, Side.add_gradient, microbatch)
+            for name in unshared:
+                call(name, Side.step)
+        peak = max(call(name, Side.peak) for name in names)
+        return {name: call(name, Side.report, name, peak) for name in names}
+
+
+def compare(work: Work, rounds: int, apart: bool) -> None:
+    times = {}
+    for names in [[name] for name in SIDES] if apart else [[*SIDES]]:
+        times |= measure(names, work, rounds)
+    (shared_passes_s, _), (passes_s, update_s), (_, their_update_s) = times.values()
     print(f"Sharing makes the passes {passes_s / shared_passes_s:.2f} times as fast.")
     print(f"Without it, offbeat runs at {their_update_s / update_s:.2f} times transformers.")
 
@@ -256,6 +265,12 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=1024)
     parser.add_argument("--answer-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=1, help="updates of each side, at least")
+    parser.add_argument(
+        "--apart",
+        action=argparse.BooleanOptionalAction,
+        default=device.type == "cuda",
+        help="run one side after another, in a third of the memory; the default on a GPU",
+    )
     args = parser.parse_args()
     sizes = args.groups, args.answers, args.prompt_tokens, args.answer_tokens
     if min(*sizes, args.rounds) < 1:
@@ -273,7 +288,7 @@ def main() -> None:
             sequences = random_groups(*sizes, read_architecture(folder).vocab_size)
         except ConfigError as error:
             parser.error(str(error))
-        compare(Work(folder, config, sequences, device), args.rounds)
+        compare(Work(folder, config, sequences, device), args.rounds, args.apart)
 
 
 if __name__ == "__main__":
