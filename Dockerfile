@@ -17,7 +17,7 @@ WORKDIR /opt/offbeat
 ARG WITH="sglang transformer-engine"
 ARG MAX_JOBS=8
 COPY . .
-RUN PIP_NO_CACHE_DIR=1 bash requirements/install_gpu.sh .venv-gpu && touch .venv-gpu/ready
+RUN PIP_NO_CACHE_DIR=1 bash requirements/install_gpu.sh .venv-gpu
 
 ENV PATH=/opt/offbeat/.venv-gpu/bin:${PATH}
 WORKDIR /data

@@ -73,4 +73,3 @@ chaos: .venv/ready
 
 .venv-gpu/ready: requirements/gpu.txt pyproject.toml setup.py
 	PYTHON=$(PYTHON) WITH='$(WITH)' bash requirements/install_gpu.sh .venv-gpu
-	touch $@

@@ -33,3 +33,4 @@ if [[ " ${parts[*]} " == *" transformer-engine "* ]]; then
     NVTE_PYTORCH_FORCE_BUILD=TRUE NVTE_BUILD_USE_NVIDIA_WHEELS=1 MAX_JOBS=${MAX_JOBS:-8} \
         "${install[@]}" --no-build-isolation 'transformer-engine[pytorch]'
 fi
+touch "$venv/ready" # or make would install again, with every part

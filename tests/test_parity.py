@@ -29,7 +29,8 @@ def parameters():
         too_few = pytest.mark.skipif(
             torch.cuda.device_count() < case.ranks, reason=f"needs {case.ranks} GPUs"
         )
-        yield pytest.param("cuda", case, id=f"cuda-{case.name}", marks=[pytest.mark.gpu, too_few])
+        marks = [pytest.mark.gpu, too_few, pytest.mark.timeout(1800)]  # one trains all of its size
+        yield pytest.param("cuda", case, id=f"cuda-{case.name}", marks=marks)
 
 
 class Bench:
