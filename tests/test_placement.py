@@ -1,6 +1,7 @@
 """Which role gets which node and GPU."""
 
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -14,6 +15,7 @@ from offbeat.configs.schema import (
     ParallelConfig,
     RolloutConfig,
 )
+from offbeat.launch.launchers import machine
 from offbeat.launch.launchers.placement import Machine, Ranks, Seat, place
 from offbeat.launch.launchers.ray_cluster import bundles
 
@@ -139,3 +141,13 @@ def test_random_clusters():
         if any(not machine.gpus for machine in machines):
             assert not any(machines[seat.node].gpus for seat in placement.actors)
     assert placements > 1000
+
+
+def test_a_failure_to_start_cuda_names_the_driver(tmp_path, monkeypatch):
+    stand_in = tmp_path / "python"  # for a Python whose torch is newer than the driver
+    stand_in.write_text("#!/bin/sh\necho 'RuntimeError: too old' >&2\nexit 1\n")
+    stand_in.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(stand_in))
+    monkeypatch.setattr(machine.shutil, "which", lambda name: name)
+    with pytest.raises(ConfigError, match=r"can't use the GPUs.* driver.*too old"):
+        machine.this_machine()

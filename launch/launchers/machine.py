@@ -22,6 +22,10 @@ _CUDA_PROBE = (
     "sizes = [torch.cuda.get_device_properties(i).total_memory for i in range(n)]; "
     "print(json.dumps({'sizes': sizes, 'nccl': n and torch.cuda.nccl.version()[:3]}))"
 )
+_NO_CUDA = (
+    "can't use the GPUs. Its torch must suit the NVIDIA driver, which for CUDA 13 is 580 or later. "
+    "With CUDA_VISIBLE_DEVICES= the job runs on the CPU. It said"
+)
 _SGLANG_PROBE = (
     "import json, importlib.util as u, importlib.metadata as m; "
     "print(json.dumps(u.find_spec('sglang') and m.version('sglang')))"
@@ -107,4 +111,5 @@ def _probe(python: str, code: str) -> Any:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ConfigError(f"Can't run {python}: {error}") from None
     except (ValueError, IndexError):
-        raise ConfigError(f"{python} is no working Python 3.11+: {done.stderr[-500:]}") from None
+        fault = _NO_CUDA if code == _CUDA_PROBE else "is no working Python 3.11+"
+        raise ConfigError(f"{python} {fault}: {done.stderr[-500:]}") from None
