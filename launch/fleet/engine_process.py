@@ -13,6 +13,7 @@ from offbeat.configs.schema import LoraConfig
 from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.launchers.host import HostInfo
 from offbeat.launch.launchers.machine import sglang_python
+from offbeat.launch.launchers.memory import SHARE_FLAG, sglang_share
 from offbeat.launch.preflight import Job
 from offbeat.launch.storage.files import writing
 from offbeat.launch.storage.model_files import copy_description
@@ -22,8 +23,6 @@ from offbeat.rollout.lifeline import python_module
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.tenants.records import HEAD
 
-_SHARED_GPU_MEMORY = 0.3  # the share that SGLang takes of a GPU that the learner uses too
-_COLOCATED_GPU_MEMORY = 0.7  # a resting learner keeps its CUDA context and NCCL's buffers
 # SGLang reads these keys of DeepSeek's own config.json, and transformers doesn't write them.
 _DEEPSEEK_KEYS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
@@ -93,6 +92,8 @@ def engine_process(
         flags += ["--custom-weight-loader", DELTA_LOADER]
     if placement.shares_gpus and placement.device == "cuda":
         flags += _memory_flags(job)
+        # A replacement starts while the learner holds memory, perhaps on only some of its GPUs.
+        env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     if engine.colocate:  # the memory saver refuses expandable segments, which suit the learner
         env |= dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), "")
     if placement.device == "cpu" and engine.tp > 1:  # SGLang wants a core named for each rank
@@ -137,8 +138,9 @@ def _lora_flags(job: Job) -> list[str]:
 
 
 def _memory_flags(job: Job) -> list[str]:
+    flags = [SHARE_FLAG, str(sglang_share(job.config, shares_gpus=True))]
     if not job.config.engine.colocate:
-        return ["--mem-fraction-static", str(_SHARED_GPU_MEMORY)]
-    flags = ["--mem-fraction-static", str(_COLOCATED_GPU_MEMORY), "--enable-memory-saver"]
+        return flags
+    flags += ["--enable-memory-saver"]
     # Released weights are lost, and no sync of an adapter brings them back.
     return flags + (["--enable-weights-cpu-backup"] if job.config.lora.rank else [])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import Counter
 
 from msgspec import Struct
@@ -17,7 +18,11 @@ from offbeat.trainer.packing import MICROBATCH_TOKENS
 
 _FLOAT32 = 4
 _LOGITS_BYTES = 10 << 28  # a chunk in bfloat16, and twice in float32
-_SGLANG_SHARE = 0.85  # of a GPU, for weights and cache
+# What SGLang takes of a GPU, for weights and cache.
+_SHARE_ALONE = 0.85  # about what it chooses by itself
+_SHARE_IN_TURNS = 0.7  # a resting learner keeps its CUDA context and NCCL's buffers
+_SHARE_BESIDE_LEARNER = 0.3
+SHARE_FLAG = "--mem-fraction-static"
 _EMBEDDED_SHARE = 0.25  # of what its weights leave, for its cache
 _ON_EVERY_RANK = ("norm.weight", ".gate.weight", "q_a_proj.weight", "kv_a_proj_with_mqa.weight")
 # The projections that Megatron fuses, and whether tensor parallelism splits their rows.
@@ -47,30 +52,59 @@ def check_memory(
     """Refuse a layout that can't fit whatever it trains on. `gpu_bytes` is 0 if unknown."""
     if not gpu_bytes:
         return
-    if (needed := learner_bytes(config, model, placement.dp, weight_bytes)) > gpu_bytes:
+    room = learner_room(config, placement.shares_gpus, gpu_bytes)
+    if (needed := learner_bytes(config, model, placement.dp, weight_bytes)) > room:
+        beside = " beside SGLang. Add GPUs, or set engine.colocate=true" * (room < gpu_bytes)
         raise ConfigError(
             f"A learner GPU needs {needed / 1e9:.0f} GB before activations, and has "
-            f"{gpu_bytes / 1e9:.0f}. {_remedies(config, model)}"
+            f"{room / 1e9:.0f}{beside}. {_remedies(config, model)}"
         )
-    if placement.engines and (weights := engine_bytes(config, model, weight_bytes)) > gpu_bytes:
+    if not placement.engines:
+        return
+    if (weights := engine_bytes(config, model, weight_bytes)) > gpu_bytes:
         group = "engine=sglang " if config.engine.kind == "embedded" else ""
         raise ConfigError(
             f"With engine.tp={config.engine.tp} an engine GPU needs {weights / 1e9:.0f} GB for "
             f"weights alone, and has {gpu_bytes / 1e9:.0f}. Use {group}engine.tp="
             f"{config.engine.tp * 2 ** math.ceil(math.log2(weights / gpu_bytes))} or more."
         )
+    share = sglang_share(config, placement.shares_gpus)
+    if config.engine.kind == "sglang" and placement.shares_gpus and weights > share * gpu_bytes:
+        raise ConfigError(
+            f"SGLang takes {share:.0%} of a GPU that the learner uses too, which is "
+            f"{share * gpu_bytes / 1e9:.0f} GB, and its weights need {weights / 1e9:.0f}. Add "
+            f"GPUs, raise engine.tp, or give it more with engine.args={SHARE_FLAG}=SHARE."
+        )
+
+
+def sglang_share(config: Config, shares_gpus: bool) -> float:
+    """Of a GPU. The last of the user's flags wins, as it does in SGLang."""
+    if given := re.findall(rf"{SHARE_FLAG}[= ](\d*\.?\d+)(?!\S)", " ".join(config.engine.args)):
+        return float(given[-1])
+    if config.engine.colocate:
+        return _SHARE_IN_TURNS
+    return _SHARE_BESIDE_LEARNER if shares_gpus else _SHARE_ALONE
+
+
+def learner_room(config: Config, shares_gpus: bool, gpu_bytes: float) -> float:
+    """SGLang starts first and keeps its share, unless the two take turns."""
+    if shares_gpus and config.engine.kind == "sglang" and not config.engine.colocate:
+        return (1 - sglang_share(config, shares_gpus)) * gpu_bytes
+    return gpu_bytes
 
 
 def engine_bytes(config: Config, model: Architecture, weight_bytes: int) -> float:
     return parameter_count(model) * weight_bytes / config.engine.tp
 
 
-def cache_bytes(config: Config, model: Architecture, weight_bytes: int, free_bytes: float) -> float:
-    """On an engine's GPU that had so much free."""
+def cache_bytes(
+    config: Config, model: Architecture, weight_bytes: int, gpu_bytes: float, learner: float = 0
+) -> float:
+    """On an engine's GPU. If it is the learner's too, that needs `learner` bytes of it."""
     weights = engine_bytes(config, model, weight_bytes)
     if config.engine.kind == "embedded":
-        return _EMBEDDED_SHARE * (free_bytes - weights)
-    return _SGLANG_SHARE * free_bytes - weights
+        return _EMBEDDED_SHARE * (gpu_bytes - learner - weights)
+    return sglang_share(config, learner > 0) * gpu_bytes - weights
 
 
 def cache_bytes_per_token(config: Config, model: Architecture, weight_bytes: int) -> int:
@@ -82,9 +116,9 @@ def cache_bytes_per_token(config: Config, model: Architecture, weight_bytes: int
 
 
 def cache_tokens(
-    config: Config, model: Architecture, weight_bytes: int, free_bytes: float
+    config: Config, model: Architecture, weight_bytes: int, gpu_bytes: float, learner: float = 0
 ) -> float:
-    room = cache_bytes(config, model, weight_bytes, free_bytes)
+    room = cache_bytes(config, model, weight_bytes, gpu_bytes, learner)
     return room / cache_bytes_per_token(config, model, weight_bytes)
 
 

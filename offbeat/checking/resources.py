@@ -63,8 +63,9 @@ def memory_notes(
     yield Note("memory", text if hardware else f"{text}. Add --gpu NAME to check that")
     if not hardware:
         return
-    room, needed = hardware.gpu_bytes, state + activations
-    memory.check_memory(config, model, placement, size, room)
+    gpu_bytes, needed = hardware.gpu_bytes, state + activations
+    memory.check_memory(config, model, placement, size, gpu_bytes)
+    room = memory.learner_room(config, placement.shares_gpus, gpu_bytes)
     if needed > LEARNER_SHARE * room:
         cures = "Set train.recompute=true, or " * (not config.train.recompute)
         text = (
@@ -75,10 +76,10 @@ def memory_notes(
         if needed > _SURELY_TOO_MUCH * room:
             raise ConfigError(text)
         yield warning("memory", text)
-    free = room - state * (placement.shares_gpus and not config.engine.colocate)
+    beside = state * placement.shares_gpus
     served = {"an engine": model, "the teacher": None if config.method.teacher.url else teacher}
     for name, own in served.items() if placement.engines else ():
-        if own and (tokens := memory.cache_tokens(config, own, size, free)) < longest:
+        if own and (tokens := memory.cache_tokens(config, own, size, gpu_bytes, beside)) < longest:
             raise ConfigError(
                 f"Beside its weights, {name} has a cache for {max(0, tokens):,.0f} tokens, and "
                 f"an episode may have {longest:,}. Raise engine.tp, or add GPUs."

@@ -90,9 +90,8 @@ class Setup:
     def cache_tokens(self) -> float:
         """Of one engine."""
         config, model, size = self.config, self.model, self.weight_bytes
-        is_beside_learner = self.shares_gpus and not config.engine.colocate
-        free = self.hardware.gpu_bytes - self.learner_bytes * is_beside_learner
-        return memory.cache_tokens(config, model, size, free)
+        beside = self.learner_bytes * self.shares_gpus
+        return memory.cache_tokens(config, model, size, self.hardware.gpu_bytes, beside)
 
     def has_room_for(self, episodes: int) -> bool:
         """Of the longest, in each engine's cache."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import EngineConfig, ParallelConfig
+from offbeat.launch.launchers.memory import learner_room
 from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
 from offbeat.trainer.model.splits import check_engine, check_learner
 
@@ -87,6 +88,7 @@ class Search:
     def _fitted(self, parallel: ParallelConfig) -> Setup | None:
         """With the cheapest savings of memory that it needs."""
         job, train = self._job, self._job.config.train
+        room = learner_room(job.config, self._gpus == 1, job.hardware.gpu_bytes)
         for offloads, recomputes in itertools.product(
             self._options(
                 "train.offload_optimizer", [False, True][: 1 + (train.optimizer != "sgd")]
@@ -96,7 +98,7 @@ class Search:
             thrifty = replace(train, offload_optimizer=offloads, recompute=recomputes)
             config = replace(job.config, parallel=parallel, train=thrifty)
             setup = dataclasses.replace(job, config=config)
-            if setup.learner_bytes <= LEARNER_SHARE * job.hardware.gpu_bytes:
+            if setup.learner_bytes <= LEARNER_SHARE * room:
                 return setup
         return None
 
