@@ -23,6 +23,7 @@ _RAY_COMMAND = (
     "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
 )
 _START_TIMEOUT_S = 300
+_STARTS = 3  # Ray gives up after 30 s, which a first import from a shared file system may take
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum. Nothing of ours goes through it
 
 
@@ -31,6 +32,10 @@ class RayNode:
     head: str  # the cluster's address
     process: "subprocess.Popen[bytes]"
     log: Path
+
+
+class _GaveUp(RunError):
+    pass
 
 
 def use_token(token: str) -> None:
@@ -44,6 +49,21 @@ def running(
 ) -> Iterator[RayNode]:
     """Join `head`, or without one, be it. Call `use_token` first."""
     address = _LOOPBACK if address == network.LOOPBACK else address
+    with contextlib.ExitStack() as stack:
+        for attempt in range(1, _STARTS + 1):
+            try:
+                node = stack.enter_context(_started(address, machine, head, local_caches))
+                break
+            except _GaveUp:
+                if attempt == _STARTS:
+                    raise
+        yield node
+
+
+@contextlib.contextmanager
+def _started(
+    address: str, machine: Machine, head: str | None, local_caches: bool
+) -> Iterator[RayNode]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(short_temporary_folder())
         flags = {
@@ -89,6 +109,8 @@ def _quiet_env(folder: Path) -> dict[str, str]:
         # It would start an interpreter for each CPU, and we need one.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # SGLang brings uvloop, whose children don't inherit blocked signals. Our roles must.
+        "RAY_USE_UVLOOP": "0",
     }
 
 
@@ -111,5 +133,6 @@ def _wait_until_up(process: "subprocess.Popen[bytes]", folder: Path, log: Path) 
     while not (folder / "ray_current_cluster").exists():  # the last thing that `ray start` does
         if process.poll() is not None or time.monotonic() > deadline:
             ending = log.read_text(errors="replace")[-2000:]
-            raise RunError(f"Ray did not start on {network.host_name()}:\n{ending}")
+            kind = RunError if process.poll() is None else _GaveUp
+            raise kind(f"Ray did not start on {network.host_name()}:\n{ending}")
         time.sleep(0.1)
