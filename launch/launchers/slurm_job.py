@@ -6,6 +6,7 @@ invitation, and at last says that the job is over.
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import sys
@@ -59,7 +60,9 @@ class SlurmHead:
 
     def start(self, stack: contextlib.ExitStack, token: str) -> str:
         interface = self._config.launcher.interface
-        address = _address(interface) if node_count() > 1 else own_address(self._config)
+        address = (
+            _address(interface, _last_node()) if node_count() > 1 else own_address(self._config)
+        )
         node = stack.enter_context(ray_node.running(address, _allocated(), local_caches=True))
         _post(self._meeting, msgspec.json.encode(_Invitation(node.head, token, interface)))
         stack.callback(end, self._meeting)
@@ -146,15 +149,23 @@ def _allocated() -> Machine:
     return replace(machine, gpus=gpus, cores=cores)
 
 
-def _address(interface: str | None, towards: str | None = None) -> str:
+def _last_node() -> str:
+    """Of a list such as a[01-04,07],b[1-2]. A container has no scontrol to ask."""
+    nodes = os.environ.get("SLURM_JOB_NODELIST", "")
+    return re.sub(r"\[(?:[^\]]*[,-])?(\d+)\]", r"\1", nodes).rpartition(",")[2]
+
+
+def _address(interface: str | None, towards: str) -> str:
     """What this node's name resolves to, unless that is a loopback alias in its /etc/hosts."""
     address = network.LOOPBACK
     for name in (socket.gethostname(), network.host_name()):
         with contextlib.suppress(OSError):
             found = socket.gethostbyname(name)
             address = found if network.is_loopback(address) else address
-    if network.is_loopback(address) and towards and not network.is_loopback(towards):
-        address = network.address_towards(towards)
+    if network.is_loopback(address) and towards:
+        with contextlib.suppress(OSError):
+            found = network.address_towards(towards)
+            address = address if network.is_loopback(found) else found
     return network.address_on(interface, address)
 
 
