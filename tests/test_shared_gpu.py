@@ -55,5 +55,6 @@ def test_the_cache_is_counted_from_the_share_that_sglang_is_given(tmp_path, over
     command, env = engine_process(job, 0, site, "token")
     assert float(command[command.index("--mem-fraction-static") + 1]) == share
     assert env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"
+    assert float(command[command.index("--watchdog-timeout") + 1]) == config.run.timeout_s
     cache = cache_bytes(config, model, BF16, 80 * GB, learner=17 * GB)
     assert cache == pytest.approx((share * 80 - 16.38) * GB, rel=1e-3)

@@ -25,6 +25,8 @@ eval:
   every: 20
 parallel: {tp: 4, pp: 8, ep: 32, dp: 8}
 engine: {count: 4, tp: 32, ep: 32, max_episodes: 128}
+sync:
+  verify_every: 64  # a sync then hashes 21 GB, and not 170
 checkpoint:
   minutes: 120  # each is 8 TB
 run:

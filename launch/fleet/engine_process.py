@@ -87,6 +87,7 @@ def engine_process(
     flags += ["--tp-size", str(engine.tp), *_expert_flags(job), *_lora_flags(job)]
     flags += ["--random-seed", str((job.config.train.seed * 4096 + index) % 2**31)]
     flags += ["--log-level-http", "warning"]
+    flags += ["--watchdog-timeout", str(job.config.run.timeout_s)]  # its own 300 s may end a sync
     flags += ["--schedule-policy", "lpm"]  # so that requests share their prompts after a sync
     if placement.transport == "delta":
         flags += ["--custom-weight-loader", DELTA_LOADER]
