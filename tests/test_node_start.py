@@ -46,6 +46,14 @@ def test_the_third_failure_is_reported(slow_ray):
     assert starts.read_text() == "xxx"
 
 
+def test_a_node_stops_trying_once_the_job_is_over(slow_ray):
+    starts = slow_ray(failures=9)
+    joining = ray_node.running("127.0.0.1", Machine(0, 1), is_over=lambda: bool(starts.read_text()))
+    with pytest.raises(RunError, match="The job ended"), joining:
+        pass
+    assert starts.read_text() == "x"
+
+
 @pytest.mark.parametrize(
     ("nodes", "last"),
     [("a,b", "b"), ("n[01-16]", "n16"), ("a1,g-[3,07-09,12]", "g-12"), ("r[1-2]n[1-4]", "r2n4")],

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,14 +45,21 @@ def use_token(token: str) -> None:
 
 @contextlib.contextmanager
 def running(
-    address: str, machine: Machine, head: str | None = None, local_caches: bool = False
+    address: str,
+    machine: Machine,
+    head: str | None = None,
+    local_caches: bool = False,
+    is_over: Callable[[], bool] = lambda: False,
 ) -> Iterator[RayNode]:
-    """Join `head`, or without one, be it. Call `use_token` first."""
+    """Join `head`, or without one, be it. Call `use_token` first.
+
+    Ray tries for minutes to reach a head that is gone, so `is_over` ends the wait.
+    """
     address = _LOOPBACK if address == network.LOOPBACK else address
     with contextlib.ExitStack() as stack:
         for attempt in range(1, _STARTS + 1):
             try:
-                node = stack.enter_context(_started(address, machine, head, local_caches))
+                node = stack.enter_context(_started(address, machine, head, local_caches, is_over))
                 break
             except _GaveUp:
                 if attempt == _STARTS:
@@ -62,7 +69,11 @@ def running(
 
 @contextlib.contextmanager
 def _started(
-    address: str, machine: Machine, head: str | None, local_caches: bool
+    address: str,
+    machine: Machine,
+    head: str | None,
+    local_caches: bool,
+    is_over: Callable[[], bool],
 ) -> Iterator[RayNode]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(short_temporary_folder())
@@ -91,7 +102,7 @@ def _started(
         with log.open("wb") as file:
             child = lifeline.running(command, env=env, stdout=file, stderr=subprocess.STDOUT)
             process = stack.enter_context(child)
-        _wait_until_up(process, folder, log)
+        _wait_until_up(process, folder, log, is_over)
         yield RayNode(head or f"{address}:{flags['port']}", process, log)
 
 
@@ -128,9 +139,13 @@ def _cache_env(folder: Path) -> dict[str, str]:
     return {name: os.environ.get(name, str(folder / "cache" / name.lower())) for name in names}
 
 
-def _wait_until_up(process: "subprocess.Popen[bytes]", folder: Path, log: Path) -> None:
+def _wait_until_up(
+    process: "subprocess.Popen[bytes]", folder: Path, log: Path, is_over: Callable[[], bool]
+) -> None:
     deadline = time.monotonic() + _START_TIMEOUT_S
     while not (folder / "ray_current_cluster").exists():  # the last thing that `ray start` does
+        if is_over():
+            raise RunError("The job ended before Ray had started.")
         if process.poll() is not None or time.monotonic() > deadline:
             ending = log.read_text(errors="replace")[-2000:]
             kind = RunError if process.poll() is None else _GaveUp

@@ -107,14 +107,18 @@ def follow(meeting: Path) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for Ray and the roles
     if os.environ.get("SLURM_LOCALID", "0") != "0":  # the job was given several tasks to a node
         return
+
+    def is_over() -> bool:
+        return _read(meeting) == _OVER
+
     try:
         if invitation := _await_invitation(meeting):
             ray_node.use_token(invitation.token)
             address = _address(invitation.interface, towards=invitation.head.rpartition(":")[0])
-            with ray_node.running(address, _allocated(), invitation.head, True) as node:
-                while _read(meeting) != _OVER and node.process.poll() is None:
+            with ray_node.running(address, _allocated(), invitation.head, True, is_over) as node:
+                while not is_over() and node.process.poll() is None:
                     time.sleep(_POLL_S)
-                if _read(meeting) != _OVER:
+                if not is_over():
                     ending = _read(node.log)[-1000:].decode(errors="replace")
                     print(f"Ray has ended on {network.host_name()}:\n{ending}", file=sys.stderr)
     except (OffbeatError, OSError) as error:
