@@ -132,11 +132,48 @@ def assert_mistakes_are_caught():
             mistake()
 
 
+def assert_host_syncs_are_counted():
+    values, rows = torch.ones(4, device=GPU, requires_grad=True), torch.arange(4, device=GPU)
+    host, pinned, mask = torch.ones(4), torch.ones(4, pin_memory=True), rows > 1
+    target, masked = torch.ones(4, device=GPU), values[mask].sum()
+    blocking = [
+        *(rows[0].item, rows.tolist, rows.cpu, rows.nonzero, rows.unique, rows.bincount),
+        *(host.cuda, pinned.cuda, masked.backward, torch.cuda.synchronize),
+        torch.cuda.current_stream().record_event().synchronize,
+        lambda: bool(mask[0]),
+        lambda: rows[mask],
+        lambda: rows[[0, 1]],
+        lambda: rows.masked_select(mask),
+        lambda: rows.repeat_interleave(rows),
+        lambda: rows.new_tensor([1]),
+        lambda: torch.tensor(1, device=GPU),
+        lambda: host.to(GPU, non_blocking=True),
+        lambda: host.copy_(target, non_blocking=True),
+        lambda: target.__setitem__(rows, 0),
+    ]
+    free = [
+        *(host.tolist, host.nonzero, values[rows].sum().backward),
+        lambda: pinned[1:].to(GPU, non_blocking=True),
+        lambda: pinned.copy_(target, non_blocking=True),
+        lambda: target.to("cpu", non_blocking=True),
+        lambda: rows.repeat_interleave(rows, output_size=6),
+        lambda: rows.repeat_interleave(2),
+        lambda: torch.nn.functional.one_hot(rows, 4),
+        lambda: target.__setitem__(mask, 0),
+    ]
+    for index, call in enumerate(blocking + free):
+        with pretend_gpu.host_syncs() as syncs:
+            call()
+        assert len(syncs) == (call in blocking), (index, syncs)
+        assert all("cuda_branch_worker.py:" in sync for sync in syncs), syncs
+
+
 def main(folder, *cases):
     store, rank, size = next(dist.rendezvous("env://"))
     pretend_gpu.install()
     join_world(store, rank, size, GPU, TIMEOUT_S)
     assert_mistakes_are_caught()
+    assert_host_syncs_are_counted()
     host_group, seen = dist.new_group(backend="gloo"), {}
     for index, case in enumerate(cases):
         family, _, overrides = case.partition(":")

@@ -4,9 +4,13 @@ torch's fake CUDA tensors can't do this: without a driver, autograd fails on the
 real and on the CPU, and its storage has a mark if it is meant to be on the GPU. To Python it then
 has a CUDA device, and calls follow CUDA's and NCCL's rules on mixing devices. CPU kernels compute,
 gloo carries the collectives, and streams do nothing. So this can't show a missing kernel or a race.
+
+`host_syncs` lists the calls that would make the host wait for a real GPU.
 """
 
 import contextlib
+import sys
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
@@ -30,11 +34,76 @@ _MAY_MIX = (
     torch._has_compatible_shallow_copy_type,
 )
 _NEEDS_HOST = (Tensor.numpy, Tensor.__array__, Tensor.pin_memory)
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEX_OPERATORS = ("index", "index_put", "index_put_", "_index_put_impl_")
+_UNTAGGED_READS = ("is_nonzero", "nonzero_numpy", "masked_scatter_backward")
 _host_groups = set()  # the names of those that were asked to use gloo
+_sync_lists = []  # the last one is being filled
 
 
 class WrongDevice(RuntimeError):
     pass
+
+
+@contextlib.contextmanager
+def host_syncs():
+    """Yields a list that gains "operation at file:line" whenever the host would wait for the GPU.
+
+    In a backward pass that is not written in Python, the line is the one that started the pass.
+    If blocks are nested, only the innermost one's list grows.
+    """
+    _sync_lists.append(syncs := [])
+    try:
+        yield syncs
+    finally:
+        _sync_lists.pop()
+
+
+def _note_sync(operation):
+    if _sync_lists:
+        frame, skipped = sys._getframe(), (__file__, f"{Path(torch.__file__).parent}/")
+        while frame.f_back and frame.f_code.co_filename.startswith(skipped):
+            frame = frame.f_back
+        file = Path(frame.f_code.co_filename).name
+        _sync_lists[-1].append(f"{operation} at {file}:{frame.f_lineno}")
+
+
+def _note_copy(source, target, non_blocking):
+    """A copy between host and GPU blocks, unless it asks not to and the host's side is pinned."""
+    if _is_on_gpu(source) != _is_on_gpu(target) and target.numel():
+        is_upload = _is_on_gpu(target)
+        if not (non_blocking and _is_pinned(source if is_upload else target)):
+            _note_sync("upload" if is_upload else "download")
+
+
+def _note_indexing(tensor, indices, value=None, accumulate=False, *_):
+    indices = _tensors(indices)
+    masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    is_host_scalar = value is not None and value.numel() == 1 and not _is_on_gpu(value)
+    if is_host_scalar and not accumulate and len(indices) == len(masks) == 1:
+        indices, is_host_scalar = [i for i in indices if not _is_on_gpu(i)], False  # masked_fill_
+    for index in indices:
+        if not _is_on_gpu(index) and index.numel():
+            _note_sync("upload of an index")
+        elif index.dtype in (torch.bool, torch.uint8) and index.numel():
+            _note_sync("indexing by a mask")
+    if is_host_scalar:
+        _note_sync("upload of a scalar")
+
+
+def _note_operator(func, args, kwargs):
+    """For an operator that has an input on the GPU."""
+    name = func.overloadpacket.__name__
+    reads_values = name in _UNTAGGED_READS or _READS_VALUES.intersection(func.tags)
+    if name in ("copy_", "_foreach_copy_"):
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
+        for target, source in zip(_tensors(args[0]), _tensors(args[1]), strict=True):
+            _note_copy(source, target, non_blocking)
+    elif name in _INDEX_OPERATORS:
+        _note_indexing(*args)
+    elif reads_values and kwargs.get("output_size") is None:
+        _note_sync("item" if name == "_local_scalar_dense" else name)
 
 
 def _tensors(*values):
@@ -45,6 +114,15 @@ def _tensors(*values):
 
 def _is_on_gpu(tensor):
     return getattr(tensor.untyped_storage(), "is_on_gpu", False)
+
+
+def _is_pinned(tensor):
+    return getattr(tensor.untyped_storage(), "is_page_locked", False)
+
+
+def _pin(tensor):
+    tensor.untyped_storage().is_page_locked = True
+    return tensor
 
 
 def _mark_new(result, inputs, is_on_gpu):
@@ -71,7 +149,15 @@ def _move(func, tensor, *args, **kwargs):
         dtype = kwargs.get("dtype", next((a for a in args if isinstance(a, torch.dtype)), None))
     to_gpu = _is_on_gpu(tensor) if device is None else _names_gpu(device)
     must_copy = kwargs.get("copy", False) or to_gpu != _is_on_gpu(tensor)
-    return _mark_new(tensor.to(dtype or tensor.dtype, copy=must_copy), [tensor], to_gpu)
+    moved = _mark_new(tensor.to(dtype or tensor.dtype, copy=must_copy), [tensor], to_gpu)
+    if to_gpu != _is_on_gpu(tensor):
+        non_blocking = kwargs.get("non_blocking", next((a for a in args if type(a) is bool), False))
+        if non_blocking and not to_gpu:
+            _pin(moved)  # as torch does
+        _note_copy(tensor, moved, non_blocking)
+        if moved.grad_fn and not non_blocking:
+            moved.grad_fn.register_prehook(lambda _: _note_sync("copy of a gradient"))
+    return moved
 
 
 def _check_devices(func, args, inputs):
@@ -106,19 +192,29 @@ class _PythonView(TorchFunctionMode):
         if kwargs.get("device") is not None and func is not torch._C._nn._parse_to:
             on_gpu = _names_gpu(kwargs["device"])
             kwargs["device"] = HOST if on_gpu else kwargs["device"]
-        if kwargs.pop("pin_memory", False) and on_gpu:
+        if (pins := kwargs.pop("pin_memory", False)) and on_gpu:
             raise WrongDevice("Only host memory can be pinned.")
         _check_devices(func, args, inputs)
         if func is Tensor.pin_memory:
-            return args[0].clone()
+            return args[0] if _is_pinned(args[0]) else _pin(args[0].clone())
+        if func is Tensor.is_pinned:
+            return _is_pinned(args[0])
         if func is Tensor.record_stream:
             return None
-        result = func(*args, **kwargs)
-        return (
-            result
-            if getattr(func, "__name__", "") == "__get__"
-            else _mark_new(result, inputs, on_gpu)
-        )
+        if func is Tensor.tolist and on_gpu and args[0].numel():
+            _note_sync("tolist")
+        # Only on a CPU does `one_hot` read its input to check the range.
+        is_unchecked = func is torch.nn.functional.one_hot and len(args) + len(kwargs) > 1
+        with host_syncs() if is_unchecked else contextlib.nullcontext():
+            result = func(*args, **kwargs)
+        if getattr(func, "__name__", "") == "__get__":
+            return result
+        if func in _FROM_DATA and on_gpu and result.numel():
+            data = args[-1] if func is Tensor.new_tensor else args[0]
+            if not (isinstance(data, Tensor) and _is_on_gpu(data)):
+                _note_sync(f"upload by {func.__name__}")
+        _mark_new(result, inputs, on_gpu)
+        return _pin(result) if pins else result
 
 
 class _Operators(TorchDispatchMode):
@@ -132,6 +228,8 @@ class _Operators(TorchDispatchMode):
                 is_nccl = dist.ProcessGroup.unbox(boxed).group_name not in _host_groups
                 if is_nccl and not all(_is_on_gpu(t) and t.is_contiguous() for t in inputs):
                     raise WrongDevice(f"NCCL needs contiguous tensors on the GPU for {func}.")
+            if _sync_lists and func.namespace == "aten" and any(map(_is_on_gpu, inputs)):
+                _note_operator(func, args, kwargs or {})
             # Autograd makes its zeros on the device of the tensors that they stand for.
             is_backward = torch._C._current_graph_task_id() >= 0
             on_gpu = any(map(_is_on_gpu, inputs)) if inputs else is_backward
@@ -172,8 +270,10 @@ def install():
     """Call it before importing Megatron. The changes are process-wide."""
     torch._dynamo.config.disable = True
     cuda, stream = torch.cuda, MagicMock()
-    for name in ("set_device", "synchronize", "Stream", "Event", "current_stream"):
+    for name in ("set_device", "Stream", "Event", "current_stream"):
         setattr(cuda, name, lambda *_, **__: stream)
+    cuda.synchronize = stream.synchronize = lambda *_, **__: _note_sync("synchronize")
+    stream.record_event = lambda event=None: stream
     cuda.current_device = lambda: 0
     cuda.get_device_name = lambda device=None: "NVIDIA H100 80GB HBM3"
     cuda.stream = lambda _: contextlib.nullcontext()
