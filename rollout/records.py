@@ -1,5 +1,6 @@
 """What rollouts produce and the learner consumes."""
 
+import hashlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,8 +19,24 @@ ARRAY_FILLS = {"loss_mask": False, "logprobs": 0.0, "versions": -1}
 # is what the engine chose with that token as the input, so the last token has none.
 NOT_ROUTED = -1
 EXPERTS = "experts"
+# A learner rank gets only some layers of it, and with them a uint32 hash of each token's whole row.
+EXPERTS_HASH = "experts_hash"
 # A teacher adds its log-prob of each token, and perhaps its likeliest tokens with theirs.
 TEACHER, CANDIDATES, TEACHER_TOP = "teacher", "candidates", "teacher_top"
+
+
+def experts_hash(arrays: Arrays) -> np.ndarray:
+    """[tokens]: a hash of the experts that each took in all layers. Every process gets the same.
+
+    It is multiply-shift hashing, so two different rows collide once in about 2**31.
+    """
+    if EXPERTS_HASH in arrays:
+        return arrays[EXPERTS_HASH]
+    tokens, layers, per_token = arrays[EXPERTS].shape
+    rows = np.ascontiguousarray(arrays[EXPERTS], "<i2").reshape(tokens, layers * per_token)
+    words = rows.view("<u2" if rows.shape[1] % 2 else "<u4")
+    factors = np.frombuffer(hashlib.shake_128().digest(8 * words.shape[1]), "<u8") | 1
+    return (np.einsum("tw,w->t", words, factors) >> 32).astype(np.uint32)
 
 
 class Sequence(Struct, frozen=True, eq=False):
@@ -82,8 +99,9 @@ class Episode(Struct, frozen=True, eq=False):
                 name: np.concatenate([segment.array(name, old) for segment, old in parts])
                 for name in ARRAY_TYPES
             }
-            if all(EXPERTS in segment.arrays for segment, _ in parts):
-                arrays[EXPERTS] = np.concatenate([s.arrays[EXPERTS] for s, _ in parts])
+            for name in (EXPERTS, EXPERTS_HASH):
+                if all(name in segment.arrays for segment, _ in parts):
+                    arrays[name] = np.concatenate([s.arrays[name] for s, _ in parts])
             tokens = np.concatenate([segment.tokens for segment, _ in parts])
             yield Sequence(tokens, arrays | next(taught, {}), self.segments[leaf].role)
 

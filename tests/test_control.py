@@ -175,7 +175,7 @@ def test_recording_through_a_real_actor_service(tmp_path, monkeypatch, record, r
         server = await rpc.serve(service, listener, "token")
         async with service.session, new_session() as session:
             with pytest.raises(RunError, match="HTTP 401"):
-                await rpc.Peer(session, address, "guess").call(ActorService.fetch, [0])
+                await rpc.Peer(session, address, "guess").call(ActorService.fetch, [0], None)
             actor = LiveActor(Life("actor-0"), rpc.Peer(session, address, "token"))
             batch = Batch(1, [HeldGroup(actor, summary) for summary in summaries])
             config = compose(["recipe=quickstart", f"run.record={record}"])

@@ -6,13 +6,12 @@ list, and its prefix tree is laid out depth first. Plain packing is the same wit
 
 import bisect
 import itertools
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from offbeat.rollout.records import CANDIDATES, EXPERTS, Sequence
+from offbeat.rollout.records import CANDIDATES, EXPERTS, Sequence, experts_hash
 
 MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # unless train.microbatch_tokens is set
 
@@ -134,8 +133,7 @@ def _identities(sequence: Sequence, replay: bool) -> np.ndarray:
     tokens = sequence.tokens.astype(np.uint64)
     if not replay or EXPERTS not in sequence.arrays:
         return tokens
-    rows = np.ascontiguousarray(sequence.arrays[EXPERTS])
-    return tokens << 32 | np.fromiter(map(zlib.crc32, rows), np.uint64, len(rows))
+    return tokens << 32 | experts_hash(sequence.arrays)
 
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:

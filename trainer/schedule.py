@@ -11,13 +11,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from offbeat.configs.schema import ParallelConfig, TrainConfig
-from offbeat.rollout.records import EXPERTS, Sequence
+from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence
 from offbeat.trainer.logprobs import Head, token_logprobs
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.attention_plan import AttentionPlan
 from offbeat.trainer.model.gpt import Plan, PolicyModel
 from offbeat.trainer.model.router import Choices, ExpertLoad, Routing
 from offbeat.trainer.packing import FILLER, MICROBATCH_TOKENS, Pack, Packer
+from offbeat.trainer.routing_records import RecordExchange
 from offbeat.trainer.scoring import CANDIDATES, Scoring
 from offbeat.trainer.spread import token_spread
 
@@ -47,6 +48,7 @@ class Schedule:
         self._token_ranks = parallel.cp * (parallel.tp if self._config.sequence_parallel else 1)
         layers, experts = model.num_hidden_layers, model.experts
         self.load = ExpertLoad(layers, experts.count, device) if experts else None
+        self._records = RecordExchange(model, parallel, device)
 
     def packs(self, sequences: list[Sequence], at_least: int = 0) -> list[Pack]:
         """Fillers make up the number, where ranks must run more than they have."""
@@ -92,6 +94,7 @@ class Schedule:
             for index, path in zip(pack.members, pack.paths, strict=True):
                 rest = [(0, len(sequences[index].tokens) - len(path)), (0, 0), (0, 0)]
                 sequences[index].arrays[EXPERTS] = np.pad(taken[path], rest, constant_values=-1)
+                sequences[index].arrays.pop(EXPERTS_HASH, None)  # it was of the engine's choices
         if not parts:
             return torch.zeros(sum(counts), 1 if self._is_critic else CANDIDATES)
         return torch.cat([parts[index] for index in sorted(parts)])
@@ -155,8 +158,7 @@ class Schedule:
         rank = self._cp.rank() * self._tp.size() + self._tp.rank()
         mine, recorded = _share(length, rank, self._token_ranks), {}
         if batch.experts is not None and chunk.expert_layers:
-            rows = self._rows(batch.experts[mine, chunk.expert_layers], mine, -1)
-            recorded = dict(zip(chunk.expert_layers, rows.unbind(1), strict=True))
+            recorded = self._records.my_rows(batch.experts, length, chunk.expert_layers)
         real_tokens = max(0, sum(batch.branches) - mine.start)
         return Routing(recorded, mine.start, real_tokens, load if batch.members else None)
 

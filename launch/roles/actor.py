@@ -22,6 +22,7 @@ from offbeat.rollout.crew import start_crew
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import Endpoint, EngineClient
 from offbeat.rollout.gateway.policy import Speaker
+from offbeat.rollout.learner_view import for_learner, with_experts_hashed
 from offbeat.rollout.records import EpisodeSummary, Group, GroupSummary
 from offbeat.rollout.routing import Routing
 from offbeat.rollout.teacher import Teacher
@@ -63,6 +64,8 @@ class ActorService(Service):
             )
         group, summary = await self._actor.run_group(job, client, teacher)
         if job.trains:
+            if job.routing:
+                group = await asyncio.to_thread(with_experts_hashed, group)
             self._held[job.group_id] = group, summary
         return summary
 
@@ -70,9 +73,11 @@ class ActorService(Service):
     async def load_step(
         self, folder: str, step: int, vocab_size: int, routing: Routing | None
     ) -> list[GroupSummary]:
-        read = episode_log.read_step
-        groups = await asyncio.to_thread(read, Path(folder), step, vocab_size, routing)
-        return self._hold([(group, GroupSummary.of(group, [])) for group in groups])
+        def read() -> list[tuple[Group, GroupSummary]]:
+            groups = episode_log.read_step(Path(folder), step, vocab_size, routing)
+            return [(with_experts_hashed(group), GroupSummary.of(group, [])) for group in groups]
+
+        return self._hold(await asyncio.to_thread(read))
 
     @remote
     async def load_examples(self, tasks: list[Task], first_id: int) -> list[GroupSummary]:
@@ -94,8 +99,11 @@ class ActorService(Service):
         return self._hold(masked)
 
     @remote
-    async def fetch(self, group_ids: list[int]) -> list[Group]:
-        return self._groups(group_ids)
+    async def fetch(self, group_ids: list[int], expert_layers: list[int] | None) -> list[Group]:
+        """The groups as a learner rank reads them, with the routing records of those layers."""
+        views = (for_learner(group, expert_layers) for group in self._groups(group_ids))
+        # Records are large, and requests to the engines must go on while they are copied.
+        return [*views] if expert_layers is None else await asyncio.to_thread(lambda: [*views])
 
     @remote
     async def record(

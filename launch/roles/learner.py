@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch import network
+from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.process_setup import hidden, long_lived
 from offbeat.launch.roles import cpu_tuning
 from offbeat.launch.roles.actor import ActorService
@@ -33,6 +34,7 @@ from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.named_code import load_name
 from offbeat.rollout.records import Group
 from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.samples import Credit, Facts, Minibatch, Sample, Step, UpdateStats
 
 if TYPE_CHECKING:
@@ -68,6 +70,13 @@ class Position(Struct, frozen=True):
         return self.tp == self.dp == self.cp == 0
 
 
+def layers_to_fetch(config: Config, model: Architecture, at: Position) -> list[int] | None:
+    """The layers whose routing records a rank fetches, or None if the run replays none."""
+    if not replayed_routing(config, model):
+        return None
+    return record_layers(model, config.parallel, at.pp)[at.cp * config.parallel.tp + at.tp]
+
+
 class GroupOrder(Struct, frozen=True):
     actor: Address
     group_id: int
@@ -94,6 +103,7 @@ class LearnerService(WeightService, TenantService):
         super().__init__(token)
         self._writer = ThreadPoolExecutor(1)
         self._credits: list[Credit] = []
+        self._expert_layers: list[int] | None = None
 
     @remote
     async def prepare(self, spec: LearnerSpec, rank: int) -> tuple[str, int] | None:
@@ -122,6 +132,8 @@ class LearnerService(WeightService, TenantService):
     async def start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
         position = await self._compute(self._start, store, rank, size, gpu)
         if not self._spec.is_shared:
+            spec = self._spec
+            self._expert_layers = layers_to_fetch(spec.config, spec.architecture, position)
             await self._compute(self._load_method)
         return position
 
@@ -188,9 +200,8 @@ class LearnerService(WeightService, TenantService):
         async def fetch_from(actor: Address) -> None:
             try:
                 peer = Peer(self.session, actor, self.token)
-                groups.update(
-                    (g.group_id, g) for g in await peer.call(ActorService.fetch, wanted[actor])
-                )
+                fetched = await peer.call(ActorService.fetch, wanted[actor], self._expert_layers)
+                groups.update((group.group_id, group) for group in fetched)
             except Unreachable as error:
                 unreachable[actor.name] = str(error)
 

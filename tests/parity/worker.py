@@ -18,9 +18,10 @@ from msgspec.structs import replace
 
 from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
 from offbeat.launch.process_setup import long_lived
-from offbeat.rollout.records import Sequence
+from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence, experts_hash
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.saved_weights import saved_weights
 from offbeat.trainer.world import join_world, split_world
 from tests import direct
@@ -49,7 +50,9 @@ class Trial:
         self.parallel = ParallelConfig(**case.section("parallel"))
         self.lora = LoraConfig(**case.section("lora"))
         self.groups = make_groups(self.model if "replay" in case.more else None)
-        _, self.stage, self.replica, _ = split_world(self.parallel, seed=0, timeout_s=120)
+        tp, self.stage, self.replica, cp = split_world(self.parallel, seed=0, timeout_s=120)
+        by_rank = record_layers(self.model, self.parallel, self.stage)
+        self.record_layers = by_rank[cp * self.parallel.tp + tp]
 
     def learner(self, dtype=torch.float32, checkpoint=None, **settings):
         from offbeat.trainer.learner import Learner
@@ -63,11 +66,19 @@ class Trial:
         share = groups[self.replica :: self.parallel.dp or 1]
         return [Sequence(s.tokens, dict(s.arrays)) for s in flat(share)]
 
+    def as_fetched(self, groups):
+        """With this rank's share of the routing records. `logprobs` passes whole ones."""
+        sequences = self.mine(groups)
+        for arrays in (s.arrays for s in sequences if EXPERTS in s.arrays):
+            arrays[EXPERTS_HASH] = experts_hash(arrays)
+            arrays[EXPERTS] = arrays[EXPERTS][:, self.record_layers]
+        return sequences
+
     def step(self, learner, calls, lr, promises=True):
         update = direct.update_of(learner, TEMPERATURE)
         for groups in calls:
             is_last = promises and groups is calls[-1]
-            update.accumulate([direct.minibatch(self.mine(groups))], is_last=is_last)
+            update.accumulate([direct.minibatch(self.as_fetched(groups))], is_last=is_last)
         self.stats = update.finish(lr)
         return self.stats.grad_norms[0]
 

@@ -1,5 +1,6 @@
 """Which ways a model can be split over ranks. This needs no torch."""
 
+import itertools
 from collections.abc import Callable
 
 from offbeat.configs.errors import ConfigError
@@ -47,6 +48,18 @@ def chunk_layers(model: Architecture, parallel: ParallelConfig) -> list[int]:
     # The output layer and the embedding are work too, so their chunks get a spare layer last.
     spared = [*range(1, chunks - 1), 0][: layers % chunks]
     return [layers // chunks + (chunk in spared) for chunk in range(chunks)]
+
+
+def record_layers(model: Architecture, parallel: ParallelConfig, stage: int) -> list[list[int]]:
+    """The expert layers whose routing records each of a stage's tp x cp ranks fetches.
+
+    The ranks are in Megatron's order, cp_rank x tp + tp_rank. They take the layers in turn.
+    """
+    edges = itertools.accumulate(chunk_layers(model, parallel), initial=0)
+    chunks = [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]
+    layers = [layer for chunk in chunks for layer in chunk if model.experts_in(layer)]
+    ranks = parallel.tp * parallel.cp
+    return [layers[rank::ranks] for rank in range(ranks)]
 
 
 def _against_tp(model: Architecture, tp: int) -> str | None:
