@@ -64,7 +64,6 @@ _LEARNER_KEYS = (
     "optimizer",
     "microbatch_tokens",
     "share_prefixes",
-    "recompute",
     "offload_optimizer",
     "transformer_engine",
     "fused_attention",
@@ -175,7 +174,8 @@ def _check_tinker_backend(config: Config) -> None:
         "model": ["dtype"],
         "lora": ["alpha"],
         "eval": ["engines"],
-        "train": _LEARNER_KEYS,
+        # Earlier runs have stored recompute=false, which was the default.
+        "train": [*_LEARNER_KEYS, *["recompute"] * bool(config.train.recompute)],
         "parallel": config.parallel.__struct_fields__,
         "launcher": config.launcher.__struct_fields__,
         "engine": [name for name in config.engine.__struct_fields__ if name != "max_episodes"],

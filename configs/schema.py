@@ -22,6 +22,7 @@ from offbeat.configs.section import (
 
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ATTENTION, MLP = get_args(Projection)[:4], get_args(Projection)[4:]
+Recompute = bool | Count | Literal["auto", "selective"]  # mind that True == 1
 Sources = Text | Annotated[list[Text], Meta(min_length=1)]
 
 
@@ -104,8 +105,10 @@ class TrainConfig(Section, frozen=True):
     skip_flat_groups: bool = True
     """Groups with equal rewards skip the learner, and stay in the denominator. The gradient is the
     same: a method in which they count doesn't skip them."""
-    recompute: bool = False
-    """Keep only each layer's input, and compute the layer again in the backward pass."""
+    recompute: Recompute = "auto"
+    """What the backward pass [computes again](models.md#recompute) to save memory: `true` for every
+    layer, a number for so many layers of each chunk, `selective` for the MLPs and experts, or
+    `false`. `auto` takes the cheapest that fits a GPU, and on a CPU it is `false`."""
     offload_optimizer: bool = False
     """Keep AdamW's moments, 8 bytes a parameter, in host memory."""
     replay_routing: bool = True

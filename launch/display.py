@@ -24,6 +24,7 @@ from offbeat.configs.text import printable
 from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.launchers.placement import Placement
+from offbeat.launch.launchers.recompute import describe_recompute
 from offbeat.launch.preflight import Job
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.named_code import reward_names
@@ -139,9 +140,11 @@ def _learner(job: Job) -> str:
     sizes = {"VPP": parallel.vpp, "CP": parallel.cp, "EP": parallel.ep}
     layout = f"TP{parallel.tp} PP{parallel.pp}{_above_one(sizes)} DP{job.placement.dp}"
     chunks = chunk_layers(job.architecture, parallel)
+    is_chosen = train.recompute == "auto" and job.placement.device == "cuda"
+    recompute = (describe_recompute(job.recompute) or "no recompute") + " (auto)" * is_chosen
     options = {
         f"layers {'+'.join(map(str, chunks))}": len(set(chunks)) > 1,
-        "recompute": train.recompute,
+        recompute: job.recompute or is_chosen,
         "optimizer offloaded": train.offload_optimizer,
         "fused attention": train.fused_attention,
         f"{train.fp8} FP8": train.fp8,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import offline_hint, user_path
-from offbeat.configs.schema import Config, LoraConfig
+from offbeat.configs.schema import Config, LoraConfig, Recompute
 from offbeat.launch.fleet.engine_support import (
     check_engine_support,
     check_sglang_on_cpu,
@@ -17,12 +17,13 @@ from offbeat.launch.fleet.engine_support import (
 )
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
-from offbeat.launch.launchers.memory import check_memory
+from offbeat.launch.launchers.memory import LearnerMemory, check_memory, training_room
 from offbeat.launch.launchers.placement import Machine, Placement, place
+from offbeat.launch.launchers.recompute import choose_recompute
 from offbeat.launch.launchers.tinker_service import check_service
 from offbeat.launch.process_setup import import_tokenizers_only
 from offbeat.launch.storage import checkpoints, code_copy, model_files, resume
-from offbeat.launch.storage.recording import check_recording
+from offbeat.launch.storage.recording import check_recording, longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.watch.feeding import check_sinks
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
@@ -31,10 +32,12 @@ from offbeat.rollout.examples import load_examples
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.named_code import check_names
 from offbeat.rollout.rewards.spec import check_task
-from offbeat.trainer.model.adapters import check_lora
+from offbeat.trainer.model.adapters import adapter_parameter_count, check_lora
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 from offbeat.trainer.model.checkpoint import locate_tensors
 from offbeat.trainer.model.splits import check_engine, check_learner
+
+_BYTES_PER_CLIENTS_PARAMETER = 16  # its weight, gradient and two moments, all in float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Job:
     recorded_groups: list[int]  # in a replay, how many each step has
     teacher: TeacherModel | None = None
     is_served: bool = False  # it has no data: the clients of `offbeat serve` bring theirs
+    recompute: Recompute = False  # in place of `auto`, which the config keeps for later starts
+
+    @property
+    def learner_config(self) -> Config:
+        return replace(self.config, train=replace(self.config.train, recompute=self.recompute))
 
     @property
     def steps(self) -> int:
@@ -85,9 +93,10 @@ def preflight(config: Config, cluster: Cluster) -> Job:
     model_dir = check_weights(config, model_dir, architecture)
     recorded_groups = check_recording(config)[1] if config.data.replay else []
     teacher = check_teacher(config, model_dir, dataset, needs_weights=True)
-    return Job(
+    job = Job(
         config, folder, model_dir, architecture, dtype, placement, dataset, recorded_groups, teacher
     )
+    return with_recompute(job, cluster)
 
 
 def with_placement(job: Job, cluster: Cluster) -> Job:
@@ -95,7 +104,25 @@ def with_placement(job: Job, cluster: Cluster) -> Job:
     placement, _ = checked_placement(job.config, job.architecture, cluster)
     if placement.device != job.placement.device:
         raise ConfigError("The job needs GPUs, and the cluster has none.")
-    return dataclasses.replace(job, placement=placement)
+    return with_recompute(dataclasses.replace(job, placement=placement), cluster)
+
+
+def with_recompute(job: Job, cluster: Cluster) -> Job:
+    """Settle `train.recompute` for the cluster's GPUs. If their size is unknown, nothing fits."""
+    config, model, placement = job.config, job.architecture, job.placement
+    if placement.device == "cpu":
+        own = config.train.recompute
+        return dataclasses.replace(job, recompute=False if own == "auto" else own)
+    size, gpu_bytes = model_files.BYTES_PER_ELEMENT[job.dtype], cluster.machines()[0].gpu_bytes
+    room = training_room(config, model, placement.shares_gpus, size, gpu_bytes)
+    if job.is_served:  # each client has adapters, and may fill the context
+        longest = context_limit(config, model)
+        adapters = adapter_parameter_count(model, config.lora) / config.parallel.pp
+        room -= config.serve.max_models * adapters * _BYTES_PER_CLIENTS_PARAMETER
+    else:
+        longest = job.dataset.longest_episode if job.dataset else longest_recorded(config)
+    memory = LearnerMemory(config, model, placement.dp, longest, size)
+    return dataclasses.replace(job, recompute=choose_recompute(memory, room))
 
 
 def check_user_code(config: Config, folder: RunFolder, is_submitting: bool = False) -> None:

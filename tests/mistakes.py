@@ -38,14 +38,14 @@ REFUSED = {
     "reward=mine.py:forgets_to_return": "None",
     "model.path=./no_weights": "safetensors",
     "rollout.max_new_tokens=4096": "leaves no room for a prompt",
+    "train.recompute=0": "true or false, or a whole number at least 1, or one of auto, selective",
     "parallel.tp=3": "parallel.tp=3",
     "parallel.pp=8": "parallel.pp=8",
     "run.dir=tasks.jsonl/run": "tasks.jsonl",
     f"{_BIG} --gpus 8 parallel.tp=8 parallel.pp=2": "GPUs",
     f"{_BIG} --gpus 8 parallel.tp=2": "GB before activations, and has 8",
-    f"{_BIG} --gpus 40 parallel.tp=8 parallel.pp=4 rollout.max_new_tokens=40000 engine.tp=2": (
-        "Set train.recompute=true"
-    ),
+    f"{_BIG} --gpus 40 parallel.tp=8 parallel.pp=4 rollout.max_new_tokens=40000 engine.tp=2 "
+    "train.recompute=false": "Set train.recompute=true",
     f"{_BIG} --gpus 24 parallel.tp=8 parallel.pp=2 train.recompute=true "
     "rollout.max_new_tokens=30000": "Raise engine.tp",
     "method=distill method.teacher.path=Qwen/Qwen3-235B-A22B --gpu h100 --gpus 3": "teacher has",

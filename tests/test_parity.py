@@ -182,9 +182,28 @@ def test_learner_matches_transformers(bench, device, case):
         assert worst(got.tensors("fused gradient"), gradient) < (
             TOLERANCE if device == "cpu" else 0.2
         )
+    if "products" in case.more:
+        check_recomputed_products(got.ranks[0]["products"], reference.model.model.layers)
     if "resume" in case.more:
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in case.more):
             check_resume(got, dtype, is_exact=device == "cpu")
+
+
+def check_recomputed_products(flops, layers):
+    """Each weight that is passed again costs a token one multiplication and one addition."""
+
+    def cost(modules):
+        return sum(2 * w.numel() for module in modules for w in module.parameters() if w.ndim == 2)
+
+    extra = {choice: count - flops["false"] for choice, count in flops.items()}
+    wanted = {
+        "false": 0,
+        "auto": 0,
+        "1": cost(layers[:1]),
+        "99": cost(layers),
+        "true": cost(layers),
+    }
+    assert extra == pytest.approx(wanted | {"selective": cost(layer.mlp for layer in layers)})
 
 
 def check_load(got, reference, sequences):

@@ -110,7 +110,7 @@ def test_an_agents_whole_context_and_a_teacher_must_fit(plan, models):
         return planned_jobs(plan, models, "Qwen3-8B", 32, overrides)[0][0]
 
     agent = best("agent=a.py:f parallel.tp=2 parallel.pp=1 parallel.cp=1 parallel.dp=4")
-    assert "train.recompute=true" in agent["overrides"]
+    assert "recompute" in agent["learner"] and "train.recompute=auto" in agent["overrides"]
     assert (
         "TP8" in best(f"method=distill method.teacher.path={models['Qwen3-235B-A22B']}")["engines"]
     )

@@ -7,15 +7,17 @@ import pytest
 from offbeat import ConfigError
 from offbeat.configs.compose import compose
 from offbeat.launch.launchers.memory import (
-    activation_bytes,
+    LearnerMemory,
     cache_bytes,
     cache_bytes_per_token,
     check_memory,
     engine_bytes,
     learner_bytes,
+    training_room,
 )
 from offbeat.launch.launchers.placement import Machine, place
 from offbeat.launch.launchers.ray_cluster import bundles
+from offbeat.launch.launchers.recompute import choose_recompute
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.checkpoint import parameter_count
 from offbeat.trainer.model.splits import check_engine, check_learner
@@ -44,19 +46,19 @@ def test_a_recipe_fills_its_nodes_and_fits(tmp_path, recipe, nodes, gpus, gpu_gb
     check_memory(config, model, placement, BF16, gpu_gb * GB)
 
     state = learner_bytes(config, model, placement.dp, BF16)
-    activations = activation_bytes(config, model, longest, BF16)
+    learner = LearnerMemory(config, model, placement.dp, longest, BF16)
+    room = training_room(config, model, placement.shares_gpus, BF16, gpu_gb * GB)
+    recompute = choose_recompute(learner, room)
+    assert learner.needed(recompute) <= room
     weights, cache = (
         engine_bytes(config, model, BF16),
         cache_bytes(config, model, BF16, gpu_gb * GB),
     )
-    if placement.shares_gpus:
-        assert state + activations + weights + cache < 0.8 * gpu_gb * GB
-    else:
-        assert state + activations < 0.85 * gpu_gb * GB
     episodes = cache / cache_bytes_per_token(config, model, BF16) / longest
     assert episodes > 2 * config.rollout.samples_per_prompt
 
-    figures = [f"{size / GB:.0f}" for size in (state, activations, weights, cache)]
+    sizes = (state, learner.peak(recompute), learner.needed(recompute), weights, cache)
+    figures = [f"`{str(recompute).lower()}`", *(f"{size / GB:.0f}" for size in sizes)]
     row = f"| `{recipe}` | {' | '.join(figures)} | {int(episodes)} |"
     assert row in (ROOT / "docs/clusters.md").read_text()
 

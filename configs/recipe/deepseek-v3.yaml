@@ -17,7 +17,6 @@ train:
   prompts_per_step: 64
   lr: 1.0e-6
   microbatch_tokens: 8192
-  recompute: true
 rollout:
   max_new_tokens: 4096
   actors: 8

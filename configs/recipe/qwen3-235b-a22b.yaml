@@ -12,7 +12,6 @@ data:
   chat_template_kwargs: {enable_thinking: true}
 train:
   microbatch_tokens: 16384
-  recompute: true
   offload_optimizer: true
 rollout:
   max_new_tokens: 8192

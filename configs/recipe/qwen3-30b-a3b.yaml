@@ -13,7 +13,6 @@ data:
 train:
   prompts_per_step: 128
   microbatch_tokens: 32768
-  recompute: true
 rollout:
   max_new_tokens: 32768
   actors: 16

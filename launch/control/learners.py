@@ -74,7 +74,7 @@ class Learners:
 
         def spec(peer: Peer) -> LearnerSpec:
             return LearnerSpec(
-                job.config,
+                job.learner_config,
                 str(job.model_dir),
                 job.architecture,
                 job.dtype,

@@ -8,16 +8,19 @@ from collections import Counter
 from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config
+from offbeat.configs.schema import Config, Recompute
+from offbeat.launch.launchers.activations import Activations
 from offbeat.launch.launchers.placement import Placement
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import ROUTING_BIAS, layer_shapes, parameter_count
 from offbeat.trainer.model.splits import chunk_layers
-from offbeat.trainer.packing import MICROBATCH_TOKENS
 
 _FLOAT32 = 4
-_LOGITS_BYTES = 10 << 28  # a chunk in bfloat16, and twice in float32
+# Allowances for what no count of tensors can show. All three are assumptions.
+_OUTSIDE_TENSORS = 0.1  # of a GPU: the CUDA context, and the buffers of NCCL, cuBLAS and DeepEP
+_SLACK = 1.15  # on activations, for fragmentation and for Transformer Engine's own layers
+_UNEVEN_EXPERTS = 2  # the tokens that a rank's experts get, over an even share
 # What SGLang takes of a GPU, for weights and cache.
 _SHARE_ALONE = 0.85  # about what it chooses by itself
 _SHARE_IN_TURNS = 0.7  # a resting learner keeps its CUDA context and NCCL's buffers
@@ -122,30 +125,64 @@ def cache_tokens(
     return room / cache_bytes_per_token(config, model, weight_bytes)
 
 
-def activation_bytes(config: Config, model: Architecture, longest: int, weight_bytes: int) -> float:
-    """A rough count of what the first stage keeps for its backward passes."""
-    parallel, hidden, experts = config.parallel, model.hidden_size, model.experts
-    tokens = max(config.train.microbatch_tokens or MICROBATCH_TOKENS["cuda"], longest)
-    mlp = 4 * model.intermediate_size
-    if experts:  # on a rank whose experts get twice their share of tokens
-        mlp = 2 * experts.per_token * (3 * hidden + 4 * experts.width) + 4 * experts.shared_width
-    heads = model.num_attention_heads + 2 * model.num_key_value_heads
-    layer = 10 * hidden + 4 * heads * model.head_dim + mlp
-    # It holds a microbatch for each stage.
-    layers = max(chunk_layers(model, parallel)) * parallel.pp * parallel.vpp
-    numbers = layers * hidden + 2 * layer if config.train.recompute else layers * layer
-    return numbers * weight_bytes * tokens / (parallel.tp * parallel.cp) + _LOGITS_BYTES
+def training_room(
+    config: Config, model: Architecture, shares_gpus: bool, weight_bytes: int, gpu_bytes: float
+) -> float:
+    """The bytes of a GPU that the learner's tensors may fill."""
+    room = learner_room(config, shares_gpus, gpu_bytes)
+    if shares_gpus and config.engine.kind == "embedded" and not config.engine.colocate:
+        room = (1 - _EMBEDDED_SHARE) * (room - engine_bytes(config, model, weight_bytes))
+    return room - _OUTSIDE_TENSORS * gpu_bytes
+
+
+class LearnerMemory:
+    """The bytes on the learner's fullest GPU, for sequences of up to `longest` tokens."""
+
+    def __init__(
+        self, config: Config, model: Architecture, dp: int, longest: int, weight_bytes: int
+    ) -> None:
+        self.config, self.model, self.longest = config, model, longest
+        self._states = _states(config, model, dp, weight_bytes)
+        self._weight_bytes = weight_bytes
+        load = _UNEVEN_EXPERTS if config.parallel.ep > 1 else 1
+        self._uneven = Activations(config, model, longest, weight_bytes, load)
+
+    def peak(self, recompute: Recompute) -> float:
+        """Of the learner's live tensors, if all experts get equal numbers of tokens."""
+        even = Activations(self.config, self.model, self.longest, self._weight_bytes)
+        return max(
+            _kept(self.config, state) + even.of_stage(stage, recompute)
+            for stage, state in enumerate(self._states)
+        )
+
+    def needed(self, recompute: Recompute) -> float:
+        """The peak with allowances for what it leaves out. This must fit in `training_room`."""
+        return max(
+            _kept(self.config, state)
+            + _SLACK * self._uneven.of_stage(stage, recompute)
+            + state.weights * bool(self.config.train.fp8)  # one copy by row and one by column
+            for stage, state in enumerate(self._states)
+        )
 
 
 def learner_bytes(config: Config, model: Architecture, dp: int, weight_bytes: int) -> int:
-    """On the GPU that has the most. A critic counts as a second policy."""
-    state = fullest_state(config, model, dp, weight_bytes)
-    has_frozen_copy = config.method.has_reference and not config.lora.rank
-    return state.total * (1 + config.method.has_critic) + state.weights * has_frozen_copy
+    """What stays on the fullest GPU between steps."""
+    return _kept(config, fullest_state(config, model, dp, weight_bytes))
 
 
 def fullest_state(config: Config, model: Architecture, dp: int, weight_bytes: int) -> State:
     """Of the policy, on a rank of the stage that has the most."""
+    return max(_states(config, model, dp, weight_bytes), key=lambda state: state.total)
+
+
+def _kept(config: Config, policy: State) -> int:
+    """The state of all of a rank's models. A critic counts as a second policy."""
+    has_frozen_copy = config.method.has_reference and not config.lora.rank
+    return policy.total * (1 + config.method.has_critic) + policy.weights * has_frozen_copy
+
+
+def _states(config: Config, model: Architecture, dp: int, weight_bytes: int) -> list[State]:
+    """The policy's, by pipeline stage."""
     parallel, train, rank = config.parallel, config.train, config.lora.rank
     is_adam = train.optimizer == "adamw"
     moments = 2 * (is_adam and not train.offload_optimizer)
@@ -162,7 +199,7 @@ def fullest_state(config: Config, model: Architecture, dp: int, weight_bytes: in
         dense, experts = (adapters * rank, 0) if rank else (dense, experts)  # that train
         optimised = _shard(dense, replicas) + _shard(experts, expert_replicas)
         states.append(State(weights, (dense + experts) * _FLOAT32, optimised * state_bytes))
-    return max(states, key=lambda state: state.total)
+    return states
 
 
 def _shard(parameters: int, replicas: int) -> int:
@@ -179,7 +216,7 @@ def _held(
     tp: int,
     ep: int,
     targets: tuple[str, ...],
-) -> set[tuple[int, int, int]]:
+) -> list[tuple[int, int, int]]:
     """By stage, a rank's parameters: dense ones, experts, and adapters of rank 1."""
     stages: list[Counter[str]] = [Counter() for _ in range(pp)]
     embedding = math.ceil(model.vocab_size / tp) * model.hidden_size
@@ -190,7 +227,7 @@ def _held(
     for layer, stage in enumerate(owners):
         first = alike.setdefault(bool(model.experts_in(layer)), layer)
         stages[stage].update(_in_layer(model, first, tp, ep, targets))
-    return {(held["dense"], held["experts"], held["adapters"]) for held in stages}
+    return [(held["dense"], held["experts"], held["adapters"]) for held in stages]
 
 
 @functools.cache

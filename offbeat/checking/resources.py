@@ -1,5 +1,6 @@
 """Whether a job fits its GPUs and its disk."""
 
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,17 +10,17 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers import memory
 from offbeat.launch.launchers.placement import Placement, place
+from offbeat.launch.launchers.recompute import choose_recompute, describe_recompute
 from offbeat.launch.preflight import dtype_on
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning.hardware import Hardware, describe_hardware
-from offbeat.planning.search import LEARNER_SHARE
 from offbeat.trainer.gpus import GB
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import parameter_count
 from offbeat.weight_sync.buckets import BYTES_PER_ELEMENT
 
-_SURELY_TOO_MUCH = 1.3  # of a GPU, since the activations are a rough count
+_SURELY_TOO_MUCH = 1.3  # of a GPU, since no microbatch need be as long as the longest
 _FLOAT32 = 4
 
 
@@ -52,9 +53,14 @@ def memory_notes(
             text = f"{placement.idle_gpus} GPUs stay idle. Raise parallel.dp or engine.count."
             yield warning("layout", text)
     state = memory.learner_bytes(config, model, placement.dp, size)
-    activations = memory.activation_bytes(config, model, longest, size)
+    learner = memory.LearnerMemory(config, model, placement.dp, longest, size)
+    room = math.inf
+    if hardware:
+        room = memory.training_room(config, model, placement.shares_gpus, size, hardware.gpu_bytes)
+    recompute = choose_recompute(learner, room)
     text = (
-        f"a learner GPU holds {state / GB:.1f} GB, and about {activations / GB:.0f} of activations"
+        f"a learner GPU holds {state / GB:.1f} GB, and {learner.peak(recompute) / GB:.0f} at its "
+        f"peak with {describe_recompute(recompute) or 'no recompute'}"
     )
     if placement.engines:
         text += (
@@ -63,17 +69,19 @@ def memory_notes(
     yield Note("memory", text if hardware else f"{text}. Add --gpu NAME to check that")
     if not hardware:
         return
-    gpu_bytes, needed = hardware.gpu_bytes, state + activations
+    gpu_bytes = hardware.gpu_bytes
     memory.check_memory(config, model, placement, size, gpu_bytes)
-    room = memory.learner_room(config, placement.shares_gpus, gpu_bytes)
-    if needed > LEARNER_SHARE * room:
-        cures = "Set train.recompute=true, or " * (not config.train.recompute)
+    if (needed := learner.needed(recompute)) > room:
+        cure = "Raise"
+        if recompute is not True:
+            cure = "Set train.recompute=true or train.recompute=auto, or raise"
         text = (
-            f"With activations for {longest:,} tokens, a learner GPU needs about {needed / GB:.0f} "
-            f"GB, and has {room / GB:.0f}. {cures}{'raise' if cures else 'Raise'} parallel.tp or "
-            "parallel.cp. `offbeat plan` finds layouts that fit."
+            f"With activations for {longest:,} tokens and a margin, a learner GPU needs about "
+            f"{needed / GB:.0f} GB for its tensors, and has room for {room / GB:.0f}. {cure} "
+            "parallel.tp or parallel.cp. `offbeat plan` finds layouts that fit."
         )
-        if needed > _SURELY_TOO_MUCH * room:
+        whole = memory.learner_room(config, placement.shares_gpus, gpu_bytes)
+        if learner.peak(recompute) > _SURELY_TOO_MUCH * whole:
             raise ConfigError(text)
         yield warning("memory", text)
     beside = state * placement.shares_gpus

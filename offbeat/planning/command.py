@@ -193,7 +193,8 @@ def _option(
         del settings["parallel.vpp"], settings["parallel.stage_layers"]
     state = memory.fullest_state(config, model, setup.dp, size)
     sizes = {"TP": p.tp, "PP": p.pp, "VPP": p.vpp, "CP": p.cp, "EP": p.ep, "DP": setup.dp}
-    savings = ["recompute"] * config.train.recompute + ["offload"] * config.train.offload_optimizer
+    recompute = "recompute" if setup.recompute is True else f"recompute={setup.recompute}"
+    savings = [recompute] * bool(setup.recompute) + ["offload"] * config.train.offload_optimizer
     return Option(
         as_overrides(settings),
         is_given,

@@ -7,9 +7,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from offbeat.configs.schema import Config
+from offbeat.configs.schema import Config, Recompute
 from offbeat.launch.fleet.engine_support import context_limit
 from offbeat.launch.launchers import memory
+from offbeat.launch.launchers.recompute import choose_recompute, mlp_share, recomputed_share
 from offbeat.launch.preflight import dtype_on
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.workload import Workload
@@ -81,10 +82,28 @@ class Setup:
         return BYTES_PER_ELEMENT[dtype_on(self.hardware.device, self.config)]
 
     @cached_property
+    def _memory(self) -> memory.LearnerMemory:
+        config, model = self.config, self.model
+        return memory.LearnerMemory(config, model, self.dp, self.longest, self.weight_bytes)
+
+    @cached_property
+    def _room(self) -> float:
+        size, gpu_bytes = self.weight_bytes, self.hardware.gpu_bytes
+        return memory.training_room(self.config, self.model, self.shares_gpus, size, gpu_bytes)
+
+    @cached_property
+    def recompute(self) -> Recompute:
+        """What a launch on this hardware would choose."""
+        room = self._room if self.hardware.device == "cuda" else math.inf
+        return choose_recompute(self._memory, room)
+
+    @property
+    def learner_fits(self) -> bool:
+        return self._memory.needed(self.recompute) <= self._room
+
+    @cached_property
     def learner_bytes(self) -> float:
-        config, model, size = self.config, self.model, self.weight_bytes
-        activations = memory.activation_bytes(config, model, self.longest, size)
-        return memory.learner_bytes(config, model, self.dp, size) + activations
+        return self._memory.peak(self.recompute)
 
     @cached_property
     def cache_tokens(self) -> float:
@@ -141,7 +160,10 @@ class LearnerCosts:
         self._capacity = train.microbatch_tokens or MICROBATCH_TOKENS[device]
         backward = 1 if config.lora.rank else 2
         scorings = (train.minibatches > 1) + method.has_reference + method.has_critic
-        self._passes = (1 + backward + train.recompute) * (1 + method.has_critic) + scorings
+        again = recomputed_share(config, setup.model, setup.recompute)
+        if setup.recompute == "selective":
+            again = mlp_share(setup.model, work.context_tokens)
+        self._passes = (1 + backward + again) * (1 + method.has_critic) + scorings
         ranks, model = parallel.tp * parallel.cp * parallel.pp, setup.model
         moved = _TRAFFIC_OF_A_LAYER / 3 * model.hidden_size * model.num_hidden_layers
         layers_s = setup.forward_s + setup.attention_s(work.context_tokens)

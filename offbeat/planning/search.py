@@ -10,11 +10,9 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import EngineConfig, ParallelConfig
-from offbeat.launch.launchers.memory import learner_room
 from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
 from offbeat.trainer.model.splits import check_engine, check_learner
 
-LEARNER_SHARE = 0.9  # of a GPU. The rest is for CUDA, NCCL and fragmentation
 _FEWEST_EPISODES = 2  # of the longest, in an engine's cache
 _POWERS = [2**power for power in range(17)]
 _STAGES = [1, 2, 3, 4, 6, 8, 12, 16, 32]
@@ -49,7 +47,7 @@ class Search:
         """For each number of GPUs."""
         best: dict[int, tuple[float, Setup]] = {}
         for parallel in self._layouts():
-            if setup := self._fitted(parallel):
+            for setup in self._fitted(parallel):
                 seconds = LearnerCosts(setup).whole_batch_s()
                 if seconds < best.get(setup.learner_gpus, (float("inf"),))[0]:
                     best[setup.learner_gpus] = seconds, setup
@@ -85,22 +83,19 @@ class Search:
         is_round = gpus < node or (gpus % node == 0 and gpus // (gpus & -gpus) <= _ODD_FACTORS[-1])
         return gpus <= self._gpus and (is_round or any("parallel." in key for key in self._pinned))
 
-    def _fitted(self, parallel: ParallelConfig) -> Setup | None:
-        """With the cheapest savings of memory that it needs."""
+    def _fitted(self, parallel: ParallelConfig) -> Iterator[Setup]:
+        """The ways in which the layout fits. Offload may pay by leaving less to recompute."""
         job, train = self._job, self._job.config.train
-        room = learner_room(job.config, self._gpus == 1, job.hardware.gpu_bytes)
-        for offloads, recomputes in itertools.product(
-            self._options(
-                "train.offload_optimizer", [False, True][: 1 + (train.optimizer != "sgd")]
-            ),
-            self._options("train.recompute", [False, True]),
-        ):
-            thrifty = replace(train, offload_optimizer=offloads, recompute=recomputes)
+        (recompute,) = self._options("train.recompute", ["auto"])
+        can_offload = train.optimizer != "sgd"
+        for offloads in self._options("train.offload_optimizer", [False, True][: 1 + can_offload]):
+            thrifty = replace(train, offload_optimizer=offloads, recompute=recompute)
             config = replace(job.config, parallel=parallel, train=thrifty)
-            setup = dataclasses.replace(job, config=config)
-            if setup.learner_bytes <= LEARNER_SHARE * room:
-                return setup
-        return None
+            setup = dataclasses.replace(job, config=config, shares_gpus=self._gpus == 1)
+            if setup.learner_fits:
+                yield setup
+                if not setup.recompute:
+                    return
 
     def _engines(self) -> Iterator[EngineConfig]:
         engine, model = self._job.config.engine, self._job.model

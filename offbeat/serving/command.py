@@ -142,4 +142,5 @@ def _checked_job(config: Config, folder: RunFolder, cluster: Cluster) -> preflig
     placement, dtype = preflight.checked_placement(config, model, cluster)
     placement = dataclasses.replace(placement, actors=[])
     model_dir = preflight.check_weights(config, model_dir, model)
-    return preflight.Job(config, folder, model_dir, model, dtype, placement, None, [], None, True)
+    job = preflight.Job(config, folder, model_dir, model, dtype, placement, None, [], None, True)
+    return preflight.with_recompute(job, cluster)

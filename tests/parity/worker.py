@@ -14,7 +14,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import yaml
 from msgspec.structs import replace
+from torch.utils.flop_counter import FlopCounterMode
 
 from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
 from offbeat.launch.process_setup import long_lived
@@ -23,6 +25,7 @@ from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.saved_weights import saved_weights
+from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.world import join_world, split_world
 from tests import direct
 from tests.parity import engine_stand_in
@@ -143,6 +146,18 @@ class Trial:
         learner = self.learner(torch.bfloat16, optimizer="sgd", max_grad_norm=0)
         yield "bf16 loaded", gathered(learner)
         yield "bf16 gradient", self.gradient(learner, [self.groups])
+
+    def products(self):
+        """The FLOPs of matrix products in one pass, by choice of recompute."""
+        counts = {}
+        for recompute in ("false", "auto", "selective", "1", "99", "true"):
+            learner = self.learner(recompute=yaml.safe_load(recompute))
+            sequences = self.mine(self.groups[:1])
+            with FlopCounterMode(display=False) as counter:
+                work = learner.forward_backward(sequences, lambda _, s: s[:, 0].sum(), Scoring())
+            flops = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+            counts[recompute] = flops / work["tokens/computed"]
+        yield "products", counts
 
     def fused(self):
         """cuDNN's kernel takes no float32."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
+from offbeat.configs.schema import LoraConfig, ParallelConfig, Recompute, TrainConfig
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.splits import chunk_layers
 
@@ -28,10 +28,7 @@ def transformer_config(
     device: torch.device,
     with_engine: bool,
 ) -> TransformerConfig:
-    options = _shape(model) | _layout(model, parallel)
-    if train.recompute:
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform"}
-        options |= {"recompute_num_layers": 1}
+    options = _shape(model) | _layout(model, parallel) | _recompute(model, train.recompute)
     if with_engine:
         options |= {"apply_rope_fusion": True, "bias_activation_fusion": True}
         options |= dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion"), bool(model.experts))
@@ -81,6 +78,19 @@ def _shape(model: Architecture) -> dict[str, Any]:
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_router_pre_softmax": True,  # unused, but demanded with one expert for each token
+    }
+
+
+def _recompute(model: Architecture, recompute: Recompute) -> dict[str, Any]:
+    """The launch replaces `auto` by its choice. A learner that is built without it keeps all."""
+    if recompute in (False, "auto"):
+        return {}
+    if recompute == "selective":  # flash attention keeps no scores, so its own would save little
+        return {"recompute_granularity": "selective", "recompute_modules": ["mlp", "moe"]}
+    return {
+        "recompute_granularity": "full",
+        "recompute_method": "block",  # the first so many layers of a chunk, each by itself
+        "recompute_num_layers": model.num_hidden_layers if recompute is True else recompute,
     }
 
 

@@ -43,16 +43,19 @@ class Choices:
 
     def __init__(self, rows: int, model: Architecture) -> None:
         assert model.experts
-        shape = (rows, model.num_hidden_layers, model.experts.per_token)
-        self._taken = torch.full(shape, -1, dtype=torch.int16)
+        self._shape = (rows, model.num_hidden_layers, model.experts.per_token)
+        self._noted: list[tuple[int, int, Tensor]] = []
 
     def note(self, layer: int, first_row: int, chosen: Tensor) -> None:
-        indices = chosen.nonzero()[:, 1].view(len(chosen), self._taken.shape[2])
-        self._taken[first_row : first_row + len(chosen), layer] = indices.cpu()
+        """The indices stay on the device, so that the host does not wait for each layer."""
+        indices = chosen.float().topk(self._shape[2]).indices.sort().values
+        self._noted.append((layer, first_row, indices.to(torch.int16)))
 
     def of_all_ranks(self, device: torch.device) -> np.ndarray:
         """Every rank of the replica calls this."""
-        taken = self._taken.to(device, torch.int32)  # NCCL has no int16
+        taken = torch.full(self._shape, -1, dtype=torch.int32, device=device)  # NCCL has no int16
+        for layer, first_row, indices in self._noted:
+            taken[first_row : first_row + len(indices), layer] = indices
         for group in (
             parallel_state.get_tensor_and_context_parallel_group(),
             parallel_state.get_pipeline_model_parallel_group(),
@@ -87,13 +90,25 @@ class Router(nn.Module):
             self.register_buffer("choice_bias", torch.empty(experts.count, dtype=torch.float32))
 
     def attach(self, layer: nn.Module) -> None:
-        """Megatron gives a layer the microbatch's plan, also in a recompute, but not its router."""
+        """Make this the layer's router, and keep it supplied with the microbatch's routing.
+
+        Megatron hands that to the layer, but not to its router. A selective recompute runs the
+        experts again without their layer, and in a pipeline later microbatches have passed by then.
+        So the gradient of their output, which comes just before, brings its own routing back.
+        """
 
         def remember(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             self.routing = kwargs["packed_seq_params"].routing
 
-        layer.get_submodule("mlp").router = self
+        def restore_in_backward(module: nn.Module, args: Any, outputs: tuple[Tensor, Any]) -> None:
+            if outputs[0].requires_grad:
+                routing = self.routing
+                outputs[0].register_hook(lambda _: setattr(self, "routing", routing))
+
+        mlp = layer.get_submodule("mlp")
+        mlp.router = self
         layer.register_forward_pre_hook(remember, with_kwargs=True)
+        mlp.register_forward_hook(restore_in_backward)
 
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Gives each expert's weight, and whether it is chosen: both [tokens, experts]."""
