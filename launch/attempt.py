@@ -87,7 +87,7 @@ class Attempt:
         delivery = Delivery(job.config, learners, recorder)
         source: Offline | Rollouts
         if not job.config.is_online:
-            source = Offline(job, fleet, learners, delivery, recorder, timeline, stop)
+            source = Offline(job, fleet, learners, delivery, recorder, timeline, stop, background)
         else:
             publisher = Publisher(job, fleet, learners, recorder, timeline, stop, background)
             stack.push_async_callback(publisher.aclose)

@@ -18,7 +18,10 @@ class BatchSource(Protocol):
         """Start to give engines the learner's weights. It returns once the learner may compute."""
 
     async def next_part(self, step: int) -> Batch:
-        """Have the learner fetch the step's next groups: all, or those that finished early."""
+        """Have the learner fetch the step's next groups: all, or those that finished early.
+
+        Until the next call, the learner prefetches the groups after them, while it computes.
+        """
 
     async def settle(self) -> None:
         """Wait until nothing reads the learner's weights."""

@@ -4,6 +4,7 @@ import asyncio
 import random
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -182,7 +183,7 @@ def test_recording_through_a_real_actor_service(tmp_path, monkeypatch, record, r
             writer = recorder.Recorder(config, folder, Display(sys.stdout), Timeline(Trace(None)))
             for part in (batch.groups[:2], batch.groups[2:]):
                 assert await writer.collect(Batch(1, part))
-            await Delivery(config, None, writer).release(batch.groups)
+            await Delivery(config, Mock(), writer).release(batch.groups)
             writer.step(batch, UpdateStats({}, [float("nan")]))
         await server.cleanup()
         assert not service._held

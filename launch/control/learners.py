@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import TrainConfig
-from offbeat.launch.control.batch import Batch
+from offbeat.launch.control.batch import Batch, HeldGroup
 from offbeat.launch.control.deadlines import all_within
 from offbeat.launch.control.dealing import deal
 from offbeat.launch.control.learner_weights import LearnerWeights
@@ -22,7 +22,7 @@ from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.turns import Turns
 from offbeat.launch.methods.entropy_control import EntropyControl
 from offbeat.launch.preflight import Job
-from offbeat.launch.roles.learner import LearnerService, LearnerSpec, Position
+from offbeat.launch.roles.learner import LearnerService, LearnerSpec, MinibatchOrder, Position
 from offbeat.launch.rpc import Peer
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.trainer.samples import Step, UpdateStats
@@ -56,6 +56,7 @@ class Learners:
         self.weights = kind(job, ranks, self.awake)
         self.entropy = EntropyControl.start(job.config.method.entropy)
         self._non_finite_steps = 0
+        self._prefetched: dict[int, tuple[HeldGroup, int]] = {}  # by id, with its replica
         self._timeout_s = job.config.run.timeout_s
 
     @classmethod
@@ -106,21 +107,55 @@ class Learners:
 
     async def fetch(self, batch: Batch) -> bool:
         """Have each rank get its groups. False if an actor was lost, and some groups with it."""
-        config, groups = self._job.config, batch.trained
-        if (batch.max_lag or 0) > config.staleness.max_lag:
+        if (batch.max_lag or 0) > self._job.config.staleness.max_lag:
             raise RunError(
                 f"Step {batch.step} got tokens with a lag of {batch.max_lag}, above "
                 "staleness.max_lag. An engine served older weights than it had confirmed."
             )
-        by_replica = deal(groups, config, self._job.placement.dp)
+        if is_fetched := await self._transfer(LearnerService.fetch, batch, self._deal(batch)):
+            self.forget(batch.groups)
+        return is_fetched
+
+    async def prefetch(self, batch: Batch) -> None:
+        """Have each rank get groups that a later `fetch` is likely to ask for, while it computes.
+
+        No other `fetch` or `prefetch` may be under way.
+        """
+        try:
+            shares, groups = self._deal(batch), {group.group_id: group for group in batch.groups}
+        except RunError:  # bad rewards must not end an earlier step, so `fetch` reports them
+            return
+        if await self._transfer(LearnerService.prefetch, batch, shares):
+            for replica, share in enumerate(shares):
+                for order in (order for minibatch in share for order in minibatch.groups):
+                    self._prefetched[order.group_id] = groups[order.group_id], replica
+
+    def forget(self, groups: list[HeldGroup]) -> None:
+        """At their next fetch, the ranks drop any copies that they prefetched of these."""
+        for group in groups:
+            self._prefetched.pop(group.group_id, None)
+
+    def _deal(self, batch: Batch) -> list[list[MinibatchOrder]]:
+        """A prefetched copy is void once its actor is lost, or has masked the group."""
+        now = {group.group_id: group for group in batch.groups}
+        held = (group for group, _ in self._prefetched.values())
+        self.forget([g for g in held if g.actor.life.cause or now.get(g.group_id, g) is not g])
+        holders = {group_id: replica for group_id, (_, replica) in self._prefetched.items()}
+        return deal(batch.trained, self._job.config, self._job.placement.dp, holders)
+
+    async def _transfer(
+        self,
+        method: Callable[..., Awaitable[dict[str, str]]],
+        batch: Batch,
+        shares: list[list[MinibatchOrder]],
+    ) -> bool:
+        kept = {*self._prefetched}
         lives = {actor.life.name: actor.life for actor in batch.by_actor}
         try:
             async with contextlib.AsyncExitStack() as guards:
                 for life in lives.values():
                     await guards.enter_async_context(life.guard())
-                calls = {
-                    p: p.call(LearnerService.fetch, by_replica[at.dp]) for p, at in self._ranks
-                }
+                calls = {p: p.call(method, shares[at.dp], kept) for p, at in self._ranks}
                 replies = await all_within(self._timeout_s, calls)
         except Lost:
             if not any(life.cause for life in lives.values()):

@@ -1,5 +1,7 @@
 """Batches that no engine samples: an earlier run's recorded steps, or given examples."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -15,10 +17,11 @@ from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor
+from offbeat.launch.fleet.supervisor import Background
 from offbeat.launch.methods.samples import is_filtered
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.stop import Stop
+from offbeat.launch.stop import Stop, Stopped
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.order import training_order
@@ -40,10 +43,12 @@ class Offline:
         recorder: Recorder,
         timeline: Timeline,
         stop: Stop,
+        background: Background,
     ) -> None:
         self._job, self._config, self._fleet, self._learners = job, job.config, fleet, learners
         self._delivery, self._recorder = delivery, recorder
-        self._timeline, self._stop = timeline, stop
+        self._timeline, self._stop, self._background = timeline, stop, background
+        self._prefetching: asyncio.Task[list[HeldGroup] | None] | None = None
         if job.dataset:
             self._task_at = training_order(
                 job.dataset.train, job.config.data, job.config.train.seed
@@ -55,25 +60,20 @@ class Offline:
         sets = self._job.dataset.eval_sets if self._job.dataset else {}
         if sets and is_due(self._config, version, self._recorder.last_evaluated):
             with self._timeline.phase("eval"):
+                if self._prefetching:  # the learner takes one fetch at a time
+                    await self._prefetching
                 results = [await self._evaluate(version, *named) for named in sets.items()]
             self._recorder.evaluated(results)
 
     async def next_part(self, step: int) -> Batch:
-        size, filters = self._config.train.prompts_per_step, self._config.method.filter
-        if self._job.dataset:
-            first = (step - 1) * size
-            load = _examples([*map(self._task_at, range(first, first + size))], first)
-        else:
-            load = self._recorded(step)
+        self._stop.check()
         with self._timeline.phase("wait"):
-            while True:
-                groups = await self._held(step, load)
-                kept = [group for group in groups if not is_filtered(group.summary, filters)]
-                filtered = [g.summary for g in groups if is_filtered(g.summary, filters)]
-                batch = await self._delivery.deliver(Batch(step, kept, filtered=filtered))
-                await self._delivery.release(groups)
-                if batch:
-                    return batch
+            loaded = await self._prefetching if self._prefetching else None
+            while not (batch := await self._deliver(step, loaded or await self._load(step))):
+                loaded = None  # their actor is lost
+        has_next = step < self._job.steps
+        self._prefetching = self._background(self._prefetch(step + 1)) if has_next else None
+        return batch
 
     async def save(self, draft: Checkpoint) -> Progress:
         return Progress(LedgerState(draft.step), [])
@@ -82,9 +82,38 @@ class Offline:
         """There is no lag to govern."""
 
     async def settle(self) -> None:
-        """Nothing runs in the background."""
+        """Nothing reads the weights in the background."""
 
     finish = settle
+
+    async def _prefetch(self, step: int) -> list[HeldGroup] | None:
+        """Load a step and send it to the learner, while that computes the one before.
+
+        A stop or a damaged recording must let that one end, so `next_part` meets them anew.
+        """
+        with contextlib.suppress(Stopped, DataError):
+            groups = await self._load(step)
+            await self._delivery.prefetch(self._batch(step, groups))
+            return groups
+        return None
+
+    async def _deliver(self, step: int, groups: list[HeldGroup]) -> Batch | None:
+        batch = await self._delivery.deliver(self._batch(step, groups))
+        await self._delivery.release(groups)
+        return batch
+
+    async def _load(self, step: int) -> list[HeldGroup]:
+        if not self._job.dataset:
+            return await self._held(step, self._recorded(step))
+        size = self._config.train.prompts_per_step
+        ids = range((step - 1) * size, step * size)
+        return await self._held(step, _examples([*map(self._task_at, ids)], ids.start))
+
+    def _batch(self, step: int, groups: list[HeldGroup]) -> Batch:
+        filters = self._config.method.filter
+        kept = [group for group in groups if not is_filtered(group.summary, filters)]
+        filtered = [group.summary for group in groups if is_filtered(group.summary, filters)]
+        return Batch(step, kept, filtered=filtered)
 
     async def _held(self, turn: int, load: Load) -> list[HeldGroup]:
         fleet = self._fleet

@@ -86,6 +86,7 @@ class Rollouts:
         self._choice = TaskChoice(config, self._task_at) if is_choosing else None
         self._survey: asyncio.Task[None] | None = None
         self._measuring: asyncio.Task[None] | None = None
+        self._prefetching: asyncio.Task[None] | None = None
         fleet.on_change(self._reopen_lost)
 
     async def restore(self, checkpoint: Checkpoint) -> None:
@@ -115,17 +116,23 @@ class Rollouts:
 
     async def next_part(self, step: int) -> Batch:
         with self._timeline.phase("wait"):
+            await self._end_prefetching()
             while not (delivered := await self._try_to_deliver(step)):
                 pass
         group_ids, part = delivered
         self._ledger.seat(group_ids)
         self._seated += [self._finished.pop(group_id) for group_id in group_ids]
-        if not part.is_whole:
-            return part
+        if part.is_whole:
+            part = self._close_step(part)
+        self._prefetching = self._background(self._prefetch())
+        return part
+
+    def _close_step(self, part: Batch) -> Batch:
+        """Gives the step's last part with the counts of the whole step."""
         self._ledger.train()
         for group in self._seated:
             self._learn(group)
-        self._background(self._delivery.release(self._store.renew(self._seated, step)))
+        self._background(self._delivery.release(self._store.renew(self._seated, part.step)))
         skipped = self._choice.take_skipped() if self._choice else 0
         part = dataclasses.replace(part, filtered=part.filtered + self._filtered, skipped=skipped)
         self._seated, self._filtered = [], []
@@ -196,8 +203,36 @@ class Rollouts:
         """Colocated engines sleep through an update, and never return to the version before."""
         if self._config.engine.colocate and self._publisher.is_evaluating:
             return False
+        return self._has_part()
+
+    def _has_part(self, beyond: int = 0) -> bool:
+        """Whether the seatable groups complete the step, or make a part beyond so many."""
         count, can_split = self._ledger.seatable_count(), self._smallest_part < self._batch_size
-        return self._ledger.completes(count) or (can_split and count >= self._smallest_part)
+        return self._ledger.completes(count) or (
+            can_split and count - beyond >= self._smallest_part
+        )
+
+    async def _prefetch(self) -> None:
+        """While the learner computes, send it the groups that would take the next seats.
+
+        They take none yet, so the ledger, the record and a checkpoint know nothing of this. They go
+        a part at a time, since groups that are dealt one by one would load the replicas unevenly.
+        """
+        ledger, sent = self._ledger, 0
+        while self._prefetching:
+            if ledger.seatable_count() > sent and self._has_part(beyond=sent):
+                fresh, step = [self._finished[id] for id in ledger.seatable()], ledger.next_step
+                sent = len(fresh)
+                await self._delivery.prefetch(Batch(step, self._store.substitute(fresh, step)))
+            else:
+                await self._fleet.changes.next()
+
+    async def _end_prefetching(self) -> None:
+        """A transfer that is under way goes on to its end, since the next part needs it."""
+        task, self._prefetching = self._prefetching, None
+        if task:
+            self._fleet.changes.notify()
+            await task
 
     def _has_sampled_enough(self) -> bool:
         """For one step."""

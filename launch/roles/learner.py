@@ -104,6 +104,7 @@ class LearnerService(WeightService, TenantService):
         self._writer = ThreadPoolExecutor(1)
         self._credits: list[Credit] = []
         self._expert_layers: list[int] | None = None
+        self._prefetched: dict[int, Group] = {}
 
     @remote
     async def prepare(self, spec: LearnerSpec, rank: int) -> tuple[str, int] | None:
@@ -186,16 +187,17 @@ class LearnerService(WeightService, TenantService):
         return position
 
     @remote
-    async def fetch(self, minibatches: list[MinibatchOrder]) -> dict[str, str]:
-        """Get the groups for `accumulate`. Gives the actors that can't be reached, and why.
+    async def prefetch(self, minibatches: list[MinibatchOrder], kept: set[int]) -> dict[str, str]:
+        """Get groups from their actors, also during a computation, and keep them for `fetch`.
 
-        This is a call of its own so that no rank enters a collective unless all have their data.
+        Of those that came earlier, only the `kept` stay. Gives the actors that can't be reached,
+        and why.
         """
-        wanted = defaultdict(list)
+        groups = self._prefetched = {id: g for id, g in self._prefetched.items() if id in kept}
+        wanted, unreachable = defaultdict(list), {}
         for order in (order for minibatch in minibatches for order in minibatch.groups):
-            wanted[order.actor].append(order.group_id)
-        groups: dict[int, Group] = {}
-        unreachable = {}
+            if order.group_id not in groups:
+                wanted[order.actor].append(order.group_id)
 
         async def fetch_from(actor: Address) -> None:
             try:
@@ -206,7 +208,17 @@ class LearnerService(WeightService, TenantService):
                 unreachable[actor.name] = str(error)
 
         await asyncio.gather(*map(fetch_from, wanted))
-        self._fetched = minibatches, groups
+        return unreachable
+
+    @remote
+    async def fetch(self, minibatches: list[MinibatchOrder], kept: set[int]) -> dict[str, str]:
+        """As `prefetch`, and then set the groups aside for the next `accumulate` or `evaluate`.
+
+        This is a call of its own so that no rank enters a collective unless all have their data.
+        """
+        if not (unreachable := await self.prefetch(minibatches, kept)):
+            ids = (order.group_id for minibatch in minibatches for order in minibatch.groups)
+            self._fetched = minibatches, {id: self._prefetched.pop(id) for id in ids}
         return unreachable
 
     def _take_fetched(self) -> list[Minibatch]:
