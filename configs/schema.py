@@ -150,8 +150,8 @@ class RolloutConfig(Section, frozen=True):
     """The learner scores at this temperature too."""
     top_p: Portion = 1.0
     """Log-probs are taken before this cut, on both sides."""
-    actors: Annotated[int, Meta(ge=1, le=1024)] = 1
-    """Actor processes."""
+    actors: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    """Actor processes. Default: [as many as the engines keep busy](architecture.md#actors)."""
     timeout_s: Seconds = 3600.0
     """An episode fails if its generation, or its agent, takes longer."""
     reward_timeout_s: Seconds = 60.0

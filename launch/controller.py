@@ -121,7 +121,8 @@ def prepare_folder(job: Job, display: Display) -> None:
     write_whole(folder.config, to_yaml(job.config).encode())
     placement, urls = job.placement, job.config.engine.urls
     engines = len(urls or placement.engines)
-    write_layout(folder, Layout(placement.device, placement.dp, engines, placement.shares_gpus))
+    actors, shares_gpus = len(placement.actors), placement.shares_gpus
+    write_layout(folder, Layout(placement.device, placement.dp, engines, shares_gpus, actors))
     if job.config.is_online:
         engine_list.write(folder.engines, urls)
     for edited in code_copy.settle(folder, job.config):

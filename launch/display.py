@@ -211,6 +211,7 @@ def _plan(job: Job) -> dict[str, str]:
             plan["engines"] += f"; {config.eval.engines} of them only for evaluation"
         if job.teacher and not config.method.teacher.url:
             plan["engines"] += "; one of them serves the teacher"
+        plan["actors"] = str(len(placement.actors))
         plan["data"] = f"{_counts(dataset, 'tasks')}; reward {', '.join(reward_names(config))}"
         plan["agent"] = config.agent or (f"the environment {config.env}" if config.env else "")
         if dataset.unused_kwargs:

@@ -213,7 +213,7 @@ def checked_placement(
             raise ConfigError("backend=tinker has no learner ranks. Run it without torchrun.")
         check_service()
         return place(config, [Machine(0, machines[0].cores)]), "float32"
-    placement = place(config, machines, cluster.ranks)
+    placement = place(config, machines, cluster.ranks, model)
     dtype = dtype_on(placement.device, config)
     check_transformer_engine(config.train, placement.device)
     weight_bytes = model_files.BYTES_PER_ELEMENT[dtype]

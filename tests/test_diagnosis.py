@@ -123,6 +123,7 @@ def test_remedies_for_speed_follow_the_layout_that_the_run_got():
     config, layout = compose(["model.path=m", "data.train=d"]), Layout("cuda", 8, 3, False)
     found = [speed_remedies(bound, config, layout) for bound in ("learner", "engines", "sync")]
     assert found == [["parallel.dp=16"], ["engine.count=6"], ["sync.transport=delta"]]
+    assert "rollout.actors=12" in speed_remedies("actors", config, Layout("cuda", 8, 3, False, 6))
 
 
 def test_a_remedy_for_the_critic_undoes_its_settings():

@@ -1,10 +1,12 @@
 """Which role gets which node and GPU."""
 
+import contextlib
 import random
 import sys
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from offbeat import ConfigError
 from offbeat.configs.compose import compose
@@ -14,10 +16,12 @@ from offbeat.configs.schema import (
     LauncherConfig,
     ParallelConfig,
     RolloutConfig,
+    TrainConfig,
 )
 from offbeat.launch.launchers import machine
 from offbeat.launch.launchers.placement import Machine, Ranks, Seat, place
 from offbeat.launch.launchers.ray_cluster import bundles
+from tests.published import RECIPES, architecture
 
 BASE = ["model.path=m", "data.train=d", "engine=sglang"]
 COLOCATED = "engine.colocate=true staleness.max_lag=0"
@@ -107,6 +111,43 @@ def test_colocated_engines_fill_the_learners_gpus():
 def test_impossible_placements(arguments, message):
     with pytest.raises(ConfigError, match=message):
         placed(*arguments)
+
+
+def test_the_default_number_of_actors_follows_the_job_and_the_free_cores(tmp_path):
+    def actors(recipe, machines, *overrides):
+        config = compose([f"recipe={recipe}", *overrides])
+        return len(place(config, machines, model=architecture(config.model.path, tmp_path)).actors)
+
+    node = Machine(8, 96)
+    counts = [actors(recipe, [Machine(gpus, 96)] * nodes) for recipe, nodes, gpus, *_ in RECIPES]
+    assert counts == [1, 2, 4, 16, 8, 5]
+    assert actors("qwen3-30b-a3b", [node] * 16, "train.replay_routing=false") == 4
+    assert actors("qwen3-30b-a3b", [node] * 16, "engine.count=6") == 6
+    assert actors("qwen3-30b-a3b", [node] * 16, "rollout.actors=3") == 3
+    assert actors("qwen3-30b-a3b", [Machine(8, 9)] * 16 + [node]) == 8
+    assert actors("qwen3-8b", [node], "train.prompts_per_step=8") == 1
+    assert actors("qwen3-8b", [Machine(0, 96)]) == 1
+
+
+def test_the_default_number_of_actors_places_wherever_one_actor_does():
+    def placement(config, machines, actors):
+        with contextlib.suppress(ConfigError):
+            return place(replace(config, rollout=RolloutConfig(actors=actors)), machines)
+
+    counts = Counter()
+    for seed in range(1000):
+        rng = random.Random(seed)
+        sizes = [(rng.choice([0, 0, 8]), rng.choice([0, 0.25, 1, 3, 12, 64])) for _ in range(3)]
+        machines, urls = [Machine(*size) for size in sizes], rng.choice([[], ["http://a"] * 9])
+        config = Config(
+            train=TrainConfig(prompts_per_step=4096),
+            engine=EngineConfig(kind="sglang", urls=urls, count=rng.choice([None, 2])),
+            launcher=LauncherConfig(kind="ray"),
+        )
+        one, default = (placement(config, machines, actors) for actors in (1, None))
+        assert (one is None) == (default is None)
+        counts[default and len(default.actors)] += 1
+    assert counts[None] and counts[1] and counts[9]
 
 
 def test_random_clusters():

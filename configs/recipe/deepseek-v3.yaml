@@ -19,7 +19,6 @@ train:
   microbatch_tokens: 8192
 rollout:
   max_new_tokens: 4096
-  actors: 8
 eval:
   every: 20
 parallel: {tp: 4, pp: 8, ep: 32, dp: 8}

@@ -15,7 +15,6 @@ train:
   offload_optimizer: true
 rollout:
   max_new_tokens: 8192
-  actors: 8
 parallel: {tp: 4, pp: 4, cp: 2, ep: 16, dp: 2}
 engine: {count: 4, tp: 16, ep: 16, max_episodes: 128}
 checkpoint:

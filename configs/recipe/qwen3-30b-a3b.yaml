@@ -15,7 +15,6 @@ train:
   microbatch_tokens: 32768
 rollout:
   max_new_tokens: 32768
-  actors: 16
   timeout_s: 7200
 parallel: {tp: 2, pp: 2, cp: 2, ep: 8, dp: 4}  # a layer's experts stay on one node
 # A rank of engine.tp=4 caches just one of the 4 key-value heads.

@@ -10,7 +10,5 @@ model:
 train:
   prompts_per_step: 128
   microbatch_tokens: 3072
-rollout:
-  actors: 4
 parallel: {tp: 8, pp: 2, dp: 1}
 engine: {count: 8, tp: 2}

@@ -18,7 +18,6 @@ train:
   microbatch_tokens: 4096
 rollout:
   max_new_tokens: 2048
-  actors: 2
 eval:
   every: 20
 parallel: {tp: 2, pp: 2, dp: 1}

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config, ParallelConfig
+from offbeat.launch.launchers.actor_count import actors_needed
+from offbeat.trainer.model.architecture import Architecture
 
 CORES_PER_PROCESS = 0.25  # what a process without a GPU reserves of a Ray cluster
 _MOST_THREADS = 16  # small matrices gain nothing from more
@@ -72,8 +74,16 @@ class _Room:
         return seats
 
 
-def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = None) -> Placement:
-    """The learner fills the first nodes, and a tensor-parallel group never leaves its node."""
+def place(
+    config: Config,
+    machines: Sequence[Machine],
+    ranks: Ranks | None = None,
+    model: Architecture | None = None,
+) -> Placement:
+    """The learner fills the first nodes, and a tensor-parallel group never leaves its node.
+
+    The `model` matters only to the default number of actors.
+    """
     dp, tp = _data_parallel(config.parallel, ranks), config.parallel.tp
     total = _replica_ranks(config.parallel) * dp
     here = ranks.on_this_node if ranks else total
@@ -111,10 +121,17 @@ def place(config: Config, machines: Sequence[Machine], ranks: Ranks | None = Non
     if engines is None:
         raise _too_small(config, machines, here, count)
 
-    actors = _actors(config.rollout.actors, machines, slots, room.used)
-    if actors is None:
-        raise _too_few_cores(machines, sum(slots.used) * (not on_gpus), config.rollout.actors)
     sampling = engines[: len(engines) - config.spare_engines]  # the others are mostly idle
+    actor_count = config.rollout.actors or actors_needed(
+        config,
+        model,
+        len(config.engine.urls or sampling),
+        on_gpus,
+        _free_cores(machines, room.used),
+    )
+    actors = _actors(actor_count, machines, slots, room.used)
+    if actors is None:
+        raise _too_few_cores(machines, sum(slots.used) * (not on_gpus), actor_count)
     engine_ranks = [seat for seats in sampling for seat in seats * (config.engine.tp // len(seats))]
     return Placement(
         device="cuda" if on_gpus else "cpu",
@@ -184,6 +201,12 @@ def _colocated_engines(config: Config, learner_gpus: list[int]) -> list[list[Sea
     )
 
 
+def _free_cores(machines: Sequence[Machine], ranks: list[int]) -> int:
+    """After one for each learner or engine rank. A node whose GPUs are all idle is left alone."""
+    nodes = zip(machines, ranks, strict=True)
+    return sum(max(0, int(m.cores) - taken) for m, taken in nodes if taken or not m.gpus)
+
+
 def _actors(
     count: int, machines: Sequence[Machine], slots: _Room, in_use: list[int]
 ) -> list[Seat] | None:
@@ -215,7 +238,7 @@ def _too_small(
     else:
         needed, held = learners + engines, sum(m.cores // CORES_PER_PROCESS for m in machines)
         if needed > held:
-            return _too_few_cores(machines, needed, config.rollout.actors)
+            return _too_few_cores(machines, needed, config.rollout.actors or 1)
         asked = f"{needed * CORES_PER_PROCESS:g} CPUs"
     if needed <= held:
         return ConfigError(

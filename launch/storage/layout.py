@@ -14,6 +14,7 @@ class Layout(Struct, frozen=True):
     dp: int
     engines: int
     shares_gpus: bool
+    actors: int = 1
 
 
 def write_layout(folder: RunFolder, layout: Layout) -> None:

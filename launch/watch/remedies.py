@@ -43,7 +43,7 @@ def speed_remedies(bound: str, config: Config, layout: Layout | None) -> list[st
         "stragglers": [more_lag, {"staleness.overdue": "mask"}],
         "actors": [
             {"rollout.reward_workers": 2 * rollout.reward_workers},
-            {"rollout.actors": 2 * rollout.actors},
+            {"rollout.actors": 2 * (rollout.actors or (layout.actors if layout else 1))},
             more_lag,
         ],
         "sync": [{"sync.transport": "delta"}] if is_short else [],

@@ -17,6 +17,7 @@ from offbeat.configs.schema import Config, ParallelConfig
 from offbeat.configs.user_file import read_user_file
 from offbeat.launch.fleet.engine_support import context_limit
 from offbeat.launch.launchers import memory
+from offbeat.launch.launchers.actor_count import actors_needed
 from offbeat.launch.launchers.placement import Machine, place
 from offbeat.launch.storage import model_files
 from offbeat.launch.storage.run_folder import RunFolder
@@ -34,7 +35,6 @@ from offbeat.trainer.model.splits import check_engine, check_learner
 _SIMULATED, _SHOWN = 14, 5
 _WIDE = Slowness(0.75, 0.7, 0.5), Slowness(1.6, 1.8, 5)
 _NARROW = Slowness(0.8, 0.8, 0.8), Slowness(1.25, 1.25, 1.25)
-_ENGINE_GPUS_OF_AN_ACTOR = 8
 
 
 class Lengths(Struct, frozen=True):
@@ -187,8 +187,10 @@ def _option(
 
     settings, p, engine = _layout(setup), config.parallel, config.engine
     is_given = given is not None and settings == _layout(given)
-    actors = min(1024, setup.engine_gpus // _ENGINE_GPUS_OF_AN_ACTOR)
-    settings |= {"rollout.actors": actors} if actors > config.rollout.actors else {}
+    engines, on_gpus = (engine.count or 1) - config.spare_engines, setup.hardware.device == "cuda"
+    actors = actors_needed(config, model, engines, on_gpus)
+    if (config.rollout.actors or actors) < actors:  # the default grows with the job by itself
+        settings["rollout.actors"] = actors
     if job.config.parallel.vpp == 1 and not job.config.parallel.stage_layers:
         del settings["parallel.vpp"], settings["parallel.stage_layers"]
     state = memory.fullest_state(config, model, setup.dp, size)
