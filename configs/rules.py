@@ -66,6 +66,7 @@ _LEARNER_KEYS = (
     "share_prefixes",
     "offload_optimizer",
     "transformer_engine",
+    "plain_kernels",
     "fused_attention",
     "fp8",
 )

@@ -23,6 +23,7 @@ from offbeat.configs.section import (
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 ATTENTION, MLP = get_args(Projection)[:4], get_args(Projection)[4:]
 Recompute = bool | Count | Literal["auto", "selective"]  # mind that True == 1
+Kernel = Literal["attention", "logprobs", "swiglu", "rotary", "experts", "deepep"]
 Sources = Text | Annotated[list[Text], Meta(min_length=1)]
 
 
@@ -116,6 +117,9 @@ class TrainConfig(Section, frozen=True):
     transformer_engine: bool | None = None
     """true requires Transformer Engine's layers, and false never uses them. Default: on GPUs, if
     installed."""
+    plain_kernels: tuple[Kernel, ...] = ()
+    """[Tuned kernels](models.md#kernels) to do without: a list of some of `attention`, `logprobs`,
+    `swiglu`, `rotary`, `experts` and `deepep`."""
     fused_attention: bool = False
     """Transformer Engine's attention kernel, in place of torch's. It needs bfloat16."""
     fp8: Literal["tensorwise", "blockwise"] | None = None

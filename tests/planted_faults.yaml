@@ -11,8 +11,8 @@ tokens:
 log-probs:
   the learner leaves out the temperature:
     file: trainer/logprobs.py
-    right: logits /= self.temperature
-    wrong: pass
+    right: 1 / scoring.temperature
+    wrong: "1.0"
     test: tests/test_train.py -k updates_that_transformers_makes
 
 loss:

@@ -1,6 +1,8 @@
 """The two sides of model FLOPs utilisation: what a pack needs, and what a device can do."""
 
 import time
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -29,6 +31,25 @@ def training_flops(model: Architecture, pack: Pack, frozen: bool = False) -> int
         model.windows.count(window) * int(seen.clip(max=window or seen.max()).sum())
         for window in set(model.windows)
     )
+    return _flops(model, products, pairs, frozen)
+
+
+def prefix_flops(model: Architecture, frozen: bool = False) -> Callable[[int], int]:
+    """A function that gives the layers' FLOPs for the first so many tokens of a sequence."""
+    weights, windows = active_weights(model), Counter(model.windows)
+
+    def flops(tokens: int) -> int:
+        pairs = 0
+        for window, layers in windows.items():
+            reach = min(tokens, window or tokens)
+            pairs += layers * (reach * (reach + 1) // 2 + (tokens - reach) * reach)
+        return _flops(model, tokens * weights, pairs, frozen)
+
+    return flops
+
+
+def _flops(model: Architecture, products: int, pairs: int, frozen: bool) -> int:
+    """Takes the multiplications by a weight, and the pairs of a query and a key in all layers."""
     value_dim = model.latent.value_dim if model.latent else model.head_dim
     attention = pairs * model.num_attention_heads * (model.head_dim + value_dim)
     # A multiplication and an addition, going forward and for each factor's gradient.

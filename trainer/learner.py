@@ -46,7 +46,7 @@ class Learner:
         self._flops = functools.partial(training_flops, model, frozen=lora.rank > 0)
         self.peak_flops = peak_flops(device, dtype)
         self._chunks = build_chunks(model, train, parallel, lora, dtype, device, is_critic)
-        self.has_scores = self._chunks[-1].post_process
+        self.has_scores, self.kernels = self._chunks[-1].post_process, self._chunks[0].kernels
         self.weights = StageWeights(self._chunks, model, lora)
         if checkpoint is None or lora.rank:
             self.weights.load(folder)

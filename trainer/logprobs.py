@@ -1,118 +1,209 @@
-"""Log-probs from hidden states, with the vocabulary split over ranks and the rows in chunks.
+"""Log-probs and entropy from hidden states, without ever holding all of the logits.
 
-Logits exist for one chunk at a time. The backward pass computes all but the last again.
+The vocabulary is split over tensor-parallel ranks, and a rank's part into chunks. Logits exist for
+one chunk at a time, and the backward pass computes all but one chunk again. A chunk has every row,
+so each row of the output layer's gradient is written once, and ranks exchange only a few sums.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-LEFT_OUT = -1e30  # a logit. It is finite, so that 0 times it is 0
+from offbeat.trainer.scoring import Scoring
+from offbeat.trainer.softmax import LEFT_OUT, GradientTerms, Softmax
+from offbeat.trainer.uploads import upload
+
+_ALIGNMENT = 128  # of a chunk's columns, for the tensor cores
 
 
 @dataclass(frozen=True)
 class Head:
-    vocab_size: int  # without padding
-    temperature: float
-    group: dist.ProcessGroup
-    chunk_logits: int
+    """How this rank applies its part of the output layer."""
 
-    def logits(self, hidden: Tensor, weight: Tensor, *more: Tensor) -> Tensor:
-        first, *others = _by_block(hidden, [weight, *more])
-        logits = first @ weight.T
-        for part, block in zip(others, more, strict=True):
-            logits.addmm_(part, block.T)
-        logits = logits.float()
-        if self.temperature != 1:
-            logits /= self.temperature
-        logits[:, max(0, self.vocab_size - self.group.rank() * len(weight)) :] = LEFT_OUT
-        return logits
+    vocab_size: int  # without padding
+    group: dist.ProcessGroup | None  # the ranks that split the vocabulary
+    chunk_bytes: int
+    softmax: Softmax
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank() if self.group else 0
+
+    @property
+    def ranks(self) -> int:
+        return self.group.size() if self.group else 1
 
     def reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        if self.group.size() > 1:
+        if self.ranks > 1:
             dist.all_reduce(tensor, op, self.group)
         return tensor
 
 
-def token_logprobs(
-    hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, head: Head, *more: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The log-prob of each target after its row, and that row's entropy, in float32.
-
-    `hidden` is [tokens, hidden size] and `weight` is this rank's part of the vocabulary. Several
-    targets may follow one row. The entropy has no gradient. `more` are further columns of `weight`.
-    """
-    needed, rows = rows.unique(return_inverse=True)
-    return _TokenLogprobs.apply(hidden[needed], rows, targets, head, weight, *more)
-
-
-def _by_block(hidden: Tensor, blocks: list[Tensor]) -> tuple[Tensor, ...]:
-    return hidden.split([block.shape[1] for block in blocks], 1)
+@dataclass(frozen=True)
+class _Chunk:
+    columns: slice  # of this rank's part of the vocabulary
+    pairs: slice  # those whose token is among the columns
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    span: slice  # of the rows
-    mine: Tensor  # the targets that are among its logits
-    places: tuple[Tensor, Tensor]  # their rows and columns there
+class _Pairs:
+    """The distinct pairs of a row and a target token, sorted by token."""
+
+    rows: Tensor
+    columns: Tensor  # in this rank's part of the vocabulary
+    chunks: list[_Chunk]  # only the last may be narrow
+
+    def cells(self, chunk: _Chunk) -> tuple[Tensor, Tensor]:
+        return self.rows[chunk.pairs], self.columns[chunk.pairs] - chunk.columns.start
 
 
-def _chunks(count: int, width: int, rows: Tensor, targets: Tensor, head: Head) -> list[_Chunk]:
-    """Of `count` rows of `width` logits. Only the last may be short."""
-    columns = targets - head.group.rank() * width
-    local = (columns >= 0) & (columns < width)
-    step, chunks = max(1, head.chunk_logits // width), []
-    for start in range(0, count, step):
-        (mine,) = (local & (rows >= start) & (rows < start + step)).nonzero(as_tuple=True)
-        chunks.append(_Chunk(slice(start, start + step), mine, (rows[mine] - start, columns[mine])))
-    return chunks
+def token_scores(
+    hidden: Tensor,
+    blocks: list[Tensor],
+    rows: np.ndarray,
+    targets: np.ndarray,
+    head: Head,
+    scoring: Scoring,
+) -> Tensor:
+    """A row of float32 scores, with the columns that scoring.py names, for each of `rows`.
+
+    `hidden` is [tokens, hidden size], and `rows` may name a token several times. Each has a row of
+    `targets`: the token that came, and then any candidates. `blocks` are this rank's rows of the
+    output layer, and then any further columns of it, which an adapter adds.
+    """
+    needed, row_of = np.unique(rows, return_inverse=True)
+    count, width, scale = max(1, len(needed)), len(blocks[0]), 1 / scoring.temperature
+    keys, pair_of = np.unique(
+        targets.astype(np.int64) * count + row_of[:, None], return_inverse=True
+    )
+    columns = keys // count - head.rank * width
+    chunks = _chunks(columns, count, min(width, head.vocab_size - head.rank * width), head)
+    tables = upload([needed, row_of, pair_of.ravel(), keys % count, columns], hidden.device)
+    hidden, pairs = hidden.index_select(0, tables[0]), _Pairs(*tables[3:], chunks)
+
+    logprobs, entropy, collision = _Scores.apply(hidden, pairs, head, scale, None, *blocks)
+    spread = [entropy, collision] if scoring.has_spread else [torch.zeros_like(collision)] * 2
+    if scoring.has_spread and (dropped := int(scoring.drop * head.vocab_size)):
+        floors = _floors(hidden, blocks, head, dropped)
+        _, *spread = _Scores.apply(hidden, pairs, head, scale, floors, *blocks)
+    by_row = torch.stack([entropy.detach(), *spread], 1).index_select(0, tables[1])
+    logprobs = logprobs.index_select(0, tables[2]).view(targets.shape)
+    return torch.cat([logprobs[:, :1], by_row, logprobs[:, 1:]], 1)
 
 
-class _TokenLogprobs(torch.autograd.Function):
+def _chunks(pair_columns: np.ndarray, rows: int, columns: int, head: Head) -> list[_Chunk]:
+    step = max(1, head.chunk_bytes // head.softmax.bytes_per_logit // rows)
+    step -= step % _ALIGNMENT if step > _ALIGNMENT else 0
+    spans = [(start, min(start + step, columns)) for start in range(0, columns, step)]
+    return [
+        _Chunk(slice(*span), slice(*pair_columns.searchsorted(span).tolist())) for span in spans
+    ]
+
+
+def _by_block(hidden: Tensor, blocks: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [*zip(hidden.split([block.shape[1] for block in blocks], 1), blocks, strict=True)]
+
+
+def _logits(hidden: Tensor, blocks: list[Tensor], columns: slice) -> Tensor:
+    (first, weight), *others = _by_block(hidden, blocks)
+    logits = first @ weight[columns].T
+    for part, block in others:
+        logits.addmm_(part, block[columns].T)
+    return logits
+
+
+@torch.no_grad()
+def _floors(hidden: Tensor, blocks: list[Tensor], head: Head, dropped: int) -> Tensor:
+    """For each row, a logit that the `dropped` least likely tokens lie below.
+
+    It is halfway to the next token, since a product of another shape may round differently.
+    """
+    floors = []
+    for rows in hidden.split(
+        max(1, head.chunk_bytes // Softmax.bytes_per_logit // head.vocab_size)
+    ):
+        parts = [logits := _logits(rows, blocks, slice(None))]
+        if head.ranks > 1:
+            parts = [torch.empty_like(logits) for _ in range(head.ranks)]
+            dist.all_gather(parts, logits, head.group)
+        whole = torch.cat(parts, 1)[:, : head.vocab_size]
+        kept = whole.kthvalue(dropped + 1, keepdim=True).values
+        below = whole.masked_fill_(whole >= kept, -torch.inf).amax(1)
+        floors.append((kept[:, 0].float() + below) / 2)
+    return torch.cat(floors)
+
+
+class _Scores(torch.autograd.Function):
+    """Each pair's log-prob, and each row's entropy and sum of squared probabilities."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, rows: Tensor, targets: Tensor, head: Head, *blocks: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        picked = hidden.new_zeros(len(targets), dtype=torch.float32)
-        peaks = hidden.new_empty(len(hidden), dtype=torch.float32)
-        sums = hidden.new_empty(2, len(hidden), dtype=torch.float32)
-        ctx.head, ctx.chunks = head, _chunks(len(hidden), len(blocks[0]), rows, targets, head)
-        for chunk in reversed(ctx.chunks):  # so that the backward pass starts with a full one
-            span, logits = chunk.span, head.logits(hidden[chunk.span], *blocks)
-            peaks[span] = head.reduce(logits.amax(-1), dist.ReduceOp.MAX)
-            logits -= peaks[span, None]
-            picked[chunk.mine] = logits[chunk.places]
-            ctx.masses = logits.exp()
-            sums[0, span], sums[1, span] = ctx.masses.sum(-1), logits.mul_(ctx.masses).sum(-1)
-        total, weighted = head.reduce(sums)
-        entropy = (total.log() - weighted / total)[rows]
-        ctx.save_for_backward(hidden, rows, peaks, total, *blocks)
-        ctx.mark_non_differentiable(entropy)
-        return head.reduce(picked) - total.log()[rows], entropy
+        ctx: Any,
+        hidden: Tensor,
+        pairs: _Pairs,
+        head: Head,
+        scale: float,
+        floors: Tensor | None,
+        *blocks: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        picked = hidden.new_zeros(len(pairs.rows), dtype=torch.float32)
+        parts = [picked.new_zeros(len(hidden), 1, 4)]  # a rank may hold only padding
+        parts[0][..., 0] = LEFT_OUT
+        for chunk in reversed(pairs.chunks):  # so that a full one stays for the backward pass
+            ctx.logits = None
+            ctx.logits = _logits(hidden, [*blocks], chunk.columns)
+            picked[chunk.pairs] = ctx.logits[pairs.cells(chunk)]
+            parts.append(head.softmax.sums(ctx.logits, scale, floors))
+        own_peaks, masses, weighted, squares = torch.cat(parts, 1).unbind(2)
+        peaks = head.reduce(own_peaks.amax(1), dist.ReduceOp.MAX)
+        shifts = own_peaks - peaks[:, None]
+        shares = shifts.exp()
+        sums = torch.stack([masses, weighted + shifts * masses, squares * shares]) * shares
+        sums, picked = head.reduce(torch.cat([sums.sum(2).flatten(), picked])).split(
+            [3 * len(hidden), len(picked)]
+        )
+        totals, weighted, squares = sums.view(3, len(hidden))
+        x, means = picked * scale - peaks[pairs.rows], weighted / totals
+        ctx.pairs, ctx.head, ctx.scale = pairs, head, scale
+        ctx.save_for_backward(hidden, floors, peaks, totals, means, x, *blocks)
+        ctx.mark_non_differentiable(collision := squares / totals.square())
+        ctx.set_materialize_grads(False)
+        return x - totals.log()[pairs.rows], totals.log() - means, collision
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, rows, peaks, total, *blocks = ctx.saved_tensors
-        grad = grads[0] / ctx.head.temperature
-        row_scale = torch.zeros_like(total).index_add_(0, rows, -grad) / total
-        grad_hidden = torch.empty_like(hidden)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, floors, peaks, totals, means, x, *blocks = ctx.saved_tensors
+        pairs, head, scale = ctx.pairs, ctx.head, ctx.scale
+        grad_pairs = torch.zeros_like(x) if grads[0] is None else grads[0] * scale
+        constants = torch.zeros_like(totals).index_add_(0, pairs.rows, -grad_pairs) / totals
+        slopes = None if grads[1] is None else -grads[1] * scale / totals
+        if slopes is not None:
+            constants -= slopes * means
+        terms = GradientTerms(peaks, constants, slopes)
+        # A likely token's two terms nearly cancel, so they are added before any rounding.
+        factors = constants[pairs.rows] + (0 if slopes is None else slopes[pairs.rows] * x)
+        at_targets = (grad_pairs + x.exp() * factors).to(hidden.dtype)
+
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         trains = ctx.needs_input_grad[-len(blocks) :]
-        grad_blocks: list[Tensor | None] = [None] * len(blocks)
-        for chunk in ctx.chunks:
-            span, masses, ctx.masses = chunk.span, ctx.masses, None
-            if masses is None:
-                masses = ctx.head.logits(hidden[span], *blocks).sub_(peaks[span, None]).exp_()
-            masses *= row_scale[span, None]
-            masses.index_put_(chunk.places, grad[chunk.mine], accumulate=True)
-            grad_logits = masses.to(hidden.dtype)
-            grad_hidden[span] = torch.cat([grad_logits @ block for block in blocks], 1)
-            for index, columns in enumerate(_by_block(hidden[span], blocks)):
-                if trains[index]:
-                    part, so_far = grad_logits.T @ columns, grad_blocks[index]
-                    grad_blocks[index] = part.float() if so_far is None else so_far.add_(part)
-        if not ctx.chunks:  # an overlapped reduction waits for every weight
-            grad_blocks = [torch.zeros_like(b) if b.requires_grad else None for b in blocks]
-        return ctx.head.reduce(grad_hidden), None, None, None, *grad_blocks
+        grad_blocks = [
+            torch.empty_like(b) if t else None for b, t in zip(blocks, trains, strict=True)
+        ]
+        for chunk in pairs.chunks:
+            grad, ctx.logits = ctx.logits, None
+            grad = _logits(hidden, blocks, chunk.columns) if grad is None else grad
+            grad = head.softmax.gradient(grad, scale, floors, terms)
+            if floors is None:  # or else no target is scored
+                grad[pairs.cells(chunk)] = at_targets[chunk.pairs]
+            grad_hidden += torch.cat([grad @ block[chunk.columns] for block in blocks], 1)
+            for (part, _), grad_block in zip(_by_block(hidden, blocks), grad_blocks, strict=True):
+                if grad_block is not None:
+                    torch.mm(grad.T, part, out=grad_block[chunk.columns])
+        for grad_block in grad_blocks:
+            if grad_block is not None:
+                grad_block[pairs.chunks[-1].columns.stop if pairs.chunks else 0 :] = 0
+        return head.reduce(grad_hidden.to(hidden.dtype)), None, None, None, None, *grad_blocks

@@ -6,7 +6,8 @@ list, and its prefix tree is laid out depth first. Plain packing is the same wit
 
 import bisect
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +15,10 @@ import numpy as np
 from offbeat.rollout.records import CANDIDATES, EXPERTS, Sequence, experts_hash
 
 MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # unless train.microbatch_tokens is set
+LOGITS_BYTES = {"cpu": 10 << 24, "cuda": 2 << 30}  # that a chunk of a microbatch's logits may take
 
 _BLOCK_TOKENS = 128  # shorter branches share an attention call, under a mask
-_KEYS_PER_ROW = 16  # attention copies the ancestors of each branch, so those count too
+_KEYS_PER_ROW = 16  # plain attention copies the ancestors of each branch, so those count too
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,18 @@ class Packer:
     """Sorts sequences once, to cut them into any number of packs. One with no loss is left out.
 
     To `replay` is to keep the recorded experts, and to share only tokens that also agree in those.
+    `cost` gives the work for the first so many tokens of a sequence, which the packs even out.
     """
 
-    def __init__(self, sequences: list[Sequence], share: bool, replay: bool = True) -> None:
-        self._sequences, self._replay = sequences, replay
+    def __init__(
+        self,
+        sequences: list[Sequence],
+        share: bool,
+        replay: bool = True,
+        cost: Callable[[int], int] = int,
+        copies_keys: bool = True,
+    ) -> None:
+        self._sequences, self._replay, self._copies_keys = sequences, replay, copies_keys
         inputs = {}
         for index, sequence in enumerate(sequences):
             if len(scored := np.flatnonzero(sequence.arrays["loss_mask"])):
@@ -84,6 +94,8 @@ class Packer:
         pairs = itertools.pairwise(inputs[index] for index in order)
         shared = [0, *(common_prefix(a, b) * share for a, b in pairs)]
         self._spans = [(i, slice(n, len(inputs[i]))) for i, n in zip(order, shared, strict=False)]
+        # Of each sequence: at the start of a pack, and after the one before it.
+        self._costs = [(cost(s.stop), cost(s.stop) - cost(s.start)) for _, s in self._spans]
         self.longest_shared = max(shared)
 
     def best_count(self, max_tokens: int, stages: int) -> int:
@@ -96,36 +108,47 @@ class Packer:
             return fewest
 
         def duration(count: int) -> int:
-            return (count + stages - 1) * max(self._cuts(self._even(max_tokens, count)).values())
+            return (count + stages - 1) * max(self._even(max_tokens, count).values())
 
         return min(range(fewest, stages + 1), key=duration)
 
     def packs(self, max_tokens: int, count: int = 1) -> list[Pack]:
-        """The fewest that fit, but `count` if possible, with the largest as small as can be.
+        """The fewest that fit, but `count` if possible, with the dearest as cheap as can be.
 
-        A sequence above `max_tokens` gets a pack of its own.
+        A sequence above `max_tokens` gets a pack of its own. The dearest come first, so replicas
+        that wait for one another in each microbatch have about as much to do.
         """
-        starts = self._cuts(self._even(max_tokens, max(count, len(self._cuts(max_tokens)))))
-        bounds = itertools.pairwise([*starts, len(self._spans)])
+        costs = self._even(max_tokens, max(count, len(self._cuts(max_tokens))))
+        bounds = sorted(itertools.pairwise([*costs, len(self._spans)]), key=lambda b: -costs[b[0]])
         return [_tree(self._sequences, dict(self._spans[a:b]), self._replay) for a, b in bounds]
 
-    def _even(self, max_tokens: int, count: int) -> int:
-        """The least capacity that makes no more than `count` packs."""
-        capacities = range(max_tokens)
-        return bisect.bisect_left(capacities, True, key=lambda n: len(self._cuts(n)) <= count)
+    def _even(self, max_tokens: int, count: int) -> dict[int, int]:
+        """The cuts at the least budget that makes no more than `count` packs."""
+        budgets = range(max(self._cuts(max_tokens).values(), default=0))
+        least = bisect.bisect(budgets, False, key=lambda n: len(self._cuts(max_tokens, n)) <= count)
+        return self._cuts(max_tokens, least)
 
-    def _cuts(self, capacity: int) -> dict[int, int]:
-        """Each pack's rows, by the place of its first sequence in the sorted list."""
-        rows: dict[int, int] = {}
-        first = keys = 0
-        for place, (_, span) in enumerate(self._spans):
-            added = span.stop - span.start
-            keys += span.stop if added else 0
-            if not rows or (added and max(rows[first] + added, keys / _KEYS_PER_ROW) > capacity):
-                first, rows[place], keys = place, span.stop, span.stop
+    def _cuts(self, max_tokens: int, budget: float = math.inf) -> dict[int, int]:
+        """Each pack's cost, by the place of its first sequence in the sorted list."""
+        costs: dict[int, int] = {}
+        first = rows = keys = 0
+        for place, ((_, span), (alone, more)) in enumerate(
+            zip(self._spans, self._costs, strict=True)
+        ):
+            if costs and span.start == span.stop:
+                continue
+            rows, keys = rows + span.stop - span.start, keys + span.stop * self._copies_keys
+            is_full = max(rows, keys / _KEYS_PER_ROW) > max_tokens
+            if not costs or is_full or costs[first] + more > budget:
+                first, rows, keys, costs[place] = (
+                    place,
+                    span.stop,
+                    span.stop * self._copies_keys,
+                    alone,
+                )
             else:
-                rows[first] += added
-        return rows
+                costs[first] += more
+        return costs
 
 
 def _identities(sequence: Sequence, replay: bool) -> np.ndarray:

@@ -8,24 +8,27 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
 from offbeat.configs.schema import ParallelConfig, TrainConfig
 from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence
-from offbeat.trainer.logprobs import Head, token_logprobs
+from offbeat.trainer.flops import prefix_flops
+from offbeat.trainer.logprobs import Head, token_scores
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.attention_plan import AttentionPlan
 from offbeat.trainer.model.gpt import Plan, PolicyModel
 from offbeat.trainer.model.router import Choices, ExpertLoad, Routing
-from offbeat.trainer.packing import FILLER, MICROBATCH_TOKENS, Pack, Packer
+from offbeat.trainer.packing import FILLER, LOGITS_BYTES, MICROBATCH_TOKENS, Pack, Packer
+from offbeat.trainer.pipeline import KnownShapes
 from offbeat.trainer.routing_records import RecordExchange
 from offbeat.trainer.scoring import CANDIDATES, Scoring
-from offbeat.trainer.spread import token_spread
+from offbeat.trainer.softmax import Softmax
+from offbeat.trainer.uploads import upload
 
 # A microbatch's sequences by index, with the scores of their tokens with loss -> its summed loss.
 Loss = Callable[[list[int], Tensor], Tensor]
 
-_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 _FP8_ROWS = 128  # on each rank, a multiple of this suits every recipe
 
 
@@ -42,26 +45,38 @@ class Schedule:
         self.train = train
         self._chunks, self._model, self._parallel, self._device = chunks, model, parallel, device
         self._config = chunks[0].config
-        self._is_critic = _unwrapped(chunks[0]).is_critic
+        first, self._kind = _unwrapped(chunks[0]), "cpu" if device.type == "cpu" else "cuda"
+        self._is_critic, self._kernels = first.is_critic, first.kernels
         self._tp = parallel_state.get_tensor_model_parallel_group()
         self._cp = parallel_state.get_context_parallel_group()
         self._token_ranks = parallel.cp * (parallel.tp if self._config.sequence_parallel else 1)
         layers, experts = model.num_hidden_layers, model.experts
         self.load = ExpertLoad(layers, experts.count, device) if experts else None
         self._records = RecordExchange(model, parallel, device)
+        # Interleaved stages pad each microbatch to the longest, so there it is rows that count.
+        self._cost = prefix_flops(model) if parallel.vpp == 1 else int
+        softmax = Softmax()
+        if "logprobs" in self._kernels.tuned:
+            from offbeat.trainer.kernels.softmax import TritonSoftmax
+
+            softmax = TritonSoftmax()
+        self._head = Head(model.vocab_size, self._tp, LOGITS_BYTES[self._kind], softmax)
 
     def packs(self, sequences: list[Sequence], at_least: int = 0) -> list[Pack]:
         """Fillers make up the number, where ranks must run more than they have."""
         train, stages = self.train, self._parallel.pp
-        packer = Packer(sequences, train.share_prefixes, train.replay_routing)
+        copies_keys = "attention" not in self._kernels.tuned or any(self._model.windows)
+        packer = Packer(
+            sequences, train.share_prefixes, train.replay_routing, self._cost, copies_keys
+        )
         # By default a shared prefix comes on top, or a long prompt would leave no room to share it.
-        default = MICROBATCH_TOKENS[self._device.type] + packer.longest_shared
+        default = MICROBATCH_TOKENS[self._kind] + packer.longest_shared
         capacity = train.microbatch_tokens or default
         if self._parallel.vpp > 1:  # all are padded to the longest, so they may as well fill it
             capacity = max([capacity, *(len(sequence.tokens) for sequence in sequences)])
         count = max(packer.best_count(capacity, stages), at_least)
         if self._parallel.ep > 1:  # replicas trade tokens in every microbatch
-            most = torch.tensor(count, device=self._device)
+            most = torch.full((), count, device=self._device)
             dist.all_reduce(most, dist.ReduceOp.MAX, parallel_state.get_data_parallel_group())
             count = int(most)
         if self._parallel.vpp > 1:
@@ -82,7 +97,7 @@ class Schedule:
 
         def keep(members: list[int], scores: Tensor) -> Tensor:
             sizes = [counts[index] for index in members]
-            parts.update(zip(members, scores.cpu().split(sizes), strict=True))
+            parts.update(zip(members, scores.split(sizes), strict=True))
             return scores.sum()
 
         packs, model = self.packs(sequences), self._model
@@ -97,7 +112,7 @@ class Schedule:
                 sequences[index].arrays.pop(EXPERTS_HASH, None)  # it was of the engine's choices
         if not parts:
             return torch.zeros(sum(counts), 1 if self._is_critic else CANDIDATES)
-        return torch.cat([parts[index] for index in sorted(parts)])
+        return torch.cat([parts[index] for index in sorted(parts)]).cpu()
 
     def run(
         self,
@@ -111,14 +126,17 @@ class Schedule:
             return
         longest = max(len(batch.tokens) for batch in packs)
 
+        def padded_length(batch: Pack) -> int:
+            return self._padded(longest if self._parallel.vpp > 1 else len(batch.tokens))
+
         def forward_step(remaining: Iterator[Pack], wrapped: Any) -> tuple[Tensor, Any]:
             batch, chunk = next(remaining), _unwrapped(wrapped)
-            length = self._padded(longest if self._parallel.vpp > 1 else len(batch.tokens))
+            length = padded_length(batch)
             mine = _share(length, self._cp.rank(), self._cp.size())
-            tokens, positions = (
-                self._rows(x[mine], mine, 0).long() for x in (batch.tokens, batch.positions)
-            )
-            dtype, is_fused = self._config.params_dtype, self.train.fused_attention
+            inputs = np.zeros((2, length), np.int64)
+            inputs[:, : len(batch.tokens)] = batch.tokens, batch.positions
+            tokens, positions = upload([*inputs[:, mine]], self._device)
+            dtype, is_fused = self._config.params_dtype, self._kernels.fused_attention
             routing = self._routing(batch, length, chunk, None if forward_only else self.load)
             routing.choices = choices.get(id(batch)) if choices else None
             attention = AttentionPlan(batch, self._device, dtype, chains_only=is_fused)
@@ -132,24 +150,24 @@ class Schedule:
 
             return wrapped(tokens, positions, plan), on_last_stage
 
+        pipeline = {}
+        if self._parallel.pp > 1 and self._parallel.vpp == 1:
+            rows = [padded_length(batch) // self._token_ranks for batch in packs]
+            pipeline["p2p_communicator"] = KnownShapes(self._config, rows)
+            pipeline["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups()
         get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(packs) for _ in self._chunks],
             model=self._chunks,
             num_microbatches=len(packs),
-            seq_length=self._padded(longest),  # only interleaved stages don't exchange shapes
+            seq_length=self._padded(longest),  # only interleaved stages read it
             micro_batch_size=1,
             forward_only=forward_only,
+            **pipeline,
         )
 
     def _padded(self, tokens: int) -> int:
         return tokens + -tokens % (self._token_ranks * (_FP8_ROWS if self.train.fp8 else 1))
-
-    def _rows(self, array: np.ndarray, span: slice, fill: int) -> Tensor:
-        """Pads what a pack has in the span to all of it."""
-        rows = np.full((span.stop - span.start, *array.shape[1:]), fill, array.dtype)
-        rows[: len(array)] = array
-        return torch.from_numpy(rows).to(self._device)
 
     def _routing(
         self, batch: Pack, length: int, chunk: PolicyModel, load: ExpertLoad | None
@@ -170,39 +188,24 @@ class Schedule:
         if batch.candidates is not None:
             targets = np.concatenate([targets, batch.candidates], 1)
         (places,) = np.nonzero((rows >= mine.start) & (rows < mine.stop))
-        local = np.column_stack([rows[places] - mine.start, places, targets[places]])
-        table = torch.from_numpy(local).to(self._device)
-        my_rows, my_places, my_targets = table[:, 0], table[:, 1], table[:, 2:]
         if self._config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=False
             )
+        hidden, my_rows = hidden.squeeze(1), rows[places] - mine.start
         if self._is_critic:
-            scores = hidden[my_rows, 0].float() @ chunk.value_head.float()[:, None]
+            hidden = hidden.index_select(0, upload([my_rows], self._device)[0])
+            scores = hidden.float() @ chunk.value_head.float()[:, None]
         else:
-            scores = self._read_out(hidden[:, 0], chunk, my_rows, my_targets, scoring)
+            hidden, *more = chunk.head_adapter(hidden) if chunk.head_adapter else [hidden]
+            blocks = [chunk.output_weight, *more]
+            scores = token_scores(hidden, blocks, my_rows, targets[places], self._head, scoring)
         if self._cp.size() == 1:
             return scores
         # Each rank computes the whole loss, and its gradient reaches that rank's own tokens.
+        (my_places,) = upload([places], self._device)
         whole = scores.new_zeros(len(rows), scores.shape[1]).index_copy(0, my_places, scores)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(whole, self._cp)
-
-    def _read_out(
-        self, hidden: Tensor, chunk: PolicyModel, rows: Tensor, targets: Tensor, scoring: Scoring
-    ) -> Tensor:
-        """`targets` has a row for each of `rows`: the token that came, and then any candidates."""
-        chunk_logits, width = _CHUNK_LOGITS[self._device.type], targets.shape[1]
-        head = Head(self._model.vocab_size, scoring.temperature, self._tp, chunk_logits)
-        weight = chunk.output_weight
-        widened, *more = chunk.head_adapter(hidden) if chunk.head_adapter else [hidden]
-        scored = token_logprobs(
-            widened, weight, rows.repeat_interleave(width), targets.flatten(), head, *more
-        )
-        logprobs, entropy = (values.view(targets.shape) for values in scored)
-        spread = logprobs.new_zeros(len(rows), 2)
-        if scoring.has_spread:
-            spread = torch.stack(token_spread(hidden, weight, rows, head, scoring.drop), 1)
-        return torch.cat([logprobs[:, :1], entropy[:, :1], spread, logprobs[:, 1:]], 1)
 
 
 def _unwrapped(chunk: Any) -> PolicyModel:

@@ -8,7 +8,6 @@ the model. Only the last pipeline stage has scores, so only it runs the blocks.
 import contextlib
 import time
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterator
 
 import torch
@@ -20,31 +19,12 @@ from offbeat.trainer.objective import policy
 from offbeat.trainer.objective.credit import reads_old_policy, with_advantages
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.regularisers import value_loss
-from offbeat.trainer.objective.tokens import Metrics
 from offbeat.trainer.samples import Minibatch, Step, UpdateStats
 from offbeat.trainer.scoring import BONUS_ENTROPY, CANDIDATES, COLLISION, ENTROPY, LOGPROB, Scoring
+from offbeat.trainer.tally import Tally
 from offbeat.trainer.token_batch import TokenBatch
+from offbeat.trainer.uploads import upload
 from offbeat.trainer.verbs import ModelSet, Verbs
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.sums: Counter[str] = Counter()
-        self.weights: Counter[str] = Counter()
-
-    def add(self, metrics: Metrics) -> None:
-        """One transfer serves them all."""
-        totals = []
-        for metric in metrics.values():
-            values, weights = metric if isinstance(metric, tuple) else (metric, None)
-            values = values.detach().double()
-            weights = torch.ones_like(values) if weights is None else weights.double()
-            totals.append(torch.stack([(values * weights).sum(), weights.sum()]))
-        device = totals[0].device if totals else "cpu"
-        rows = torch.stack([total.to(device) for total in totals]).tolist() if totals else []
-        for name, (total, weight) in zip(metrics, rows, strict=True):
-            self.sums[name] += total
-            self.weights[name] += weight
 
 
 class Update:
@@ -57,7 +37,7 @@ class Update:
         temperature = 1.0 if config.method.is_supervised else config.rollout.temperature
         self._plain = Scoring(temperature)
         self._scoring = Scoring(temperature, entropy.is_used, entropy.drop)
-        self._tally, self._denominator = _Tally(), 0
+        self._tally, self._denominator = Tally(), 0
 
     def accumulate(
         self, minibatches: list[Minibatch], step: Step | None = None, is_last: bool = True
@@ -82,7 +62,7 @@ class Update:
             self._tally.weights["time/critic"] = 1
         self._models.after_step(self._step.number)
         del self._batch
-        tally, self._tally = self._tally, _Tally()
+        tally, self._tally = self._tally.read(), Tally()
         at_peak = tally.sums.pop("flops") / self._policy.peak_flops
         load = self._policy.expert_load()
         known = [norm for norm in norms if norm is not None]
@@ -95,7 +75,7 @@ class Update:
         scores = self._policy.forward(batch.sequences, self._scoring)
         if self._policy.has_scores:
             self._loss(batch.rows(batch.members[0]), scores, 0, self._context(0))
-        tally, self._tally = self._tally, _Tally()
+        tally, self._tally = self._tally.read(), Tally()
         tally.weights["loss"] = self._size(0)
         tally.sums["loss"] += 0
         return UpdateStats(dict(tally.sums), [], weights=dict(tally.weights))
@@ -149,7 +129,7 @@ class Update:
             rows = batch.rows(members[place] for place in packed)
             if gradient is None:
                 return self._loss(rows, scores, index, context)
-            return (scores * gradient[rows].to(scores.device)).sum()
+            return (scores * upload([gradient[rows]], scores.device)[0]).sum()
 
         self._tally.sums.update(learner.forward_backward(sequences, loss, self._scoring, is_last))
         self._tally.sums.update({"loss": 0, "tokens/skipped": minibatch.skipped_tokens})
@@ -159,7 +139,7 @@ class Update:
     def _loss(self, rows: Tensor, scores: Tensor, index: int, context: policy.Context) -> Tensor:
         batch, device, own = self._batch, scores.device, scores
         if batch.observed_weights is not None:
-            own = scores[batch.is_own[rows].to(device)]
+            own = _own(scores, batch.is_own[rows])
         tokens = batch.tokens_at(rows).to(device)
         tokens = tokens.adding(logprobs=own[:, LOGPROB], entropy=own[:, ENTROPY].detach())
         if index == 0 or self._method.is_supervised:
@@ -170,11 +150,11 @@ class Update:
             tokens = tokens.adding(student_top=own[:, CANDIDATES:].reshape(len(own), k))
         loss, metrics = policy.policy_loss(tokens, self._method, context)
         if batch.observed_weights is not None:
-            weights = batch.observed_weights[rows].to(device)
+            (weights,) = upload([batch.observed_weights[rows]], device)
             loss = loss - (weights * scores[:, LOGPROB]).sum()
             metrics["observations/nll"] = (-scores[:, LOGPROB], weights > 0)
         self._tally.add(metrics)
-        self._tally.sums.update({"loss": loss.item()})
+        self._tally.add_sum("loss", loss)
         return loss
 
     def _context(self, index: int) -> policy.Context:
@@ -202,7 +182,7 @@ class Update:
             def loss(packed: list[int], values: Tensor, members: range = members) -> Tensor:
                 rows = batch.rows(members[place] for place in packed)
                 tokens = batch.tokens_at(rows).to(values.device)
-                own = values[batch.is_own[rows].to(values.device), 0]
+                own = _own(values, batch.is_own[rows])[:, 0]
                 losses = value_loss(own, tokens, self._method.critic.clip)
                 self._tally.add({"critic/loss": (losses, tokens.weights), "critic/value": own})
                 return (tokens.weights * losses).sum()
@@ -216,3 +196,8 @@ class Update:
         start = time.monotonic()
         yield
         self._tally.sums.update({"time/critic": time.monotonic() - start})
+
+
+def _own(scores: Tensor, is_own: Tensor) -> Tensor:
+    """The rows that a mask on the host picks. On a GPU, indexing by a mask would wait for it."""
+    return scores.index_select(0, upload([is_own.nonzero()[:, 0]], scores.device)[0])

@@ -11,7 +11,7 @@ _ALIGNMENT = 16  # in bytes. Triton compiles a kernel again for a pointer that i
 
 
 def upload(arrays: Sequence[np.ndarray | Tensor], device: torch.device) -> list[Tensor]:
-    """The host's `arrays` as tensors on `device`, which must not be written to.
+    """The host's `arrays` as tensors on `device`. On a CPU they share their memory.
 
     Each call takes a new pinned buffer. torch's allocator hands that memory out again only once
     the copy has ended, so no caller can overwrite it early.
@@ -31,4 +31,5 @@ def upload(arrays: Sequence[np.ndarray | Tensor], device: torch.device) -> list[
     staged = torch.empty(total, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
     for place, tensor in zip(views(staged), tensors, strict=True):
         place.copy_(tensor)
-    return views(staged.to(device, non_blocking=True))
+    # As `data`, a write to one doesn't make autograd take the others for changed.
+    return [view.data for view in views(staged.to(device, non_blocking=True))]

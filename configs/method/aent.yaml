@@ -5,6 +5,6 @@ about:
   arxiv: "2509.03493"
   failures: [entropy_collapse]
   elsewhere: [entropy_clamp]
-  code: trainer/spread.py:token_spread
+  code: trainer/logprobs.py:token_scores
 method:
   entropy: {coef: 0.0002, control: range, drop: 0.4}

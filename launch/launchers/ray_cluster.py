@@ -28,7 +28,8 @@ from offbeat.launch.launchers.placement import CORES_PER_PROCESS, Machine, Place
 _CONNECT_TIMEOUT_S = 10
 _RESERVE_TIMEOUT_S = 120
 _CLOSE_TIMEOUT_S = 15
-_FORWARDED = ("HF_", "NCCL_", "GLOO_", "SGLANG_", "PYTHONPATH")  # to a cluster that isn't ours
+# To a cluster that isn't ours.
+_FORWARDED = ("HF_", "NCCL_", "GLOO_", "SGLANG_", "TRITON_", "PYTHONPATH")
 
 
 class OwnCluster(Protocol):

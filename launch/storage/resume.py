@@ -39,6 +39,7 @@ MAY_CHANGE = (
     "train.recompute",
     "train.offload_optimizer",
     "train.transformer_engine",
+    "train.plain_kernels",
     "train.fused_attention",
     "train.fp8",
     "rollout.actors",

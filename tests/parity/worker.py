@@ -205,11 +205,11 @@ def main(models, out, device_type, *names):
     torch.set_num_threads(1)
     with long_lived():
         join_world(store, rank, size, device, 120)
-        from offbeat.trainer import offload, packing, schedule, state
+        from offbeat.trainer import offload, packing, state
         from offbeat.trainer.model import attention_plan
 
     # Small limits, so that tiny inputs take several chunks, blocks and tiles.
-    schedule._CHUNK_LOGITS[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 4000, 48, 32
+    packing.LOGITS_BYTES[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 40000, 48, 32
     state._ROUND_ELEMENTS = 20000
     offload._HOST = "none"  # so that a rest moves a CPU's memory too
     writers, checkpoints = dist.new_group(backend="gloo"), {}

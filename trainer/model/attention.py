@@ -9,7 +9,8 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from offbeat.trainer.model.attention_plan import AttentionPlan
+from offbeat.trainer.kernels.choice import ALIGNMENT
+from offbeat.trainer.model.attention_plan import AttentionPlan, BlockPlan
 
 _MAX_KEYS_PER_QUERY = 2  # that the backward pass keeps, counting each head
 
@@ -21,25 +22,24 @@ class TreeAttention(torch.nn.Module):
     heads, so each attends over the whole tree and all have equal work.
     """
 
-    def __init__(self, window: int | None, scale: float, **_: Any) -> None:
+    def __init__(self, window: int | None, scale: float, uses_flash: bool, **_: Any) -> None:
         super().__init__()
-        self._window, self._scale = window, scale
+        self._window, self._scale, self._uses_flash = window, scale, uses_flash
         self._context = parallel_state.get_context_parallel_group()
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
     ) -> Tensor:
         """Takes [tokens, 1, heads, head size], and gives [tokens, 1, heads * value's head size]."""
-        plan = options["packed_seq_params"].attention
+        plan, rotation = (microbatch := options["packed_seq_params"]).attention, microbatch.rotation
         padding = len(query) * self._context.size() - plan.tokens
-        q, k, v = (_first(self._by_heads(x[:, 0]), plan.tokens) for x in (query, key, value))
-        if sum(plan.key_sizes) * k.shape[1] > _MAX_KEYS_PER_QUERY * plan.tokens * q.shape[1]:
-            # Each block has a copy of its ancestors. Make many copies again, rather than keep them.
-            out = checkpoint(
-                self._attend, q, k, v, plan, use_reentrant=False, preserve_rng_state=False
-            )
-        else:
-            out = self._attend(q, k, v, plan)
+        q, k, v = query.squeeze(1), key.squeeze(1), value.squeeze(1)
+        if rotation:
+            from offbeat.trainer.kernels.rotary import rotate
+
+            q, k = rotate(q, *rotation), rotate(k, *rotation)
+        q, k, v = (_first(self._by_heads(x), plan.tokens) for x in (q, k, v))
+        out = self._attend(q, k, v, plan).flatten(1)
         return self._by_tokens(F.pad(out, (0, 0, 0, padding)) if padding else out)[:, None]
 
     def _by_heads(self, mine: Tensor) -> Tensor:
@@ -58,51 +58,31 @@ class TreeAttention(torch.nn.Module):
         incoming = tensor_parallel.all_to_all(self._context, mine.unflatten(0, (ranks, -1)))
         return incoming.transpose(0, 1).flatten(1)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-        if plan.key_rows is not None:  # one gather for all blocks keeps the backward pass linear
-            key, value = key.index_select(0, plan.key_rows), value.index_select(0, plan.key_rows)
-        return self._kernel(query, key, value, plan)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan) -> Tensor:
+        if self._uses_flash and plan.longest <= (self._window or plan.longest):
+            return attend_by_flash(q, k, v, plan, self._scale)
+        inputs = (q, k, v, plan.blocks)
+        if sum(plan.blocks.key_sizes) * k.shape[1] > _MAX_KEYS_PER_QUERY * len(q) * q.shape[1]:
+            # Each block has a copy of its ancestors. Make many copies again, rather than keep them.
+            return checkpoint(
+                self._by_blocks, *inputs, use_reentrant=False, preserve_rng_state=False
+            )
+        return self._by_blocks(*inputs)
 
-    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
-        """Takes [tokens, heads, head size], and gives [tokens, heads * value's head size]."""
-        # With unequal head sizes, torch would fall back on a kernel that holds all the scores.
-        value_size, size = value.shape[-1], max(key.shape[-1], value.shape[-1])
-        query, key, value = (
-            F.pad(x, (0, size - x.shape[-1])) if x.shape[-1] < size else x
-            for x in (query, key, value)
-        )
-        # [kv heads, query heads of each, tokens, head size], so that keys need no repeating.
-        query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-        key, value = (x.transpose(0, 1).contiguous()[:, None] for x in (key, value))
-        blocks = zip(
-            query.split(plan.query_sizes, dim=2),
-            key.split(plan.key_sizes, dim=2),
-            value.split(plan.key_sizes, dim=2),
-            plan.calls(self._window),
-            strict=True,
-        )
-        outputs = []
-        for queries, keys, values, calls in blocks:
-            for call, q in zip(
-                calls, queries.split([c.queries for c in calls], dim=2), strict=True
-            ):
-                k, v = (x[:, :, call.keys].expand(-1, q.shape[1], -1, -1) for x in (keys, values))
-                out = F.scaled_dot_product_attention(q, k, v, call.mask, scale=self._scale)
-                outputs.append(out.permute(2, 0, 1, 3))
-        return torch.cat(outputs)[..., :value_size].flatten(1)
+    def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan) -> Tensor:
+        return attend_by_blocks(query, key, value, plan, self._window, self._scale)
 
 
 class FusedTreeAttention(TreeAttention):
     """All blocks in one call of cuDNN's kernel, through Transformer Engine."""
 
-    def __init__(self, window: int | None, scale: float, **options: Any) -> None:
-        super().__init__(window, scale, **options)
-        self._fused: Any = None
+    _fused: Any
 
-    def _kernel(self, query: Tensor, key: Tensor, value: Tensor, plan: AttentionPlan) -> Tensor:
+    def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan) -> Tensor:
         from transformer_engine.pytorch import DotProductAttention
 
-        if self._fused is None:  # its head counts are this rank's
+        key, value = _with_copies(key, value, plan)
+        if not hasattr(self, "_fused"):  # its head counts are this rank's
             self._fused = DotProductAttention(
                 query.shape[1],
                 (key.shape[2], value.shape[2]),
@@ -122,6 +102,57 @@ class FusedTreeAttention(TreeAttention):
             max_seqlen_q=max(plan.query_sizes),
             max_seqlen_kv=max(plan.key_sizes),
         )
+
+
+def attend_by_flash(q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, scale: float) -> Tensor:
+    """Takes and gives [tokens, heads, head size]."""
+    from offbeat.trainer.kernels.flash_attention import flash_attention
+
+    out = flash_attention(*_of_one_size(q, k, v, ALIGNMENT), plan.flash, scale)
+    return out if out.shape[2] == v.shape[2] else out[..., : v.shape[2]]
+
+
+def attend_by_blocks(
+    q: Tensor, k: Tensor, v: Tensor, plan: BlockPlan, window: int | None, scale: float
+) -> Tensor:
+    """The same with torch's SDPA, which takes any dtype and a sliding window."""
+    value_size = v.shape[2]
+    # With unequal head sizes, torch would fall back on a kernel that holds all the scores.
+    query, key, value = _of_one_size(q, *_with_copies(k, v, plan))
+    # [kv heads, query heads of each, tokens, head size], so that keys need no repeating.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (x.transpose(0, 1).contiguous()[:, None] for x in (key, value))
+    blocks = zip(
+        query.split(plan.query_sizes, dim=2),
+        key.split(plan.key_sizes, dim=2),
+        value.split(plan.key_sizes, dim=2),
+        plan.calls(window),
+        strict=True,
+    )
+    outputs = []
+    for queries, keys, values, calls in blocks:
+        for call, mine in zip(calls, queries.split([c.queries for c in calls], dim=2), strict=True):
+            k, v = (x[:, :, call.keys].expand(-1, mine.shape[1], -1, -1) for x in (keys, values))
+            out = F.scaled_dot_product_attention(mine, k, v, call.mask, scale=scale)
+            outputs.append(out.permute(2, 0, 1, 3))
+    return torch.cat(outputs)[..., :value_size].flatten(1, 2)
+
+
+def _with_copies(key: Tensor, value: Tensor, plan: BlockPlan) -> tuple[Tensor, Tensor]:
+    if plan.key_rows is None:
+        return key, value
+    # One gather for all blocks keeps the backward pass linear.
+    return key.index_select(0, plan.key_rows), value.index_select(0, plan.key_rows)
+
+
+def _of_one_size(
+    q: Tensor, k: Tensor, v: Tensor, multiple: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Pads the heads with zeros."""
+    size = max(k.shape[2], v.shape[2])
+    size += -size % multiple
+    q, k, v = (F.pad(x, (0, size - x.shape[2])) if x.shape[2] < size else x for x in (q, k, v))
+    return q, k, v
 
 
 def _first(rows: Tensor, count: int) -> Tensor:

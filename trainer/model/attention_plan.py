@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
+from offbeat.trainer.kernels.flash_plan import FlashCall, flash_calls
 from offbeat.trainer.packing import Block, Pack
+from offbeat.trainer.uploads import upload
 
 _TILE = 256  # queries in each call of a chain that needs a mask
 _MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask whose rows aren't aligned
@@ -23,27 +26,43 @@ class Call:
 
 
 class AttentionPlan:
-    """For all layers of a microbatch. Each block has its own copy of its ancestors' keys."""
+    """For all layers of a microbatch. Each way to attend is planned when a layer first asks."""
+
+    def __init__(
+        self, pack: Pack, device: torch.device, dtype: torch.dtype, chains_only: bool = False
+    ) -> None:
+        self._pack, self._device, self._dtype, self._chains_only = pack, device, dtype, chains_only
+        self.tokens = len(pack.tokens)  # padding follows them
+        self.longest = max(map(len, pack.paths))
+
+    @cached_property
+    def flash(self) -> list[FlashCall]:
+        return flash_calls(self._pack, self._device)
+
+    @cached_property
+    def blocks(self) -> "BlockPlan":
+        return BlockPlan(self._pack, self._device, self._dtype, self._chains_only)
+
+
+class BlockPlan:
+    """The plain way to attend, in which each block has its own copy of its ancestors' keys."""
 
     def __init__(self, pack: Pack, device: torch.device, dtype: torch.dtype, chains_only: bool):
         self._blocks, self._positions = list(pack.blocks(merge=not chains_only)), pack.positions
-        self._device, self._dtype = device, dtype
+        self._device, self._dtype, self._tokens = device, dtype, len(pack.tokens)
         self._calls: dict[int | None, list[list[Call]]] = {}
-        self.tokens = len(pack.tokens)  # padding follows them
         self.query_sizes = [block.queries for block in self._blocks]
         self.key_sizes = [len(block.keys) for block in self._blocks]
         rows = np.concatenate([block.keys for block in self._blocks])
-        self.key_rows = torch.from_numpy(rows).to(device) if len(rows) > self.tokens else None
-        if chains_only:
-            self.query_starts, self.key_starts = (
-                torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device=device)
-                for sizes in (self.query_sizes, self.key_sizes)
-            )
+        starts = (np.cumsum([0, *n], dtype=np.int32) for n in (self.query_sizes, self.key_sizes))
+        key_rows, self.query_starts, self.key_starts = upload([rows, *starts], device)
+        self.key_rows = key_rows if len(rows) > self._tokens else None
 
     def calls(self, window: int | None) -> list[list[Call]]:
         """By block."""
         if window not in self._calls:
-            band = _Band(min(window or self.tokens, max(self.key_sizes)), self._device, self._dtype)
+            reach = min(window or self._tokens, max(self.key_sizes))
+            band = _Band(reach, self._device, self._dtype)
             self._calls[window] = [self._block_calls(block, band) for block in self._blocks]
         return self._calls[window]
 
@@ -52,7 +71,7 @@ class AttentionPlan:
         if block.visible is not None:
             at = self._positions[block.keys]
             visible = block.visible & (at[-queries:, None] - at < band.window)
-            mask = _mask(torch.from_numpy(visible).to(self._device), self._dtype)
+            mask = _mask(upload([visible], self._device)[0], self._dtype)
             return [Call(queries, slice(None), mask)]
         # Only CUDA's kernels know a causal chain that follows its ancestors.
         if keys <= band.window and (queries == keys or self._device.type == "cuda"):

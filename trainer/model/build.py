@@ -6,9 +6,9 @@ import torch
 from megatron.core import parallel_state
 
 from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
+from offbeat.trainer.kernels.admission import admitted_kernels
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.attention import FusedTreeAttention, TreeAttention
-from offbeat.trainer.model.gpt import Kernels, PolicyModel
+from offbeat.trainer.model.gpt import PolicyModel
 from offbeat.trainer.model.lora import add_adapters
 from offbeat.trainer.model.megatron_config import transformer_config, uses_transformer_engine
 from offbeat.trainer.model.splits import chunk_layers
@@ -24,8 +24,8 @@ def build_chunks(
     is_critic: bool = False,
 ) -> list[PolicyModel]:
     with_engine = uses_transformer_engine(train, lora, device)
-    kernels = Kernels(with_engine, FusedTreeAttention if train.fused_attention else TreeAttention)
-    config = transformer_config(model, train, parallel, dtype, device, with_engine)
+    kernels = admitted_kernels(model, train, parallel, dtype, device, with_engine)
+    config = transformer_config(model, train, parallel, dtype, device, kernels)
     edges = [0, *itertools.accumulate(chunk_layers(model, parallel))]
     stage = parallel_state.get_pipeline_model_parallel_rank()
     mine = [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]

@@ -9,12 +9,14 @@ import torch
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
+from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.model import rope
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.attention import TreeAttention
+from offbeat.trainer.model.attention import FusedTreeAttention, TreeAttention
 from offbeat.trainer.model.attention_plan import AttentionPlan
 from offbeat.trainer.model.latent import LatentAttention
 from offbeat.trainer.model.replicated import Norm
@@ -27,12 +29,7 @@ class Plan(PackedSeqParams):
 
     attention: AttentionPlan | None = None
     routing: Routing | None = None
-
-
-@dataclass(frozen=True)
-class Kernels:
-    transformer_engine: bool
-    attention: type[TreeAttention]
+    rotation: tuple[Tensor, Tensor] | None = None  # cosines and sines, for our rotary kernel
 
 
 class PolicyModel(GPTModel):
@@ -61,7 +58,7 @@ class PolicyModel(GPTModel):
             position_embedding_type="none",  # its own RoPE can't restart inside a prefix tree
             vp_stage=vp_stage,
         )
-        self.first_layer, self.is_critic = layers.start, is_critic
+        self.first_layer, self.is_critic, self.kernels = layers.start, is_critic, kernels
         self.head_adapter: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
         if is_critic and self.post_process:
             del self.output_layer
@@ -73,6 +70,15 @@ class PolicyModel(GPTModel):
         for index, layer in zip(layers, self.decoder.layers, strict=True):
             if experts := model.experts_in(index):
                 Router(config, experts, index).attach(layer)
+                if "experts" in kernels.tuned:
+                    from offbeat.trainer.model.experts import group_experts
+
+                    group_experts(layer.mlp, device, has_deepep="deepep" in kernels.tuned)
+        if "swiglu" in kernels.tuned:
+            from offbeat.trainer.kernels.swiglu import swiglu
+
+            for mlp in (module for module in self.modules() if isinstance(module, MLP)):
+                mlp.activation_func = swiglu
         self.to(device)
         self._frequencies = rope.frequencies(model).to(device)
 
@@ -83,8 +89,11 @@ class PolicyModel(GPTModel):
             hidden = self.embedding(tokens[None], None)
             if self.config.recompute_granularity and not hidden.requires_grad:
                 hidden.requires_grad_()  # or a frozen embedding would switch the recompute off
-        angles = torch.outer(positions.float(), self._frequencies).repeat(1, 2)[:, None, None]
-        return self.decoder(hidden, None, rotary_pos_emb=angles, packed_seq_params=plan)
+        angles = torch.outer(positions.float(), self._frequencies)
+        if "rotary" in self.kernels.tuned:
+            plan.rotation = angles.cos(), angles.sin()
+        for_megatron = None if plan.rotation else angles.repeat(1, 2)[:, None, None]
+        return self.decoder(hidden, None, rotary_pos_emb=for_megatron, packed_seq_params=plan)
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Parameters, and the buffers that a checkpoint holds."""
@@ -118,7 +127,10 @@ def _layer_spec(
             heads.q_layernorm = heads.k_layernorm = Norm
     attention = spec.submodules.self_attention
     attention.submodules.core_attention = functools.partial(
-        kernels.attention, model.windows[index], rope.softmax_scale(model)
+        FusedTreeAttention if kernels.fused_attention else TreeAttention,
+        model.windows[index],
+        rope.softmax_scale(model),
+        "attention" in kernels.tuned,
     )
     if model.latent:
         attention.module, attention.params = LatentAttention, {"model": model}

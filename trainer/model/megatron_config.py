@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from offbeat.configs.schema import LoraConfig, ParallelConfig, Recompute, TrainConfig
+from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.splits import chunk_layers
 
@@ -26,12 +27,16 @@ def transformer_config(
     parallel: ParallelConfig,
     dtype: torch.dtype,
     device: torch.device,
-    with_engine: bool,
+    kernels: Kernels,
 ) -> TransformerConfig:
     options = _shape(model) | _layout(model, parallel) | _recompute(model, train.recompute)
-    if with_engine:
+    if kernels.transformer_engine:
         options |= {"apply_rope_fusion": True, "bias_activation_fusion": True}
         options |= dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion"), bool(model.experts))
+    if "deepep" in kernels.tuned:
+        options |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
+    # With this, an MLP hands the gate and the up projection to its `activation_func` together.
+    options["use_te_activation_func"] = "swiglu" in kernels.tuned
     if train.fp8:
         options |= {
             "fp8": "e4m3" if train.fp8 == "blockwise" else "hybrid",
@@ -98,7 +103,6 @@ def _layout(model: Architecture, parallel: ParallelConfig) -> dict[str, Any]:
     chunks = [["decoder"] * count for count in chunk_layers(model, parallel)]
     chunks[0].insert(0, "embedding")
     chunks[-1].append("loss")
-    # Interleaved stages swap batched messages, and hang on their exchange of shapes.
     is_plain = parallel.vpp == 1
     return {
         "tensor_model_parallel_size": parallel.tp,
@@ -109,7 +113,7 @@ def _layout(model: Architecture, parallel: ParallelConfig) -> dict[str, Any]:
         "pipeline_model_parallel_size": parallel.pp,
         "virtual_pipeline_model_parallel_size": None if is_plain else parallel.vpp,
         "pipeline_model_parallel_layout": chunks if parallel.pp > 1 else None,
-        "variable_seq_lengths": is_plain,
-        "batch_p2p_comm": is_plain,
-        "moe_token_dispatcher_type": "alltoall",  # variable lengths need it, even without experts
+        "batch_p2p_comm": is_plain,  # interleaved stages would swap batched messages
+        "batch_p2p_sync": False,  # a wait on the host, for a race in old versions of torch
+        "moe_token_dispatcher_type": "alltoall",
     }

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from offbeat.trainer.uploads import upload
+
 # Joins the rows that each data-parallel replica holds. Every replica must call it.
 Gather = Callable[[Tensor], Tensor]
 # A metric is the mean of a tensor, or of the first of two, weighted by the second.
@@ -29,8 +31,11 @@ class _Columns:
     def adding(self, **columns: Any) -> Self:
         return type(self)(**vars(self) | columns)
 
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: column for name, column in vars(self).items() if torch.is_tensor(column)}
+
     def _each(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return self.adding(**{k: change(v) for k, v in vars(self).items() if torch.is_tensor(v)})
+        return self.adding(**{name: change(column) for name, column in self._tensors().items()})
 
 
 class Samples(_Columns):
@@ -111,7 +116,8 @@ class Tokens(_Columns):
         return self.sum(values) / self.lengths
 
     def max(self, values: Tensor) -> Tensor:
-        return max_by(values, self.sample)
+        peaks = values.new_zeros(len(self.samples))
+        return peaks.scatter_reduce(0, self.sample, values, "amax", include_self=False)[self.sample]
 
     def take(self, index: Tensor, kept: Tensor | None = None) -> "Tokens":
         """These tokens, with the samples that they are of, or the `kept` ones, in rising order."""
@@ -120,8 +126,11 @@ class Tokens(_Columns):
         return self._each(lambda column: column[index]).adding(sample=sample, samples=samples)
 
     def to(self, device: torch.device) -> "Tokens":
-        samples = self.samples._each(lambda column: column.to(device))
-        return self._each(lambda column: column.to(device)).adding(samples=samples)
+        """From the host, in one transfer."""
+        own, of_samples = self._tensors(), self.samples._tensors()
+        moved = iter(upload([*own.values(), *of_samples.values()], device))
+        tokens = self.adding(**{name: next(moved) for name in own})
+        return tokens.adding(samples=self.samples.adding(**{n: next(moved) for n in of_samples}))
 
 
 def total_by(values: Tensor, keys: Tensor) -> Tensor:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from offbeat.trainer.tenants.records import Datum, LossChoice
+from offbeat.trainer.uploads import upload
 
 
 def _cross_entropy(p: Tensor, weights: Tensor) -> Tensor:
@@ -62,5 +64,6 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 
 
 def summed_loss(choice: LossChoice, logprobs: Tensor, datum: Datum) -> Tensor:
-    inputs = {name: logprobs.new_tensor(values) for name, values in datum.inputs.items()}
+    arrays = upload([np.array(v, np.float32) for v in datum.inputs.values()], logprobs.device)
+    inputs = dict(zip(datum.inputs, arrays, strict=True))
     return _LOSSES[choice.name](logprobs, **inputs, **choice.settings).sum()

@@ -1,0 +1,85 @@
+"""Admit a tuned kernel only once it has agreed with the plain path on every rank's own device."""
+
+import functools
+import importlib.util
+import logging
+from typing import get_args
+
+import torch
+import torch.distributed as dist
+from torch.nn import attention
+
+from offbeat.configs.schema import Kernel, ParallelConfig, TrainConfig
+from offbeat.trainer.kernels.checks import CHECKS, Trial
+from offbeat.trainer.kernels.choice import Kernels, describe, suitable_kernels
+from offbeat.trainer.model.architecture import Architecture
+
+log = logging.getLogger("offbeat.learner")
+
+
+def admitted_kernels(
+    model: Architecture,
+    train: TrainConfig,
+    parallel: ParallelConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    with_engine: bool,
+) -> Kernels:
+    """All ranks call this, and get the same. The plain path does the job of a kernel that fails."""
+    is_bfloat16 = dtype == torch.bfloat16
+    tuned = suitable_kernels(model, train, parallel, device.type, is_bfloat16, with_engine)
+    has_deepep = importlib.util.find_spec("deep_ep") is not None
+    if "deepep" in tuned and not all(_on_all_ranks([has_deepep], device)):
+        tuned -= {"deepep"}
+    flash, failures = "flash", {}
+    if tuned and device.type != "meta":  # which has no values to compare
+        trial = Trial(model, dtype, device, parallel.ep)
+        if "attention" in tuned:
+            flash, failures = _flash_implementation(trial)
+        names = [name for name in get_args(Kernel) if name in tuned]
+        reasons = [_failure(name, trial) for name in names]
+        verdicts = _on_all_ranks([not reason for reason in reasons], device)
+        for name, reason, has_passed in zip(names, reasons, verdicts, strict=True):
+            if not has_passed:
+                tuned -= {name}
+                failures[name] = reason or "it failed on another rank"
+    summary = describe(tuned, model, train, with_engine, flash)
+    return Kernels(tuned, with_engine, train.fused_attention, summary, failures)
+
+
+def _on_all_ranks(flags: list[bool], device: torch.device) -> list[bool]:
+    if dist.get_world_size() == 1 or device.type == "meta":
+        return flags
+    shared = torch.tensor(flags, dtype=torch.int32, device=device)
+    dist.all_reduce(shared, dist.ReduceOp.MIN)
+    return shared.bool().tolist()
+
+
+def _flash_implementation(trial: Trial) -> tuple[str, dict[str, str]]:
+    """Switch to FlashAttention 3 if it is there and right. Gives what is in use, and failures."""
+    if trial.device.type == "cpu":
+        return "flash", {}
+    is_installed = importlib.util.find_spec("flash_attn_interface") is not None
+    if not is_installed or torch.cuda.get_device_capability(trial.device)[0] != 9:  # Hopper only
+        return "FlashAttention 2", {}
+    try:
+        attention.activate_flash_attention_impl("FA3")
+        CHECKS["attention"](trial)
+    except Exception as error:
+        attention.restore_flash_attention_impl()
+        return "FlashAttention 2", {"FlashAttention 3": _logged("FlashAttention 3", error)}
+    return "FlashAttention 3", {}
+
+
+@functools.cache  # a policy, a critic and a reference have the same shapes
+def _failure(name: Kernel, trial: Trial) -> str | None:
+    try:
+        CHECKS[name](trial)
+    except Exception as error:  # a kernel may also fail to import, to compile or to launch
+        return _logged(name, error)
+    return None
+
+
+def _logged(name: str, error: Exception) -> str:
+    log.warning("The kernel %s failed its check.", name, exc_info=error)
+    return f"{type(error).__name__}: {error}"

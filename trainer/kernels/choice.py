@@ -1,0 +1,65 @@
+"""Which tuned kernels a job can use. This needs no torch."""
+
+import os
+from dataclasses import dataclass, field
+
+from offbeat.configs.schema import Kernel, ParallelConfig, TrainConfig
+from offbeat.trainer.model.architecture import Architecture
+
+MAX_FLASH_HEAD_SIZE = 256
+ALIGNMENT = 8  # flash attention and grouped products take sizes that are multiples of this
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a learner computes with."""
+
+    tuned: frozenset[Kernel] = frozenset()
+    transformer_engine: bool = False
+    fused_attention: bool = False  # Transformer Engine's
+    summary: dict[str, str] = field(default_factory=dict)  # by kernel, for the user
+    failures: dict[str, str] = field(default_factory=dict)  # why a kernel's check refused it
+
+
+def suitable_kernels(
+    model: Architecture,
+    train: TrainConfig,
+    parallel: ParallelConfig,
+    device: str,
+    is_bfloat16: bool,
+    with_engine: bool,
+) -> frozenset[Kernel]:
+    """Those that apply to the job, before any is checked. Transformer Engine brings some itself."""
+    is_cpu, experts = device == "cpu", model.experts
+    if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+        return frozenset()
+    has_dtype = is_bfloat16 or is_cpu  # on a GPU, torch's kernels take no float32
+    head_size = max(model.head_dim, model.latent.value_dim if model.latent else 0)
+    can_group = experts and not (experts.width % ALIGNMENT or model.hidden_size % ALIGNMENT)
+    suits: dict[Kernel, object] = {
+        "attention": has_dtype and head_size <= MAX_FLASH_HEAD_SIZE and not train.fused_attention,
+        "logprobs": True,
+        "swiglu": not with_engine,
+        "rotary": not with_engine and not model.latent,
+        "experts": not with_engine and has_dtype and can_group,
+        "deepep": is_bfloat16 and not is_cpu and parallel.ep > 1,
+    }
+    return frozenset(name for name, fits in suits.items() if fits) - {*train.plain_kernels}
+
+
+def describe(
+    tuned: frozenset[Kernel], model: Architecture, train: TrainConfig, with_engine: bool, flash: str
+) -> dict[str, str]:
+    """What does each kernel's job. `flash` names the implementation of flash attention."""
+    otherwise = "Transformer Engine" if with_engine else "plain"
+    attention = "cuDNN" if train.fused_attention else "plain"
+    summary = {
+        "attention": flash if "attention" in tuned else attention,
+        "logprobs": "Triton" if "logprobs" in tuned else "plain",
+        "swiglu": "Triton" if "swiglu" in tuned else otherwise,
+        "rotary": "Triton" if "rotary" in tuned else "plain" if model.latent else otherwise,
+    }
+    if model.experts:
+        summary["experts"] = "grouped" if "experts" in tuned else otherwise
+        summary["dispatch"] = "DeepEP" if "deepep" in tuned else "all-to-all"
+    return summary

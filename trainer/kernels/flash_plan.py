@@ -1,0 +1,114 @@
+"""Divide attention over a pack's prefix tree into a few variable-length flash calls.
+
+A chain is a run of rows in which each continues the one before. The first call is causal, and lets
+every chain see itself. A segment is a run of rows that the same later chains descend from. Each
+further call lets those chains see one level of segments, whose keys it takes once.
+"""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offbeat.trainer.kernels.varlen import Lengths
+from offbeat.trainer.packing import Pack
+from offbeat.trainer.uploads import upload
+
+# Answers often open with the same few tokens. A level for those would pass over all of the answers'
+# queries once more. So a segment this many times shorter than its chains joins their own keys.
+_SHORT = 4
+
+_Sequence = tuple[range, list[range]]  # of a call: its queries, and its keys
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a pack that one side of a call takes."""
+
+    index: Tensor
+    run: slice | None  # the same rows, if they lie side by side
+    lengths: Lengths
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor[self.run] if self.run else tensor.index_select(0, self.index)
+
+    def add(self, total: Tensor, part: Tensor) -> Tensor:
+        if self.run:
+            total[self.run] += part
+            return total
+        return total.index_add_(0, self.index, part)
+
+
+@dataclass(frozen=True)
+class FlashCall:
+    queries: Rows
+    keys: Rows
+
+
+def flash_calls(pack: Pack, device: torch.device) -> list[FlashCall]:
+    """The causal call, and then one for each level. No call has a query twice."""
+    sides = [
+        side
+        for call in _levels(pack)
+        for side in ([[queries] for queries, _ in call], [keys for _, keys in call])
+    ]
+    indices = [
+        np.concatenate([np.arange(span.start, span.stop) for spans in side for span in spans])
+        for side in sides
+    ]
+    sizes = [[sum(map(len, spans)) for spans in side] for side in sides]
+    starts = [np.cumsum([0, *counts], dtype=np.int32) for counts in sizes]
+    uploaded = upload([*indices, *starts], device)
+    rows = [
+        Rows(uploaded[at], _run(index), Lengths(uploaded[len(sides) + at], max(sizes[at])))
+        for at, index in enumerate(indices)
+    ]
+    return [*map(FlashCall, rows[::2], rows[1::2])]
+
+
+def _run(index: np.ndarray) -> slice | None:
+    return slice(int(index[0]), int(index[-1]) + 1) if (np.diff(index) == 1).all() else None
+
+
+def _levels(pack: Pack) -> list[list[_Sequence]]:
+    chains = _chains(pack)
+    descendants = defaultdict(list)
+    for chain, segments in chains.items():
+        for segment in segments:
+            descendants[segment].append(chain)
+    own: list[_Sequence] = []
+    levels: defaultdict[int, dict[range, range]] = defaultdict(dict)
+    for chain, segments in chains.items():
+        short, depths = [], itertools.count()
+        for segment in segments:
+            below = descendants[segment]  # in depth-first order, these lie side by side
+            queries = range(below[0].start, below[-1].stop)
+            if _SHORT * len(segment) * len(below) <= len(queries):
+                short.append(segment)
+            else:
+                levels[next(depths)][segment] = queries
+        own.append((chain, [*short, chain]))
+    shared = ([(queries, [keys]) for keys, queries in level.items()] for level in levels.values())
+    return [own, *shared]
+
+
+def _chains(pack: Pack) -> dict[range, list[range]]:
+    """Each chain's rows, with the segments that it descends from."""
+    ancestors: dict[int, np.ndarray] = {}  # by first row
+    for path, added in zip(pack.paths, pack.branches, strict=True):
+        depth = len(path) - added
+        if added and not (depth and path[depth - 1] + 1 == path[depth]):
+            ancestors[int(path[depth])] = path[:depth]
+    forks = {int(rows[-1]) + 1 for rows in ancestors.values() if len(rows)}
+    edges = sorted({*ancestors, *forks, len(pack.tokens)})
+    segments = {start: range(start, stop) for start, stop in itertools.pairwise(edges)}
+    is_edge = np.zeros(len(pack.tokens) + 1, bool)
+    is_edge[edges] = True
+    chains = itertools.starmap(range, itertools.pairwise([*ancestors, len(pack.tokens)]))
+    return {
+        chain: [segments[start] for start in rows[is_edge[rows]].tolist()]
+        for chain, rows in zip(chains, ancestors.values(), strict=True)
+    }

@@ -1,0 +1,101 @@
+"""One flash attention call over sequences of different lengths, and its backward pass.
+
+These are the operators behind `torch.nn.attention.varlen`, which FlashAttention 3 replaces when it
+is active. We call them directly: `varlen_attn` has no backward pass that takes a merged output, and
+in torch 2.11 it would have us repeat the key heads, which the operators don't need.
+
+Tensors are [rows, heads, head size], and a log-sum-exp is float32 [heads, rows].
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How a call's rows divide into sequences."""
+
+    starts: Tensor  # int32, on the device: each one's first row, and then the end of the last
+    longest: int
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, queries: Lengths, keys: Lengths, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. With `is_causal`, the last query sees all keys."""
+    if q.device.type != "cpu":
+        sizes = _sizes(queries, keys)
+        return aten._flash_attention_forward(q, k, v, *sizes, 0.0, is_causal, False, scale=scale)[
+            :2
+        ]
+    parts = [
+        aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(_heads_first, (q[mine], k[seen], v[seen])), attn_mask=mask, scale=scale
+        )
+        for mine, seen, mask in _sequences(queries, keys, is_causal, q.dtype)
+    ]
+    outs, sums = zip(*parts, strict=True)
+    return _joined(outs), torch.cat(sums, 2)[0]
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    queries: Lengths,
+    keys: Lengths,
+    is_causal: bool,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """The gradients of `q`, `k` and `v`."""
+    if q.device.type != "cpu":
+        no_dropout = (0.0, is_causal, q.new_empty(2, dtype=torch.uint64), q.new_empty(0))
+        return aten._flash_attention_backward(
+            grad, q, k, v, out, logsumexp.contiguous(), *_sizes(queries, keys), *no_dropout,
+            scale=scale,
+        )  # fmt: skip
+    parts = [
+        aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *map(_heads_first, (grad[mine], q[mine], k[seen], v[seen], out[mine])),
+            *(logsumexp[None, :, mine], 0.0, False),
+            attn_mask=mask,
+            scale=scale,
+        )
+        for mine, seen, mask in _sequences(queries, keys, is_causal, q.dtype)
+    ]
+    return tuple(map(_joined, zip(*parts, strict=True)))
+
+
+def _sizes(queries: Lengths, keys: Lengths) -> tuple[Tensor, Tensor, int, int]:
+    # With a longest query of 1, FlashAttention 2 decodes, and lays out its log-sum-exp otherwise.
+    return queries.starts, keys.starts, max(2, queries.longest), keys.longest
+
+
+def _sequences(
+    queries: Lengths, keys: Lengths, is_causal: bool, dtype: torch.dtype
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """A CPU's flash kernel takes one length at a time: its queries, its keys and their mask."""
+    spans = (itertools.pairwise(lengths.starts.tolist()) for lengths in (queries, keys))
+    for (start, stop), (first, end) in zip(*spans, strict=True):
+        mask = None
+        if is_causal:
+            hidden = torch.full((stop - start, end - first), -torch.inf, dtype=dtype)
+            mask = hidden.triu(hidden.shape[1] - len(hidden) + 1)
+        yield slice(start, stop), slice(first, end), mask
+
+
+def _heads_first(rows: Tensor) -> Tensor:
+    return rows.transpose(0, 1)[None]
+
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([part[0].transpose(0, 1) for part in parts])
