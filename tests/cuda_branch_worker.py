@@ -73,6 +73,7 @@ def live_through(folder, config, checkpoint, host_group):
     let_gloo_wait()
     model = read_architecture(folder)
     learner, sequences = start(None), make_sequences(model)
+    assert not learner.kernels.failures, learner.kernels.failures
     logprobs, before = direct.logprobs(learner, sequences), gather(learner)
     if model.experts:
         sequences = [with_recorded_experts(sequence, model) for sequence in sequences]

@@ -4,11 +4,13 @@ torch's fake CUDA tensors can't do this: without a driver, autograd fails on the
 real and on the CPU, and its storage has a mark if it is meant to be on the GPU. To Python it then
 has a CUDA device, and calls follow CUDA's and NCCL's rules on mixing devices. CPU kernels compute,
 gloo carries the collectives, and streams do nothing. So this can't show a missing kernel or a race.
+Triton's kernels run in its interpreter, and flash_stand_in.py stands for the flash operators.
 
 `host_syncs` lists the calls that would make the host wait for a real GPU.
 """
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -20,6 +22,8 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from tests import flash_stand_in
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 
@@ -233,7 +237,8 @@ class _Operators(TorchDispatchMode):
             # Autograd makes its zeros on the device of the tensors that they stand for.
             is_backward = torch._C._current_graph_task_id() >= 0
             on_gpu = any(map(_is_on_gpu, inputs)) if inputs else is_backward
-            return _mark_new(func(*args, **(kwargs or {})), inputs, on_gpu)
+            run = flash_stand_in.OPERATORS.get(func, func)
+            return _mark_new(run(*args, **(kwargs or {})), inputs, on_gpu)
 
 
 def _use_gloo():
@@ -266,6 +271,21 @@ def _unseen(function):
     return call
 
 
+def _interpret_triton():
+    from offbeat.trainer.kernels import tiles
+
+    assert os.environ["TRITON_INTERPRET"] == "1"  # Triton reads it on import
+    launch = tiles.launch
+
+    def checked_launch(*arguments):
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            if not all(map(_is_on_gpu, _tensors(arguments))):
+                raise WrongDevice(f"The Triton kernel {arguments[0]} got a tensor on the host.")
+            launch(*arguments)
+
+    tiles.launch = checked_launch
+
+
 def install():
     """Call it before importing Megatron. The changes are process-wide."""
     torch._dynamo.config.disable = True
@@ -280,6 +300,7 @@ def install():
     cuda.manual_seed = torch.default_generator.manual_seed
     cuda.get_rng_state = cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
     _use_gloo()
+    _interpret_triton()
 
     # A tensor subclass can't be made while operators are watched.
     def new_bias(cls, *_):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 
 import numpy as np
@@ -39,7 +40,8 @@ def expected_logprobs(folder):
 def test_the_learner_trains_saves_and_resumes_on_pretend_gpus(tmp_path):
     models = {case: make_model(tmp_path / (f := case.partition(":")[0]), f) for case in CASES}
     command = [*torchrun(4), "-m", "tests.cuda_branch_worker", tmp_path, *CASES, *METHODS]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]
     reports = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(4)]
     assert all(0 < n < math.inf for r in reports for case in METHODS for n in r[case]["norms"])

@@ -58,6 +58,8 @@ class Bench:
         arguments = [self.folder / "models", self.folder / device, device, *(c.name for c in cases)]
         command = [*torchrun(ranks), "-m", "tests.parity.worker", *arguments]
         env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}  # which Transformer Engine would use
+        if device == "cpu":  # with the interpreter already on, every case takes the tuned kernels
+            env |= {"ALL_TUNED": env.get("TRITON_INTERPRET", ""), "TRITON_INTERPRET": "1"}
         done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
         print(done.stdout)
         return done
@@ -150,7 +152,7 @@ def test_learner_matches_transformers(bench, device, case):
 
     scores, gradient = reference.first_pass
     errors = {"logprobs": got.logprob_error("logprobs", sequences, scores)}
-    for key in (f"gradient {way}" for way in range(3)):
+    for key in (f"gradient {way}" for way in [0, 1, 2] + ["plain"] * ("tuned" in case.more)):
         errors[key] = worst(got.tensors(key), gradient)
         errors[f"norm of {key}"] = abs(got.norm(key) / norm(gradient) - 1)
     print(errors)

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ import yaml
 from msgspec.structs import replace
 from torch.utils.flop_counter import FlopCounterMode
 
-from offbeat.configs.schema import LoraConfig, ParallelConfig, TrainConfig
+from offbeat.configs.schema import Kernel, LoraConfig, ParallelConfig, TrainConfig
 from offbeat.launch.process_setup import long_lived
 from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence, experts_hash
 from offbeat.trainer.model.adapters import adapter_targets
@@ -60,10 +61,15 @@ class Trial:
     def learner(self, dtype=torch.float32, checkpoint=None, **settings):
         from offbeat.trainer.learner import Learner
 
+        is_tuned = "tuned" in self.case.more or self.device.type == "cuda" or os.getenv("ALL_TUNED")
+        settings = {"plain_kernels": () if is_tuned else get_args(Kernel)} | settings
         train = TrainConfig(**self.case.section("train"), **settings)
-        return Learner(
+        learner = Learner(
             self.folder, self.model, train, dtype, self.device, checkpoint, self.parallel, self.lora
         )
+        assert not learner.kernels.failures, learner.kernels.failures
+        assert ("logprobs" in learner.kernels.tuned) != bool(train.plain_kernels)
+        return learner
 
     def mine(self, groups):
         share = groups[self.replica :: self.parallel.dp or 1]
@@ -158,6 +164,13 @@ class Trial:
             flops = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
             counts[recompute] = flops / work["tokens/computed"]
         yield "products", counts
+
+    def tuned(self):
+        """All else in such a case takes the tuned kernels, so here is the plain path."""
+        learner = self.learner(optimizer="sgd", max_grad_norm=0, plain_kernels=get_args(Kernel))
+        if self.lora.rank:
+            self.step(learner, [self.groups[:2]], 0.005)
+        yield "gradient plain", self.gradient(learner, [self.groups])
 
     def fused(self):
         """cuDNN's kernel takes no float32."""
