@@ -58,7 +58,7 @@ benchmark-methods: .venv/ready
 	$(BIN)/python -m benchmarks.methods $(ARGS)
 
 benchmark-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m benchmarks.learner --groups 16 --answers 1 --prompt-tokens 1 --answer-tokens 4095 --rounds 5 train.microbatch_tokens=8192 $(ARGS)
+	.venv-gpu/bin/python -m benchmarks.gpu $(ARGS)
 
 chaos: .venv/ready
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -1,0 +1,106 @@
+"""Run functions in a child process, so that a crash or a hang ends only the section that had it."""
+
+import faulthandler
+import multiprocessing
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from offbeat.launch.process_setup import long_lived
+from offbeat.rollout.lifeline import describe_exit
+
+_GRACE_S = 5  # for a process past its deadline to write its stack and end
+
+
+class Failure(Exception):
+    """A section did not pass. The message is all that there is to say, so it needs no traceback."""
+
+
+def _serve(pipe: Connection, stack_file: Path) -> None:
+    with stack_file.open("w") as stacks:
+        faulthandler.enable(stacks)
+        with long_lived():
+            import transformers.modeling_utils  # noqa: F401
+        while True:
+            try:
+                function, args, deadline = pipe.recv()
+            except EOFError:
+                return
+            # This timer also fires while the process is stuck in native code.
+            left_s = max(deadline - time.monotonic(), 1e-3)
+            faulthandler.dump_traceback_later(left_s, file=stacks, exit=True)
+            try:
+                reply = function(*args), None
+            except Exception:
+                reply = None, traceback.format_exc()
+            faulthandler.cancel_dump_traceback_later()
+            pipe.send(reply)
+
+
+class _Process:
+    def __init__(self, scratch: Path) -> None:
+        self.is_used = False
+        self._stack_file = Path(tempfile.mkdtemp(dir=scratch)) / "stack.txt"
+        self._stack_file.touch()
+        spawn = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawn.Pipe()
+        self._process = spawn.Process(target=_serve, args=(theirs, self._stack_file))
+        self._process.start()
+        theirs.close()
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], deadline: float) -> Any:
+        self.is_used = True
+        try:
+            self._pipe.send((function, args, deadline))
+            if not self._pipe.poll(max(deadline - time.monotonic(), 0) + _GRACE_S):
+                raise EOFError
+            result, error = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            is_late = time.monotonic() >= deadline
+            self._process.join(0 if is_late else _GRACE_S)
+            self.end()
+            cause = "passed its deadline" if is_late else describe_exit(self._process.exitcode)
+            stack = self._stack_file.read_text()
+            raise Failure(f"The section's process {cause}.\n{stack}") from None
+        if error:
+            raise Failure(error)
+        return result
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+class Worker:
+    """A child process that can be replaced.
+
+    Only a process's end surely frees a GPU, so there each measurement gets a new one, and the next
+    does its imports meanwhile. On a CPU the imports take longer than the work, so one process
+    serves until something fails.
+    """
+
+    def __init__(self, scratch: Path, on_gpu: bool) -> None:
+        self.deadline = 0.0  # by time.monotonic, for all calls until it is set again
+        self._scratch, self._on_gpu = scratch, on_gpu
+        self._processes: list[_Process] = []
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        while len(self._processes) < (2 if self._on_gpu else 1):
+            self._processes.append(_Process(self._scratch))
+        try:
+            return self._processes[0].call(function, args, self.deadline)
+        except Failure:
+            self._processes.pop(0).end()
+            raise
+
+    def free_gpu(self) -> None:
+        if self._on_gpu and self._processes and self._processes[0].is_used:
+            self._processes.pop(0).end()
+
+    def close(self) -> None:
+        while self._processes:
+            self._processes.pop().end()
