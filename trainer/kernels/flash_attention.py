@@ -71,13 +71,13 @@ class _MergedCalls(torch.autograd.Function):
 
 @tiles.kernel
 def _merge(
-    out: Any,
-    part: Any,
-    shares: Any,
-    tokens: Any,
-    heads: Any,
-    rows: Any,
-    columns: Any,
+    out: tl.tensor,
+    part: tl.tensor,
+    shares: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:

@@ -53,12 +53,12 @@ class _Move(torch.autograd.Function):
 
 @tiles.kernel
 def _add_copies(
-    copies: Any,
-    places: Any,
-    out: Any,
+    copies: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
     EACH: tl.constexpr,
-    rows: Any,
-    columns: Any,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:

@@ -35,16 +35,16 @@ class _Rotate(torch.autograd.Function):
 
 @tiles.kernel
 def _rotate(
-    vectors: Any,
-    cosines: Any,
-    sines: Any,
-    out: Any,
-    sign: Any,
-    heads: Any,
-    token_stride: Any,
-    head_stride: Any,
-    rows: Any,
-    columns: Any,
+    vectors: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    out: tl.tensor,
+    sign: tl.tensor,
+    heads: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:

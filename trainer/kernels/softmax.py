@@ -1,7 +1,5 @@
 """Triton kernels for log-probs, entropy and their gradient. Each passes over the logits once."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -32,12 +30,12 @@ class TritonSoftmax(Softmax):
 
 @tiles.kernel
 def _sums(
-    logits: Any,
-    scale: Any,
-    floors: Any,
-    sums: Any,
-    rows: Any,
-    columns: Any,
+    logits: tl.tensor,
+    scale: tl.tensor,
+    floors: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -58,14 +56,14 @@ def _sums(
 
 @tiles.kernel
 def _gradient(
-    logits: Any,
-    scale: Any,
-    floors: Any,
-    peaks: Any,
-    constants: Any,
-    slopes: Any,
-    rows: Any,
-    columns: Any,
+    logits: tl.tensor,
+    scale: tl.tensor,
+    floors: tl.tensor,
+    peaks: tl.tensor,
+    constants: tl.tensor,
+    slopes: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:

@@ -40,11 +40,11 @@ class _SwiGLU(torch.autograd.Function):
 
 @tiles.kernel
 def _forward(
-    projected: Any,
-    weights: Any,
-    out: Any,
-    rows: Any,
-    columns: Any,
+    projected: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -60,13 +60,13 @@ def _forward(
 
 @tiles.kernel
 def _backward(
-    projected: Any,
-    weights: Any,
-    grad_out: Any,
-    grad_projected: Any,
-    grad_weights: Any,
-    rows: Any,
-    columns: Any,
+    projected: tl.tensor,
+    weights: tl.tensor,
+    grad_out: tl.tensor,
+    grad_projected: tl.tensor,
+    grad_weights: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:

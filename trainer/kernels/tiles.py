@@ -32,7 +32,7 @@ def launch(function: Any, rows: int, columns: int, *arguments: Any) -> None:
 
 
 @triton.jit
-def tile(rows: Any, columns: Any, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Any:
+def tile(rows: tl.tensor, columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
     """This program's rows [HEIGHT, 1] and columns [1, WIDTH], and which of its cells exist."""
     # Rows times a vocabulary can pass 2**31.
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
