@@ -14,7 +14,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ class Work:
 class Trainer:
     add_gradient: Callable[[list[Sequence]], object]
     step: Callable[[float], float]  # takes the learning rate, and gives the gradient's norm
-    setup: dict[str, Any] = field(default_factory=dict)  # the kernels that it uses
+    setup: dict[str, Any]  # the kernels that it uses
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,12 @@ def make_learner(folder: Path, train: TrainConfig, dtype: torch.dtype, device: t
     return Learner(folder, read_architecture(folder), train, dtype, device)
 
 
-def load_transformers(folder: Path | None, dtype: torch.dtype, **options: Any) -> Any:
+def kernels_of(learner: Any) -> dict[str, Any]:
+    kernels = learner.kernels
+    return {"in_use": kernels.summary, "failures": kernels.failures, "tuned": sorted(kernels.tuned)}
+
+
+def load_transformers(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     # With use_kernels it would fetch them from the hub.
@@ -155,6 +160,7 @@ def offbeat(work: Work, share: bool) -> Trainer:
     return Trainer(
         lambda batch: update.accumulate([direct.minibatch(batch)], is_last=False),
         lambda lr: update.finish(lr).grad_norms[0],
+        kernels_of(learner),
     )
 
 

@@ -34,12 +34,16 @@ def test_every_section_passes_with_few_packages(tmp_path):
     env = os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     out = tmp_path / "gpu.json"
     words = [sys.executable, "-m", "benchmarks.gpu", "--out", out, "train.steps=6"]
+    words += ["--sections", ",".join(command.SECTIONS)]
     done = subprocess.run(words, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
     report = json.loads(out.read_text())
     assert report["verdict"] == "passed" and report["versions"]["torch"] in torch.__version__
-    parity, dense, shared, moe, train = (s["figures"] for s in report["sections"].values())
+    sections = report["sections"].values()
+    parity, dense, shared, moe, train, kernels = (section["figures"] for section in sections)
+    assert "plain" not in report["kernels"]["in_use"].values()
+    assert report["kernels"]["in_use"]["experts"] == "grouped"
     assert [*parity] == ["dense_bfloat16", "dense_float32", "moe_bfloat16", "moe_float32"]
     for model in ("dense", "moe"):
         assert 1e-3 < parity[f"{model}_bfloat16"]["allowed"]["gradient"] < 0.1
@@ -48,6 +52,8 @@ def test_every_section_passes_with_few_packages(tmp_path):
         assert figures["mfu"] > 0 and figures["times_transformers"] > 0
         assert figures["offbeat_profile"]["microbatch"]["top_kernels"]
     assert len(train["metrics"]) == 6
+    for shape, kernel in [("dense", "logprobs"), ("shared", "attention"), ("moe", "experts")]:
+        assert kernels[f"{shape}_without_{kernel}"]["setup"]["in_use"][kernel] == "plain"
 
 
 @pytest.mark.slow
@@ -67,10 +73,11 @@ def test_a_failed_section_leaves_its_figures_and_the_others_run(tmp_path, monkey
 
     sections = {"raises": raises, "passes": passes, "hangs": hangs}
     monkeypatch.setattr(command, "SECTIONS", sections)
-    bench, report = Bench(CPU, [], False, tmp_path, worker), command.Report(out, CPU, [], sections)
+    report = command.Report(out, CPU, [], sections)
     try:
         for name, deadline_s in zip(sections, (300, 300, 1), strict=True):
-            command.run_section(name, bench, report, deadline_s)
+            bench = Bench(CPU, [], False, tmp_path, worker, deadline_s, report.kernels)
+            command.run_section(name, bench, report)
     finally:
         worker.close()
 
@@ -83,10 +90,11 @@ def test_a_failed_section_leaves_its_figures_and_the_others_run(tmp_path, monkey
     assert "passed its deadline" in hung["error"] and "in _serve" in hung["error"]
 
 
-def test_parity_refuses_large_errors_and_nan():
+def test_parity_refuses_fallbacks_large_errors_and_nan():
     allowed = {"small": 0.1, "large": 0.1, "nan": 0.1}
     case = {"errors": {"small": 0.05, "large": 0.2, "nan": float("nan")}, "allowed": allowed}
-    assert [fault.split()[3] for fault in faults_of(case)] == ["large", "nan"]
+    fallback, large, nan = faults_of(case | {"kernels": {"failures": {"rotary": "Mismatch"}}})
+    assert "rotary" in fallback and "of large" in large and "of nan" in nan
 
 
 def test_transformers_in_mixed_precision_follows_float32(model_dir):

@@ -2,13 +2,14 @@
 
 Run it from the root of a checkout. offbeat need not be installed. It needs torch, Triton,
 transformers, megatron-core, hydra-core and msgspec, and for the train section aiohttp and psutil.
-Without a GPU it runs at tiny sizes, whose times mean nothing.
+Without a GPU it runs at tiny sizes, in Triton's interpreter, and its times mean nothing.
 
   parity   log-probs and gradients against transformers: dense and MoE, bfloat16 and float32
   dense    the learner beside transformers, on Qwen3-0.6B's shape at 4,096 tokens
   shared   the gain from sharing a prompt of 4,096 tokens among 16 answers of 256
   moe      as dense, on 4 layers of Qwen3-30B-A3B's shape, which need a GPU of 80 GB
   train    a small random model, through `offbeat train` on the embedded engine
+  kernels  only on request: the learner with each tuned kernel turned off in turn
 
 If a section fails, the others still run, and the exit code is 1.
 """
@@ -43,6 +44,7 @@ SECTIONS: dict[str, Callable[[Bench], Results]] = {
     "shared": speed.shared,
     "moe": speed.moe,
     "train": training.train,
+    "kernels": speed.kernels,
 }
 _PACKAGES = ("torch", "triton", "transformers", "megatron-core", "hydra-core", "msgspec")
 _PACKAGES += ("transformer-engine", "flash-attn-3")
@@ -54,6 +56,7 @@ class Report:
     def __init__(self, path: Path, device: torch.device, overrides: list[str], names: list[str]):
         self._path, self._start = path, time.monotonic()
         self.sections: dict[str, Any] = {name: {"verdict": "not run"} for name in names}
+        self.kernels: dict[str, dict[str, str]] = {"in_use": {}, "failures": {}}
         self._header = {"versions": _versions(), "device": _about(device), "overrides": overrides}
 
     @property
@@ -69,7 +72,7 @@ class Report:
 
     def write(self) -> None:
         whole = {"verdict": self.verdict, "seconds": round(time.monotonic() - self._start, 1)}
-        whole |= self._header | {"sections": self.sections}
+        whole |= self._header | {"kernels": self.kernels, "sections": self.sections}
         partial = self._path.with_name(f"{self._path.name}.partial")
         partial.write_bytes(msgspec.json.format(msgspec.json.encode(whole), indent=1) + b"\n")
         partial.replace(self._path)
@@ -92,11 +95,11 @@ def _about(device: torch.device) -> dict[str, Any]:
     return about
 
 
-def run_section(name: str, bench: Bench, report: Report, deadline_s: float) -> None:
+def run_section(name: str, bench: Bench, report: Report) -> None:
     print(f"{name}:", flush=True)
     start, figures = time.monotonic(), {}
     section = report.sections[name] = {"verdict": "unfinished", "seconds": None, "figures": figures}
-    bench.worker.deadline = start + deadline_s
+    bench.restart_deadline()
     try:
         for key, value in SECTIONS[name](bench):
             figures[key] = value
@@ -159,6 +162,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"Can't write --out {args.out}: {error}")
     if device.type == "cpu":
         print("torch finds no GPU, so the sizes are tiny and the times mean nothing.")
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # so that it takes the tuned kernels
     if "train" in names and (message := training.missing_packages()):
         print(message, file=sys.stderr)
 
@@ -166,9 +170,19 @@ def main(arguments: list[str] | None = None) -> int:
         tempfile.TemporaryDirectory() as scratch,
         contextlib.closing(Worker(Path(scratch), device.type == "cuda")) as worker,
     ):
-        bench = Bench(device, args.overrides, args.compile, Path(scratch), worker)
+        bench = Bench(
+            device,
+            args.overrides,
+            args.compile,
+            Path(scratch),
+            worker,
+            args.deadline,
+            report.kernels,
+        )
         for name in names:
-            run_section(name, bench, report, args.deadline)
+            run_section(name, bench, report)
+    for name, used in report.kernels["in_use"].items():
+        print(f"{name}: {used}", report.kernels["failures"].get(name, ""))
     print(f"{report.verdict.capitalize()}. The results are in {args.out}.")
     return int(report.verdict != "passed")
 

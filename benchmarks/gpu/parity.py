@@ -4,6 +4,7 @@ The reference is transformers in float32, on one sequence at a time. In float32 
 be within 1e-4 of it. In bfloat16 it may be twice as far from it as transformers itself is in
 bfloat16. Every side takes the experts that the reference chose, as a run replays the engine's:
 otherwise the few tokens that rounding sends elsewhere would hide any fault of a kernel.
+A tuned kernel that fell back to the plain path fails the section too.
 """
 
 import math
@@ -56,13 +57,19 @@ def parity(bench: Bench) -> Results:
         folder = bench.scratch / f"parity-{name}"
         for dtype, case in bench.worker.call(compare, name, folder, train, bench.device).items():
             yield f"{name}_{dtype}", case
+            if dtype == "bfloat16":
+                bench.note_kernels(case["kernels"])
             faults += [f"{name}, {dtype}: {fault}" for fault in faults_of(case)]
     if faults:
         raise Failure("\n".join(faults))
 
 
 def faults_of(case: dict[str, Any]) -> list[str]:
-    return [
+    fallbacks = [
+        f"The kernel {name} failed its check, and was not used. {reason}"
+        for name, reason in case["kernels"]["failures"].items()
+    ]
+    return fallbacks + [
         f"The error of {measure} is {error:.3g}, and {case['allowed'][measure]:.3g} is allowed."
         for measure, error in case["errors"].items()
         if not error <= case["allowed"][measure]  # which NaN isn't
@@ -88,6 +95,7 @@ def compare(name: str, folder: Path, train: TrainConfig, device: torch.device) -
         return {
             "errors": _errors(outcome, reference),
             "allowed": allowed,
+            "kernels": sides.kernels_of(learner),
             "worst_tensor": max(by_tensor, key=by_tensor.__getitem__),
         }
 

@@ -1,5 +1,6 @@
 """What a section of the benchmark is given, and what it gives back."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,3 +21,12 @@ class Bench:
     compiles_layers: bool  # of transformers
     scratch: Path
     worker: Worker
+    deadline_s: float
+    kernels: dict[str, dict[str, str]]  # the report's, with all that the sections' learners used
+
+    def restart_deadline(self) -> None:
+        self.worker.deadline = time.monotonic() + self.deadline_s
+
+    def note_kernels(self, kernels: dict[str, Any]) -> None:
+        for kind, known in self.kernels.items():
+            known |= kernels[kind]

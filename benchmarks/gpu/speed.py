@@ -9,12 +9,16 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from benchmarks import sides
 from benchmarks.gpu.profile import profile
 from benchmarks.gpu.section import Bench, Results
 from benchmarks.gpu.worker import Failure
 from benchmarks.sides import Figures, Side, Trainer, Work, call_side
 from tests.published import CONFIGS
+
+Prepare = Callable[[Work, bool], Trainer]
 
 _ROUNDS = {"cuda": 5, "cpu": 1}
 _NORM_TOLERANCE = {"cuda": 0.1, "cpu": 1e-3}  # in bfloat16, some tokens take other experts
@@ -45,7 +49,8 @@ def moe(bench: Bench) -> Results:
 
 
 def shared(bench: Bench) -> Results:
-    work = yield from _work(bench, "dense", _GROUPED)
+    work, about = _work(bench, "dense", _GROUPED)
+    yield "work", about
     ours = yield from _measure(bench, "offbeat", sides.offbeat, work, share=True)
     plain = yield from _measure(bench, "not_shared", sides.offbeat, work)
     gain, token_ratio = plain.passes_s / ours.passes_s, plain.tokens_computed / ours.tokens_computed
@@ -58,8 +63,38 @@ def shared(bench: Bench) -> Results:
     _check_norms(bench, theirs, ours, plain)
 
 
+def kernels(bench: Bench) -> Results:
+    """What each tuned kernel is worth. The deadline holds for each timing, since there are many.
+
+    A kernel is timed on the first shape that has it, and attention on shared prompts too.
+    """
+    timed: set[str] = set()
+    shapes = {"dense": ("dense", _SINGLE), "shared": ("dense", _GROUPED), "moe": ("moe", _SINGLE)}
+    for name, (model, sizes) in shapes.items():
+        bench.restart_deadline()
+        (work, about), share = _work(bench, model, sizes), name == "shared"
+        tuned = _time(bench, name, sides.offbeat, work, share)
+        bench.note_kernels(tuned.setup)
+        yield name, about | dataclasses.asdict(tuned)
+        for kernel in tuned.setup["tuned"]:
+            if kernel in timed and (name, kernel) != ("shared", "attention"):
+                continue
+            timed.add(kernel)
+            train = work.config.train
+            train = replace(train, plain_kernels=(*train.plain_kernels, kernel))
+            without = dataclasses.replace(work, config=replace(work.config, train=train))
+            bench.worker.free_gpu()
+            bench.restart_deadline()
+            plain = _time(bench, f"no {kernel}", sides.offbeat, without, share)
+            yield f"{name}_without_{kernel}", dataclasses.asdict(plain)
+            yield f"{name}_gain_from_{kernel}", plain.passes_s / tuned.passes_s
+            _check_norms(bench, plain, tuned)
+        bench.worker.free_gpu()
+
+
 def _beside_transformers(bench: Bench, model: str, goals: dict[str, float]) -> Results:
-    work = yield from _work(bench, model, _SINGLE)
+    work, about = _work(bench, model, _SINGLE)
+    yield "work", about
     ours = yield from _measure(bench, "offbeat", sides.offbeat, work)
     yield "mfu", ours.mfu
     theirs = yield from _measure(bench, "transformers", sides.transformers, work)
@@ -70,35 +105,39 @@ def _beside_transformers(bench: Bench, model: str, goals: dict[str, float]) -> R
 
 def _work(
     bench: Bench, model: str, sizes: dict[str, tuple[int, int, int, int]]
-) -> Generator[tuple[str, Any], None, Work]:
-    """Unless an override says otherwise, a microbatch has room for two whole sequences."""
+) -> tuple[Work, dict[str, Any]]:
+    """The work and its description. By default a microbatch has room for two whole sequences."""
     device, shape = bench.device, _SHAPES[bench.device.type][model]
     sequences = sides.random_groups(*sizes[device.type], shape["vocab_size"])
     default = f"train.microbatch_tokens={2 * len(sequences[0].tokens)}"
     config = sides.train_config([default, *bench.overrides], device)
     names = ("groups", "answers", "prompt_tokens", "answer_tokens")
     batch = dict(zip(names, sizes[device.type], strict=True))
-    yield "work", batch | {"microbatch_tokens": config.train.microbatch_tokens, "model": shape}
+    about = batch | {"microbatch_tokens": config.train.microbatch_tokens, "model": shape}
     folder = bench.scratch / model
     if not folder.exists():
         unfinished = Path(f"{folder}.partial")
         bench.worker.call(sides.save_random_model, unfinished, shape, device).rename(folder)
-    return Work(folder, config, sequences, device, bench.compiles_layers)
+    return Work(folder, config, sequences, device, bench.compiles_layers), about
 
 
 def _measure(
-    bench: Bench,
-    name: str,
-    prepare: Callable[[Work, bool], Trainer],
-    work: Work,
-    share: bool = False,
+    bench: Bench, name: str, prepare: Prepare, work: Work, share: bool = False
 ) -> Generator[tuple[str, Any], None, Figures]:
-    bench.worker.call(call_side, Side, prepare, work, share)
-    figures = bench.worker.call(call_side, _time_updates)
-    print(f"  {sides.describe(name, figures)}", flush=True)
+    """Time a side and profile it."""
+    figures = _time(bench, name, prepare, work, share)
+    if prepare is sides.offbeat:
+        bench.note_kernels(figures.setup)
     yield name, dataclasses.asdict(figures)
     yield f"{name}_profile", bench.worker.call(call_side, profile)
     bench.worker.free_gpu()
+    return figures
+
+
+def _time(bench: Bench, name: str, prepare: Prepare, work: Work, share: bool) -> Figures:
+    bench.worker.call(call_side, Side, prepare, work, share)
+    figures = bench.worker.call(call_side, _time_updates)
+    print(f"  {sides.describe(name, figures)}", flush=True)
     return figures
 
 

@@ -4,7 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-import peft
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -20,6 +20,7 @@ class Reference:
     def __init__(self, folder, groups, lora=None, adapter=None):
         self.groups, self.model = groups, load_reference(folder)
         if adapter:
+            peft = pytest.importorskip("peft")  # a GPU machine may lack it
             targets = sorted({name.split(".")[-3] for name in adapter})
             config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
             self.model = peft.get_peft_model(self.model, config)
