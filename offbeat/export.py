@@ -83,7 +83,8 @@ def _write(checkpoint: Checkpoint, config: Config, merged: bool, folder: Path) -
     import torch
 
     from offbeat.trainer.merging import merged_weights
-    from offbeat.trainer.saved_weights import UnreadableCheckpoint, saved_weights
+    from offbeat.trainer.saved_tensors import UnreadableCheckpoint
+    from offbeat.trainer.saved_weights import saved_weights
     from offbeat.weight_sync.shards import write_shards
 
     model, lora = read_architecture(checkpoint.description), config.lora

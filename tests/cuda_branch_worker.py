@@ -18,6 +18,7 @@ from offbeat.configs.compose import compose
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.samples import Step
+from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.world import join_world, split_world
 from tests import direct, pretend_gpu
 from tests.pretend_gpu import GPU, WrongDevice
@@ -84,15 +85,22 @@ def live_through(folder, config, checkpoint, host_group):
         return update.finish(lr=0.01)
 
     stats = step(learner)
-    learner.rest()
-    learner.wake()
+    with pretend_gpu.host_syncs() as resting:
+        learner.rest()
+        learner.wake()
     after = gather(learner)
     learner.state.snapshot(copy=True).write(checkpoint, host_group)
     dist.barrier(host_group)
     learner = start(checkpoint)
     resumed = gather(learner)
     again = step(learner)
+    with pretend_gpu.host_syncs() as stepping:
+        learner.forward_backward(sequences, lambda _, scores: scores[:, 0].sum(), Scoring(), True)
+        stepping.clear()
+        learner.optim_step(0.01, 9)
     return {
+        "syncs in a step": stepping,
+        "syncs in a rest": resting,
         "logprobs": np.concatenate(logprobs).tolist(),
         "norms": stats.grad_norms + again.grad_norms,
         "gathered": [*after],
@@ -108,9 +116,10 @@ def run_method(folder, config, checkpoint, host_group):
 
     split_world(config.parallel, 0, TIMEOUT_S)
     let_gloo_wait()
-    model, norms = read_architecture(folder), []
+    model, norms, references = read_architecture(folder), [], []
     for saved in (None, checkpoint):
         models = Models(folder, model, config, torch.bfloat16, GPU, saved)
+        references.append(reference_state(models))
         sequences = make_sequences(model)
         for sequence in sequences if config.method.teacher.path else ():
             top = np.zeros((len(sequence.tokens), 2), np.float32)
@@ -120,10 +129,17 @@ def run_method(folder, config, checkpoint, host_group):
         norms += update.finish(lr=0.01).grad_norms
         models.rest()
         models.wake()
+        references.append(reference_state(models))
         for name, snapshot in models.snapshot(copy=True).items() if saved is None else ():
             snapshot.write(checkpoint / name, host_group)
         dist.barrier(host_group)
+    assert all(map(torch.equal, references[1], references[2]))  # as saved, and as resumed
     return {"norms": norms}
+
+
+def reference_state(models):
+    state = models.reference and models.reference.state
+    return [tensor.to("cpu", copy=True) for tensor, _ in state._weights] if state else []
 
 
 def assert_mistakes_are_caught():
@@ -148,6 +164,7 @@ def assert_host_syncs_are_counted():
         lambda: rows.repeat_interleave(rows),
         lambda: rows.new_tensor([1]),
         lambda: torch.tensor(1, device=GPU),
+        lambda: torch.tensor([rows[0]], device="cpu"),
         lambda: host.to(GPU, non_blocking=True),
         lambda: host.copy_(target, non_blocking=True),
         lambda: target.__setitem__(rows, 0),

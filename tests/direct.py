@@ -1,5 +1,6 @@
 """Drive a learner with sequences that bring their own advantages."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,3 +41,8 @@ def logprobs(learner, sequences, temperature=1.0, **options):
     for row, mask, part in zip(result, masks, scores.split([m.sum() for m in masks]), strict=True):
         row[mask] = part.numpy()
     return result
+
+
+def bytes_read():
+    """From files, by this process so far, as the kernel counts them."""
+    return int(Path("/proc/self/io").read_text().split()[1])

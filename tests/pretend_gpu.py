@@ -213,9 +213,12 @@ class _PythonView(TorchFunctionMode):
             result = func(*args, **kwargs)
         if getattr(func, "__name__", "") == "__get__":
             return result
-        if func in _FROM_DATA and on_gpu and result.numel():
+        if func in _FROM_DATA and result.numel():
             data = args[-1] if func is Tensor.new_tensor else args[0]
-            if not (isinstance(data, Tensor) and _is_on_gpu(data)):
+            if not isinstance(data, Tensor):
+                for _ in filter(_is_on_gpu, _tensors(data)):
+                    _note_sync("item")
+            if on_gpu and not (isinstance(data, Tensor) and _is_on_gpu(data)):
                 _note_sync(f"upload by {func.__name__}")
         _mark_new(result, inputs, on_gpu)
         return _pin(result) if pins else result
@@ -261,6 +264,8 @@ def _use_gloo():
     dist.distributed_c10d._get_object_coll_device = object_device
     # gloo can't coalesce sends, which torch would try for CUDA tensors.
     dist.batch_isend_irecv = _unseen(dist.batch_isend_irecv)
+    # gloo ends a reduce-scatter with a copy from a buffer of its own, which is no upload.
+    dist.Work.wait = host_syncs()(dist.Work.wait)
 
 
 def _unseen(function):

@@ -186,7 +186,14 @@ def test_learner_matches_transformers(bench, device, case):
         )
     if "products" in case.more:
         check_recomputed_products(got.ranks[0]["products"], reference.model.model.layers)
+    if "accumulation" in case.more:
+        for turn in range(2):
+            assert worst(got.tensors(f"accumulated {turn}"), gradient) < TOLERANCE
+        change = minus(loaded, got.tensors("accumulated adam"))
+        assert worst(change, reference.adam[0]) < 50 * TOLERANCE
     if "resume" in case.more:
+        if device == "cpu":
+            check_reading(got)
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in case.more):
             check_resume(got, dtype, is_exact=device == "cpu")
 
@@ -230,9 +237,21 @@ def check_load(got, reference, sequences):
         assert load["moe/replayed"] * load["moe/replay_changed"] == pytest.approx(changed)
 
 
+def check_reading(got):
+    """In checkpoints, over all ranks. It is below 1 since headers go mostly unread."""
+    reads = {k: sum(r[k] for r in got.ranks) for k in got.ranks[0] if k.startswith("read ")}
+    print(reads)
+    if "read by sgd" in reads:
+        assert reads.pop("read by sgd") < 1.2 / 3  # it takes no moments
+        assert all("No such file" in rank["damage"] for rank in got.ranks)
+    assert all(0.4 < read <= 1.2 for read in reads.values()), reads
+
+
 def check_resume(got, dtype, is_exact):
     saved = got.tensors(f"saved {dtype}")
     assert_same(in_dtype(got.tensors(f"export {dtype}"), dtype), saved)
+    if with_sgd := got.tensors(f"sgd {dtype}"):
+        assert_same(with_sgd, saved)
     unbroken = minus(got.tensors(f"unbroken {dtype}"), saved)
     assert worst(minus(got.tensors(f"resumed {dtype}"), saved), unbroken) <= (
         0 if is_exact else 0.1

@@ -89,7 +89,7 @@ class Learner:
         Gives their norm. If it isn't finite, or the divisor is 0, no rank changes its weights.
         """
         share = denominator if parallel_state.get_context_parallel_rank() == 0 else 0
-        return self._optimizer.step(lr, torch.tensor(share, device=self.device))
+        return self._optimizer.step(lr, share)
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all data-parallel replicas, joined."""
@@ -112,21 +112,17 @@ class Learner:
 
     def trained_state(self) -> list[Tensor]:
         """The weights that train, and this rank's masters and moments."""
-        moments, slices = self._optimizer.moments, self._optimizer.slices().values()
-        state = [t for part in slices for t in (part.master, *(part.state[m] for m in moments))]
-        return [weight for weight, _ in self.weights.trained] + state
+        return [weight for weight, _ in self.weights.trained] + self._optimizer.tensors()
 
     def rest(self) -> None:
         """Between steps, leave the GPU's memory to an engine. Nothing else works until `wake`."""
         if self._parked:
             return
         weights = [weight for chunk in self._chunks for _, weight in chunk.named_weights()]
-        slices = self._optimizer.slices().values()
-        state = [tensor for part in slices for tensor in (part.master, *part.state.values())]
         grads = [vars(weight)["main_grad"] for weight in weights if weight.requires_grad]
         for module in (module for chunk in self._chunks for module in chunk.modules()):
             getattr(module, "_fp8_workspaces", {}).clear()  # Transformer Engine's copies of weights
-        self._parked = Parked([*weights, *state], zeros=grads)
+        self._parked = Parked([*weights, *self._optimizer.tensors()], zeros=grads)
 
     def wake(self) -> None:
         if self._parked:

@@ -167,7 +167,7 @@ class LearnerService(WeightService, TenantService):
         join_world(connect_store(store, self._timeout_s), rank, size, device, self._timeout_s)
         position = Position(*split_world(config.parallel, config.train.seed, self._timeout_s))
         from offbeat.trainer.models import Models
-        from offbeat.trainer.saved_weights import UnreadableCheckpoint
+        from offbeat.trainer.saved_tensors import UnreadableCheckpoint
         from offbeat.trainer.tenants.shared import SharedModel
 
         folder, dtype = Path(spec.model_dir), getattr(torch, spec.dtype)

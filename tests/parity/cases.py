@@ -70,7 +70,7 @@ class Case:
 
 # A case with "resume" also goes on from the checkpoint of the last such case of its model and size.
 CASES = [
-    Case("llama", more="adam skip bf16 resume"),
+    Case("llama", more="adam skip bf16 resume accumulation"),
     Case("llama3", more="products"),
     Case("mistral"),
     Case("mixtral"),
@@ -88,8 +88,8 @@ CASES = [
     Case("qwen3", "pp=2", "adam skip bf16 resume"),
     Case("qwen2", "dp=2", "adam skip bf16 resume"),
     Case("qwen3", "cp=2", "fused resume"),
-    Case("llama", "pp=2 vpp=2"),
-    Case("llama", "dp=2 overlap_grad_reduce=true", "adam skip"),
+    Case("llama", "pp=2 vpp=2", "accumulation"),
+    Case("llama", "dp=2 overlap_grad_reduce=true", "adam skip accumulation"),
     Case("mixtral", "dp=2 ep=2", "adam skip resume tuned"),
     Case("mixtral", "tp=2", "resume"),
     Case("deepseek_v3", "pp=2 stage_layers=[1,3] recompute=selective", "resume"),
@@ -100,7 +100,8 @@ CASES = [
     Case("qwen3", "tp=2 pp=2", "adam"),
     Case("qwen3", "tp=2 pp=2 rank=4 recompute=true", "resume"),
     Case("qwen3_moe", "pp=2 dp=2 ep=2 recompute=selective", "replay"),
-    Case("qwen3", "tp=2 pp=2 dp=2 vpp=2 overlap_grad_reduce=true", "adam"),
+    Case("qwen3", "tp=2 pp=2 dp=2 vpp=2 overlap_grad_reduce=true", "adam resume"),
+    Case("qwen3", "dp=8 offload_optimizer=true", "resume"),
     Case("qwen2", "tp=2 pp=2 cp=2 recompute=true rank=4"),
     Case("llama-30", "pp=4 vpp=2 dp=2"),
     Case("qwen3_moe", "tp=2 cp=2 dp=2 ep=4 recompute=true", "replay"),

@@ -1,4 +1,4 @@
-"""A stand-in for Transformer Engine's attention, which needs a GPU. It does what its docs say."""
+"""Stand-ins for Transformer Engine's layers, which need a GPU. They do what its docs say."""
 
 import itertools
 
@@ -25,3 +25,40 @@ class DotProductAttention(torch.nn.Module):
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hqk,khd->qhd", weights, v[c:d]))
         return torch.cat(outputs).flatten(1)
+
+
+class Linear(torch.nn.Module):
+    """As in FP8: it computes with a copy of the weight, which only a first microbatch renews.
+
+    With `fuse_wgrad_accumulation`, a first microbatch overwrites `main_grad` and others add to it.
+    Autograd then gets a dummy, which is NaN here.
+    """
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.fuse_wgrad_accumulation, self.is_first_microbatch = weight, False, True
+        self.copies = self.fused_products = 0
+
+    def forward(self, inputs, **_):
+        is_first, self.is_first_microbatch = self.is_first_microbatch, False
+        if is_first:
+            self.copy, self.copies = self.weight.detach().clone(), self.copies + 1
+        return _Product.apply(inputs, self.weight, self, is_first), None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inputs, weight, layer, is_first):
+        ctx.save_for_backward(inputs)
+        ctx.layer, ctx.is_first = layer, is_first
+        return inputs @ layer.copy.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        layer, weight = ctx.layer, ctx.layer.weight
+        product = grad.flatten(0, -2).T @ ctx.saved_tensors[0].flatten(0, -2)
+        if layer.fuse_wgrad_accumulation:
+            (weight.main_grad.copy_ if ctx.is_first else weight.main_grad.add_)(product)
+            weight.grad_added_to_main_grad, product = True, torch.full_like(product, torch.nan)
+            layer.fused_products += 1
+        return grad @ layer.copy, product, None, None

@@ -7,10 +7,12 @@ For each case, a rank saves what it gathered and scored. test_parity.py judges t
 import importlib.util
 import itertools
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
 from typing import get_args
+from unittest import mock
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence, experts_has
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.splits import record_layers
+from offbeat.trainer.saved_tensors import UnreadableCheckpoint
 from offbeat.trainer.saved_weights import saved_weights
 from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.world import join_world, split_world
@@ -127,14 +130,14 @@ class Trial:
         )
         return dict(zip(places, scores, strict=True)) if self.stage == self.parallel.pp - 1 else {}
 
-    def adam(self):
+    def adam(self, make=None, key="adam"):
         """Two clipped AdamW updates on one batch, so the second has a ratio other than 1."""
-        learner = self.learner(max_grad_norm=ADAM_CLIP, **ADAM)
+        learner = (make or self.learner)(max_grad_norm=ADAM_CLIP, **ADAM)
         halves = [self.mine(self.groups[:2]), self.mine(self.groups[2:])]
         update = direct.update_of(learner, TEMPERATURE)
         update.accumulate([*map(direct.minibatch, halves)])
         stats = update.finish(ADAM_LR)
-        yield "adam", (gathered(learner), stats.grad_norms[-1])
+        yield key, (gathered(learner), stats.grad_norms[-1])
 
     def skip(self):
         learner = self.learner(weight_decay=0.1)
@@ -183,6 +186,37 @@ class Trial:
             sys.modules["transformer_engine.pytorch"] = engine_stand_in
         yield "fused gradient", self.gradient(learner, [self.groups])
 
+    def accumulation(self):
+        """With stand-ins for Transformer Engine's FP8 layers in the MLPs."""
+        from offbeat.trainer.model.build import build_chunks
+
+        layers = []
+
+        def build(*args):
+            chunks = build_chunks(*args)
+            chunks[0].config.use_kitchen = True  # marks first microbatches as FP8 does, without TE
+            for mlp in (layer.mlp for chunk in chunks for layer in chunk.decoder.layers):
+                layers.append(engine_stand_in.Linear(mlp.linear_fc2.weight))
+                mlp.linear_fc2 = layers[-1]
+            return chunks
+
+        def make(**settings):
+            with mock.patch("offbeat.trainer.learner.build_chunks", build):
+                return self.learner(**settings)
+
+        learner = make(optimizer="sgd", max_grad_norm=0, microbatch_tokens=100)
+        calls = [[], self.groups[2:], self.groups[:2]]
+        for turn in range(2):  # the reduction overlaps from the second step on
+            yield f"accumulated {turn}", self.gradient(learner, calls)
+        assert all(layer.copies == 2 and layer.fused_products >= 4 for layer in layers)
+        yield from self.adam(make, "accumulated adam")
+
+    def bytes_read(self, learner, folder):
+        """By loading again, since the first time also reads the modules that it imports."""
+        before = direct.bytes_read()
+        learner.state.load(folder)
+        return (direct.bytes_read() - before) / sum(f.stat().st_size for f in folder.iterdir())
+
     def resume(self, writers, earlier):
         """Save after one update, and make the next one unbroken, resumed and after a rest."""
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in self.case.more):
@@ -205,11 +239,28 @@ class Trial:
                 earlier[kind] = folder
             for name, source in sources.items():
                 resumed = self.learner(dtype, source, **ADAM)
+                yield f"read {name} {dtype}", self.bytes_read(resumed, source)
                 resumed.rest()
                 assert not any(w.untyped_storage().nbytes() for w, _ in resumed.weights.trained)
                 resumed.wake()
                 self.step(resumed, [self.groups[2:]], ADAM_LR)
                 yield f"{name} {dtype}", gathered(resumed)
+        if self.parallel.dp:  # SGD's replicas each hold all the master weights
+            plain = self.learner(dtype, folder, optimizer="sgd")
+            yield "read by sgd", self.bytes_read(plain, folder)
+            self.step(plain, [self.groups[:2]], lr=0)  # which copies them to the weights
+            yield f"sgd {dtype}", gathered(plain)
+            yield "damage", self.damage(plain, folder)
+
+    def damage(self, learner, folder):
+        """What a load says when one rank's file is lost."""
+        copy = self.out / f"{self.case.name}-damaged"
+        if dist.get_rank() == 0:
+            shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("__1_*"))
+        try:
+            return learner.state.load(copy)
+        except UnreadableCheckpoint as error:
+            return str(error)
 
 
 def main(models, out, device_type, *names):
@@ -223,7 +274,7 @@ def main(models, out, device_type, *names):
 
     # Small limits, so that tiny inputs take several chunks, blocks and tiles.
     packing.LOGITS_BYTES[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 40000, 48, 32
-    state._ROUND_ELEMENTS = 20000
+    state._ROUND_ELEMENTS, offload._BUCKET_BYTES = 20000, 1 << 14
     offload._HOST = "none"  # so that a rest moves a CPU's memory too
     writers, checkpoints = dist.new_group(backend="gloo"), {}
     for case in (case for case in CASES if case.name in names):
