@@ -84,6 +84,8 @@ class Attempt:
         learners = await start_roles(
             job, self._cluster, fleet, background, timeline, checkpoint, self._required_urls
         )
+        for line in await learners.kernel_lines():
+            self._say(line)
         delivery = Delivery(job.config, learners, recorder)
         source: Offline | Rollouts
         if not job.config.is_online:

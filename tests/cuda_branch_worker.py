@@ -4,10 +4,12 @@ Usage: cuda_branch_worker.py FOLDER FAMILY:OVERRIDES ...
 FOLDER holds a model for each family. Each rank writes what it saw there, as JSON.
 """
 
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.samples import Step
 from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.world import join_world, split_world
-from tests import direct, pretend_gpu
+from tests import deepep_stand_in, direct, pretend_gpu
 from tests.pretend_gpu import GPU, WrongDevice
 from tests.running import let_gloo_wait
 
@@ -186,8 +188,26 @@ def assert_host_syncs_are_counted():
         assert all("cuda_branch_worker.py:" in sync for sync in syncs), syncs
 
 
+@contextlib.contextmanager
+def watching_microbatches():
+    """Gives the kernels that all passes took, and each wait of the host from first to last."""
+    from offbeat.trainer.schedule import Schedule
+
+    watched, run = {"syncs in microbatches": []}, Schedule.run
+
+    def watched_run(schedule, *args, **kwargs):
+        with pretend_gpu.host_syncs() as syncs:
+            run(schedule, *args, **kwargs)
+        watched["syncs in microbatches"] += syncs
+        watched["kernels"] = schedule._kernels.summary
+
+    with mock.patch.object(Schedule, "run", watched_run):
+        yield watched
+
+
 def main(folder, *cases):
     store, rank, size = next(dist.rendezvous("env://"))
+    deepep_stand_in.install()
     pretend_gpu.install()
     join_world(store, rank, size, GPU, TIMEOUT_S)
     assert_mistakes_are_caught()
@@ -197,9 +217,11 @@ def main(folder, *cases):
         family, _, overrides = case.partition(":")
         base = ["model.path=-", "data.train=-", "train.transformer_engine=false"]
         config = compose([*base, *overrides.split()])
-        seen[case] = (run_method if "method=" in case else live_through)(
-            folder / family, config, folder / f"saved-{index}", host_group
-        )
+        with watching_microbatches() as watched:
+            seen[case] = (run_method if "method=" in case else live_through)(
+                folder / family, config, folder / f"saved-{index}", host_group
+            )
+        seen[case] |= watched
     assert "offbeat.trainer.cpu" not in sys.modules
     (folder / f"rank-{rank}.json").write_text(json.dumps(seen))
     dist.barrier(host_group)

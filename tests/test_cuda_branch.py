@@ -1,5 +1,6 @@
 """The learner's CUDA branch puts each tensor on the right device. See pretend_gpu.py for limits."""
 
+import itertools
 import json
 import math
 import os
@@ -16,7 +17,8 @@ from tests.tiny import load_reference, make_model, reference_logprobs
 
 CASES = [
     "qwen3:parallel={tp:2,pp:2}",
-    "qwen3_moe:parallel={tp:2,pp:2,ep:2} train={recompute:true,offload_optimizer:true}",
+    "qwen3_moe:parallel={tp:2,pp:2,ep:2} train={recompute:true,offload_optimizer:true} "
+    "train.plain_kernels=[deepep]",
     "deepseek_v3:parallel={cp:2,ep:2,overlap_grad_reduce:true}",
     "mistral:parallel={tp:2,pp:2,vpp:2} lora.rank=4",
 ]
@@ -36,6 +38,15 @@ def expected_logprobs(folder):
     return np.concatenate(parts)
 
 
+def check_kernels_and_syncs(case, seen):
+    kernels, places = seen["kernels"], {s.partition(":")[0] for s in seen["syncs in microbatches"]}
+    assert (kernels["attention"], kernels["logprobs"]) == ("FlashAttention 2", "Triton"), case
+    if case.startswith("deepseek_v3"):  # DeepEP counts on the host, so it waits
+        assert (kernels["experts"], kernels["dispatch"]) == ("grouped", "DeepEP")
+    else:  # an all-to-all between experts needs its sizes on the host, and nothing else waits
+        assert places == ({"tolist at experts.py"} if "ep:2" in case else set()), case
+
+
 @pytest.mark.slow
 def test_the_learner_trains_saves_and_resumes_on_pretend_gpus(tmp_path):
     models = {case: make_model(tmp_path / (f := case.partition(":")[0]), f) for case in CASES}
@@ -45,6 +56,8 @@ def test_the_learner_trains_saves_and_resumes_on_pretend_gpus(tmp_path):
     assert done.returncode == 0, done.stderr[-6000:]
     reports = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(4)]
     assert all(0 < n < math.inf for r in reports for case in METHODS for n in r[case]["norms"])
+    for case, report in itertools.product(CASES + METHODS, reports):
+        check_kernels_and_syncs(case, report[case])
     for case, folder in models.items():
         ranks = [report[case] for report in reports]
         errors = np.abs(ranks[-1]["logprobs"] - expected_logprobs(folder))

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from offbeat.cli import main
 from offbeat.configs.compose import compose
-from tests.running import REWARDS, Run, lags, read_lines, torchrun
+from tests.running import REWARDS, ROOT, Run, lags, read_lines, torchrun
 from tests.servers import KEY, Server
 from tests.tiny import change, load_reference, make_model, reference_logprobs, write_tasks
 
@@ -152,9 +152,27 @@ def test_a_whole_run_makes_the_updates_that_transformers_makes(synchronous, mode
     """Though the learner started on each batch early, and never saw its flat groups."""
     assert_in_step(synchronous)
     assert_updates_as_transformers(synchronous, model_dir, temperature=0.7)
+    assert "kernels attention: plain, logprobs: plain" in synchronous.output
     parts = [s for s in synchronous.spans("learner", "update") if "groups" in s["args"]]
     assert len(parts) > len(synchronous.metrics)
     assert all(0 < line["tokens/skipped"] < line["tokens/trained"] for line in synchronous.metrics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [1, 2])
+def test_gsm8k_trains_through_the_tuned_kernels_as_in_transformers(tmp_path, tp):
+    """A random model solves no problem, so the reward is one that gives it a gradient."""
+    if not (tasks := ROOT.parent / "shared/data/gsm8k/train.jsonl").exists():
+        pytest.skip("GSM8K is not beside the repository")
+    model = make_model(tmp_path / "model", "qwen3", max_position_embeddings=2048)
+    settings = (*SGD, f"parallel.tp={tp}", "staleness.max_lag=0", "train.steps=2")
+    run = Run(tmp_path, model, tasks, *settings, env={"TRITON_INTERPRET": "1"}).finish()
+    assert (
+        "kernels attention: flash, logprobs: Triton, swiglu: Triton, rotary: Triton" in run.output
+    )
+    assert "failed its check" not in run.output
+    assert_in_step(run)
+    assert_updates_as_transformers(run, model)
 
 
 def test_each_role_has_a_lane_and_each_step_its_speed(synchronous):

@@ -105,6 +105,18 @@ class Learners:
             learners.entropy = checkpoint.progress().entropy or learners.entropy
         return learners
 
+    async def kernel_lines(self) -> list[str]:
+        """What the launch prints of the kernels in use, and of any that failed their check."""
+        if self._job.config.backend == "tinker":
+            return []
+        ranks = await self.call(LearnerService.kernels)
+        in_use = ", ".join(f"{name}: {what}" for name, what in ranks[0].summary.items())
+        failures = {name: why for rank in ranks for name, why in rank.failures.items()}
+        return [f"kernels {in_use}"] + [
+            f"warning the kernel {name} failed its check, and is not used. {why:.300}"
+            for name, why in failures.items()
+        ]
+
     async def fetch(self, batch: Batch) -> bool:
         """Have each rank get its groups. False if an actor was lost, and some groups with it."""
         if (batch.max_lag or 0) > self._job.config.staleness.max_lag:

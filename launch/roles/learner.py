@@ -33,6 +33,7 @@ from offbeat.launch.storage.checkpoints import damaged
 from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.named_code import load_name
 from offbeat.rollout.records import Group
+from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.samples import Credit, Facts, Minibatch, Sample, Step, UpdateStats
@@ -262,6 +263,10 @@ class LearnerService(WeightService, TenantService):
     async def update(self, lr: float) -> UpdateStats:
         credits, self._credits = self._credits, []
         return replace(await self._compute(self._update.finish, lr), credits=credits)
+
+    @remote
+    async def kernels(self) -> Kernels:
+        return self._shared.kernels if self._spec.is_shared else self._models.policy.kernels
 
     @remote
     async def test_collectives(self) -> dict[str, float]:

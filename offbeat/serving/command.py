@@ -84,6 +84,8 @@ def serve(
             job, background = base.job, supervisor.background
             timeline = Timeline(Trace(None))
             learners = await start_roles(job, cluster, fleet, background, timeline, None, [])
+            for line in await learners.kernel_lines():
+                say(line)
             fleet.note_step()
             infos = await asyncio.gather(*(e.client.server_info() for e in fleet.engines))
             served = BaseModel(job, min(info["max_total_num_tokens"] for info in infos))

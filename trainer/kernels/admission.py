@@ -42,7 +42,8 @@ def admitted_kernels(
         for name, reason, has_passed in zip(names, reasons, verdicts, strict=True):
             if not has_passed:
                 tuned -= {name}
-                failures[name] = reason or "it failed on another rank"
+            if reason:
+                failures[name] = reason
     summary = describe(tuned, model, train, with_engine, flash)
     return Kernels(tuned, with_engine, train.fused_attention, summary, failures)
 

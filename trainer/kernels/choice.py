@@ -18,7 +18,9 @@ class Kernels:
     transformer_engine: bool = False
     fused_attention: bool = False  # Transformer Engine's
     summary: dict[str, str] = field(default_factory=dict)  # by kernel, for the user
-    failures: dict[str, str] = field(default_factory=dict)  # why a kernel's check refused it
+    failures: dict[str, str] = field(
+        default_factory=dict
+    )  # why a kernel failed its check on this rank
 
 
 def suitable_kernels(

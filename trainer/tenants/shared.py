@@ -32,6 +32,7 @@ class SharedModel:
         self._model, self._device = model, device
         train = replace(config.train, transformer_engine=False)  # adapters need Megatron's layers
         self._chunks = build_chunks(model, train, config.parallel, LoraConfig(), dtype, device)
+        self.kernels = self._chunks[0].kernels
         for chunk in self._chunks:
             chunk.requires_grad_(False)
         StageWeights(self._chunks, model, LoraConfig()).load(folder)
