@@ -239,7 +239,9 @@ class _Operators(TorchDispatchMode):
                 _note_operator(func, args, kwargs or {})
             # Autograd makes its zeros on the device of the tensors that they stand for.
             is_backward = torch._C._current_graph_task_id() >= 0
-            on_gpu = any(map(_is_on_gpu, inputs)) if inputs else is_backward
+            # For a Python number that was assigned to a tensor, that is the host.
+            is_number = func is torch.ops.aten.zeros.default and not args[0]
+            on_gpu = any(map(_is_on_gpu, inputs)) if inputs else is_backward and not is_number
             run = flash_stand_in.OPERATORS.get(func, func)
             return _mark_new(run(*args, **(kwargs or {})), inputs, on_gpu)
 
@@ -260,6 +262,11 @@ def _use_gloo():
     def object_device(group=None):
         return HOST if group and group.group_name in _host_groups else GPU
 
+    def wait(work, *args, real=dist.Work.wait):
+        with host_syncs():  # gloo copies a reduce-scatter's result here, and NCCL doesn't
+            return real(work, *args)
+
+    dist.Work.wait = wait
     dist.init_process_group, dist.new_group = init_process_group, new_group
     dist.distributed_c10d._get_object_coll_device = object_device
     # gloo can't coalesce sends, which torch would try for CUDA tensors.

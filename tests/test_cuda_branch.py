@@ -44,7 +44,10 @@ def check_kernels_and_syncs(case, seen):
     if case.startswith("deepseek_v3"):  # DeepEP counts on the host, so it waits
         assert (kernels["experts"], kernels["dispatch"]) == ("grouped", "DeepEP")
     else:  # an all-to-all between experts needs its sizes on the host, and nothing else waits
-        assert places == ({"tolist at experts.py"} if "ep:2" in case else set()), case
+        assert places == ({"tolist at experts.py"} if "ep:2" in case else set()), (
+            case,
+            seen["syncs in microbatches"][:9],
+        )
 
 
 @pytest.mark.slow
