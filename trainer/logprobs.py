@@ -77,21 +77,22 @@ def token_scores(
     """
     needed, row_of = np.unique(rows, return_inverse=True)
     count, width, scale = max(1, len(needed)), len(blocks[0]), 1 / scoring.temperature
-    keys, pair_of = np.unique(
-        targets.astype(np.int64) * count + row_of[:, None], return_inverse=True
-    )
+    keys = targets.astype(np.int64) * count + row_of[:, None]
+    keys, pair_of = np.unique(keys.ravel(), return_inverse=True)
     columns = keys // count - head.rank * width
     chunks = _chunks(columns, count, min(width, head.vocab_size - head.rank * width), head)
-    tables = upload([needed, row_of, pair_of.ravel(), keys % count, columns], hidden.device)
-    hidden, pairs = hidden.index_select(0, tables[0]), _Pairs(*tables[3:], chunks)
+    needed_rows, row_places, pair_places, pair_rows, pair_columns = upload(
+        [needed, row_of, pair_of, keys % count, columns], hidden.device
+    )
+    hidden, pairs = hidden.index_select(0, needed_rows), _Pairs(pair_rows, pair_columns, chunks)
 
     logprobs, entropy, collision = _Scores.apply(hidden, pairs, head, scale, None, *blocks)
     spread = [entropy, collision] if scoring.has_spread else [torch.zeros_like(collision)] * 2
     if scoring.has_spread and (dropped := int(scoring.drop * head.vocab_size)):
         floors = _floors(hidden, blocks, head, dropped)
         _, *spread = _Scores.apply(hidden, pairs, head, scale, floors, *blocks)
-    by_row = torch.stack([entropy.detach(), *spread], 1).index_select(0, tables[1])
-    logprobs = logprobs.index_select(0, tables[2]).view(targets.shape)
+    by_row = torch.stack([entropy.detach(), *spread], 1).index_select(0, row_places)
+    logprobs = logprobs.index_select(0, pair_places).view(targets.shape)
     return torch.cat([logprobs[:, :1], by_row, logprobs[:, 1:]], 1)
 
 
@@ -104,14 +105,14 @@ def _chunks(pair_columns: np.ndarray, rows: int, columns: int, head: Head) -> li
     ]
 
 
-def _by_block(hidden: Tensor, blocks: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    return [*zip(hidden.split([block.shape[1] for block in blocks], 1), blocks, strict=True)]
+def _by_block(hidden: Tensor, blocks: list[Tensor]) -> tuple[Tensor, ...]:
+    return hidden.split([block.shape[1] for block in blocks], 1)
 
 
 def _logits(hidden: Tensor, blocks: list[Tensor], columns: slice) -> Tensor:
-    (first, weight), *others = _by_block(hidden, blocks)
-    logits = first @ weight[columns].T
-    for part, block in others:
+    first, *others = _by_block(hidden, blocks)
+    logits = first @ blocks[0][columns].T
+    for part, block in zip(others, blocks[1:], strict=True):
         logits.addmm_(part, block[columns].T)
     return logits
 
@@ -190,20 +191,17 @@ class _Scores(torch.autograd.Function):
 
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         trains = ctx.needs_input_grad[-len(blocks) :]
-        grad_blocks = [
-            torch.empty_like(b) if t else None for b, t in zip(blocks, trains, strict=True)
-        ]
+        grad_blocks = {n: torch.empty_like(block) for n, block in enumerate(blocks) if trains[n]}
         for chunk in pairs.chunks:
             grad, ctx.logits = ctx.logits, None
             grad = _logits(hidden, blocks, chunk.columns) if grad is None else grad
             grad = head.softmax.gradient(grad, scale, floors, terms)
-            if floors is None:  # or else no target is scored
+            if floors is None:  # the pass with floors scores no target
                 grad[pairs.cells(chunk)] = at_targets[chunk.pairs]
             grad_hidden += torch.cat([grad @ block[chunk.columns] for block in blocks], 1)
-            for (part, _), grad_block in zip(_by_block(hidden, blocks), grad_blocks, strict=True):
-                if grad_block is not None:
-                    torch.mm(grad.T, part, out=grad_block[chunk.columns])
-        for grad_block in grad_blocks:
-            if grad_block is not None:
-                grad_block[pairs.chunks[-1].columns.stop if pairs.chunks else 0 :] = 0
-        return head.reduce(grad_hidden.to(hidden.dtype)), None, None, None, None, *grad_blocks
+            for n, grad_block in grad_blocks.items():
+                torch.mm(grad.T, _by_block(hidden, blocks)[n], out=grad_block[chunk.columns])
+        for grad_block in grad_blocks.values():  # the vocabulary's padding
+            grad_block[max(0, head.vocab_size - head.rank * len(grad_block)) :] = 0
+        grad_hidden = head.reduce(grad_hidden.to(hidden.dtype))
+        return grad_hidden, None, None, None, None, *map(grad_blocks.get, range(len(blocks)))

@@ -31,7 +31,7 @@ def admitted_kernels(
     has_deepep = importlib.util.find_spec("deep_ep") is not None
     if "deepep" in tuned and not all(_on_all_ranks([has_deepep], device)):
         tuned -= {"deepep"}
-    flash, failures = "flash", {}
+    flash, failures = "flash", dict[str, str]()
     if tuned and device.type != "meta":  # which has no values to compare
         trial = Trial(model, dtype, device, parallel.ep)
         if "attention" in tuned:

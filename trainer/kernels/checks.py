@@ -92,8 +92,8 @@ def check_attention(trial: Trial) -> None:
     size, value_size = model.head_dim, model.latent.value_dim if model.latent else model.head_dim
     plan, scale = AttentionPlan(pack, trial.device, torch.float32), size**-0.5
     compare(
-        lambda *qkv: attend_by_flash(*qkv, plan, scale),
-        lambda *qkv: attend_by_blocks(*qkv, plan.blocks, None, scale),
+        lambda q, k, v: attend_by_flash(q, k, v, plan, scale),
+        lambda q, k, v: attend_by_blocks(q, k, v, plan.blocks, None, scale),
         trial.random((rows, 2 * sharing, size), (rows, 2, size), (rows, 2, value_size)),
     )
 

@@ -50,10 +50,9 @@ class _MergedCalls(torch.autograd.Function):
 
         def differentiate(call: FlashCall) -> tuple[Tensor, ...]:
             mine, seen = call.queries, call.keys
-            inputs = (mine.of(grad), mine.of(q), seen.of(k), seen.of(v))
-            merged = (mine.of(out), mine.of(logsumexp.T).T)
-            options = (mine.lengths, seen.lengths, call is ctx.calls[0], ctx.scale)
-            return varlen.backward(*inputs, *merged, *options)
+            inputs = (mine.of(q), seen.of(k), seen.of(v), mine.of(out), mine.of(logsumexp.T).T)
+            lengths, is_causal = (mine.lengths, seen.lengths), call is ctx.calls[0]
+            return varlen.backward(mine.of(grad), *inputs, *lengths, is_causal, ctx.scale)
 
         own, *shared = ctx.calls
         grad_q, grad_k, grad_v = differentiate(own)

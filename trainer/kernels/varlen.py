@@ -58,11 +58,11 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of `q`, `k` and `v`."""
     if q.device.type != "cpu":
-        no_dropout = (0.0, is_causal, q.new_empty(2, dtype=torch.uint64), q.new_empty(0))
+        tensors = (grad, q, k, v, out, logsumexp.contiguous())
+        seeds = (q.new_empty(2, dtype=torch.uint64), q.new_empty(0))  # only dropout reads them
         return aten._flash_attention_backward(
-            grad, q, k, v, out, logsumexp.contiguous(), *_sizes(queries, keys), *no_dropout,
-            scale=scale,
-        )  # fmt: skip
+            *tensors, *_sizes(queries, keys), 0.0, is_causal, *seeds, scale=scale
+        )
     parts = [
         aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *map(_heads_first, (grad[mine], q[mine], k[seen], v[seen], out[mine])),
