@@ -73,6 +73,9 @@ FORMS = {
     "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=0),
     "row-a-line.json": '{"data": [\n' + ",\n".join(JSONL.splitlines()) + "\n]}",
+    "broken-after-a-key.json": '{"data":\n' + json.dumps(ROWS) + "}",
+    "broken-before-a-colon.json": '{"data"\n:' + json.dumps(ROWS) + "}",
+    "pretty-rows.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "plain.csv": table(),
     "excel.csv": "\ufeffsep=;\r\n" + table(separator=";") + ";\r\n",
@@ -89,6 +92,11 @@ def test_every_form_gives_the_same_tasks(load, name):
     tasks = load(name, FORMS[name]).train
     expected = [(str(index), row["prompt"], [row["answer"]]) for index, row in enumerate(ROWS)]
     assert [(task.task_id, task.prompt, task.answers) for task in tasks] == expected
+
+
+def test_a_tsv_cell_may_hold_quoted_lines_of_code(load):
+    rows = [{"answer": "1", "prompt": 'def f():\n\treturn "1"'}, {"answer": "2", "prompt": "a\nb"}]
+    assert [unpack_row(t.packed_row) for t in load("t.tsv", table(rows, "\t")).train] == rows
 
 
 def test_random_tables_read_back(load):
@@ -125,7 +133,13 @@ BAD = [
     ("a.csv", "prompt,answer,answer\na,1,2\n", "two columns are named 'answer'"),
     ("a.csv", "prompt,answer\nok,1\ncafé,2\n".encode("cp1252"), "line 3 is not UTF-8"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Can't read"),
-    ("a.csv.gz", gzip.compress(b"prompt\n\xff", mtime=0)[:-8], "a.csv.gz is not UTF-8"),
+    ("a.csv.gz", gzip.compress(b"prompt\n\xff", mtime=0), "a.csv.gz, line 2 is not UTF-8"),
+    ("a.jsonl", (JSONL + '"\ud800a"').encode("utf-16", "surrogatepass"), "line 3 is not UTF-16"),
+    ("a.jsonl", JSONL.encode() * 2000 + b'"\xff"', "line 4001 is not UTF-8"),
+    ("a.json", b'[\r\n{"prompt":\r\n"\xff"}]', "a.json, line 3 is not UTF-8"),
+    ("a.tsv", 'prompt\n"Hi, he said\nTwo plus two\nA nail of 3"\n', "line 2: a quote opens a"),
+    ("a.tsv", 'prompt\tanswer\na\t0\n"Hi\t1\nTwo\t4\nA nail of 3"\t3\n', "line 3: a quote opens"),
+    ("a.tsv", 'prompt\tanswer\n"Hi, how long?\t3"\n', "line 2: a quote opens"),
     ("a.jsonl", '{"prompt": "a", "__offbeat_type__": "x"}', "row 1 can't be sent to a reward"),
     ("a.parquet", parquet_with([(b"a", 1)], pyarrow.map_("binary", "int8")), "keys must be str"),
     ("a.parquet", parquet_with(2**31 - 1, pyarrow.date32()), "Parquet file: .*(range|magnitude)"),

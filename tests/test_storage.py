@@ -198,7 +198,7 @@ def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file, monkeypatc
     assert (folder.code / "helper.py").read_text() == "def value(): return 0"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_the_list_of_engines_as_people_save_it(tmp_path, encoding):
     text = '# mine\r\n\r\n http://a:1/ \r\n"http://b:2", http://a:1 # again\r\n'
     assert engine_list.parse(text.encode(encoding), tmp_path) == ["http://a:1", "http://b:2"]

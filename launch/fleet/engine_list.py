@@ -1,6 +1,7 @@
 """engines.txt: the user's servers that a live run should use, one URL to a line."""
 
 import asyncio
+import json
 import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -23,8 +24,7 @@ def write(path: Path, urls: list[str]) -> None:
 def parse(content: bytes, path: Path) -> list[str]:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB.")
-    is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = content.decode(json.detect_encoding(content), errors="replace")
     urls = []
     for number, line in enumerate(text.splitlines(), 1):
         for url in re.findall(r"[^\s,;\"']+", line.partition("#")[0]):

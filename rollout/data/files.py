@@ -1,12 +1,11 @@
 """Read rows from JSONL, JSON, CSV and Parquet files, as people really save them."""
 
-import codecs
-import contextlib
 import csv
 import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ MAX_ROW_CHARS = 16 << 20
 MAX_JSON_CHARS = 1 << 30  # a .json file is parsed whole
 _TITLE_LINES = 20  # how far down a table's header may be
 _SEPARATORS = ",;\t|"
-_UNREADABLE = (OSError, EOFError, zlib.error)
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # joined files keep their byte-order marks
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "data.csv, line 7"
@@ -27,6 +26,10 @@ IsHeader = Callable[[list[str]], bool]
 
 class LocalisedCell(str):
     """From a table with semicolons, which spreadsheets write where the comma is a decimal mark."""
+
+
+class ColumnarRow(dict[str, Any]):
+    """From Parquet or Arrow, which fill in a null for each nested key that only other rows have."""
 
 
 def read_rows(path: Path, is_header: IsHeader) -> Rows:
@@ -46,15 +49,13 @@ def _read(path: Path, is_header: IsHeader) -> Rows:
             elif kind in (".jsonl", ".ndjson", ".json"):
                 yield from _json(_text(file), path, is_header)
             elif kind in (".csv", ".tsv"):
-                yield from _table(_text(file), path, is_header)
+                yield from _table(_text(file), path, is_header, is_tsv=kind == ".tsv")
             else:
                 raise DataError(
                     f"{path}: unknown file type. Use .jsonl, .json, .csv, .tsv or .parquet, "
                     "each with or without .gz."
                 )
-    except UnicodeError:
-        raise DataError(f"{path}{_bad_line(path)} is not UTF-8 text. Save it as UTF-8.") from None
-    except _UNREADABLE as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -71,56 +72,65 @@ def _text(file: IO[bytes]) -> IO[str]:
     return io.TextIOWrapper(file, json.detect_encoding(start), newline="")
 
 
-def _bad_line(path: Path) -> str:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    line = 1
-    with contextlib.suppress(*_UNREADABLE), _open(path) as file:
-        while chunk := file.readline(1 << 20):
-            try:
-                decoder.decode(chunk)
-            except UnicodeError:
-                return f", line {line}"
-            line += chunk.endswith(b"\n")
-    return ""
-
-
-def _lines(text: IO[str], path: Path) -> Iterator[str]:
+def _lines(text: IO[str], path: Path, most_chars: int) -> Iterator[str]:
     for number in itertools.count(1):
-        line = text.readline(MAX_ROW_CHARS + 1)
-        if len(line) > MAX_ROW_CHARS:
-            raise DataError(f"{path}, line {number} is longer than the limit of 16 MiB for a row.")
+        try:
+            line = text.readline(most_chars + 1)
+        except UnicodeDecodeError as error:  # in a block of bytes that starts within this line
+            before = error.object[: error.start].decode(error.encoding, "replace")
+            place = f"{path}, line {number + len(io.StringIO(before + '.', None).readlines()) - 1}"
+            encoding = error.encoding.upper()
+            raise DataError(f"{place} is not {encoding} text. Save it as UTF-8.") from None
+        if len(line) > most_chars:
+            limit = f"{most_chars >> 20} MiB"
+            raise DataError(f"{path}, line {number} is longer than the limit of {limit}.")
         if not line:
             return
         yield line
 
 
-def _parse(source: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(source)
-    except json.JSONDecodeError as error:
-        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise DataError(f"{path}, {place}: not valid JSON ({error.msg}).") from None
-    except (RecursionError, ValueError):
-        raise DataError(f"{path}, line {first_line}: a value is too deep or too long.") from None
+def _documents(source: str, path: Path, first_line: int) -> Iterator[Any]:
+    """The JSON values that follow each other in a text."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_BLANK.search(source, end):
+        try:
+            document, end = decoder.raw_decode(source, start.start())
+        except json.JSONDecodeError as error:
+            place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            raise DataError(f"{path}, {place}: not valid JSON ({error.msg}).") from None
+        except (RecursionError, ValueError):
+            place = f"{path}, line {first_line}"
+            raise DataError(f"{place}: a value is too deep or too long.") from None
+        yield document
 
 
 def _json(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
-    """The content decides between one document and a row a line, since names often lie."""
-    start = text.read(MAX_ROW_CHARS).lstrip()
+    """The content decides between a row a line and whole documents, since names often lie."""
+    has_row_lines = _starts_with_row_line(text, path)
     text.seek(0)
-    first, _, rest = start.replace("\r", "\n").partition("\n")
-    first, rest = first.rstrip(), rest.strip()
-    continues = first.endswith(("[", "{", ",")) or rest.startswith((",", "}"))
-    if not start or (start[0] == "{" and rest and not continues):
-        for number, line in enumerate(_lines(text, path), 1):
-            if line := line.lstrip("\ufeff").strip():  # joined files keep their marks
-                yield _as_row(_parse(line, path, number), f"{path}, line {number}")
+    if has_row_lines:
+        for number, line in enumerate(_lines(text, path, MAX_ROW_CHARS), 1):
+            for value in _documents(line.rstrip(), path, number):
+                yield _as_row(value, f"{path}, line {number}")
         return
-    source = text.read(MAX_JSON_CHARS + 1)
-    if len(source) > MAX_JSON_CHARS:
-        raise DataError(f"{path} is over the limit of 1 GiB for one JSON document. Use JSONL.")
-    for number, value in enumerate(_rows_of(_parse(source, path, 1), is_header), 1):
+    source = io.StringIO(newline="")
+    for line in _lines(text, path, MAX_JSON_CHARS):
+        source.write(line)
+        if source.tell() > MAX_JSON_CHARS:
+            raise DataError(f"{path} is over the limit of 1 GiB for one JSON document. Use JSONL.")
+    documents = _documents(source.getvalue(), path, 1)
+    values = (value for document in documents for value in _rows_of(document, is_header))
+    for number, value in enumerate(values, 1):
         yield _as_row(value, f"{path}, row {number}")
+
+
+def _starts_with_row_line(text: IO[str], path: Path) -> bool:
+    """Whether the first line is a whole JSON object, and more lines follow it."""
+    lines = [*itertools.islice(filter(_NOT_BLANK.search, _lines(text, path, MAX_JSON_CHARS)), 2)]
+    try:
+        return len(lines) == 2 and isinstance(next(_documents(lines[0], path, 1)), dict)
+    except DataError:
+        return False
 
 
 def _rows_of(document: Any, is_header: IsHeader) -> list[Any]:
@@ -138,30 +148,43 @@ def _as_row(value: Any, place: str) -> tuple[str, Row]:
     return place, value
 
 
-def _table(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
+def _table(text: IO[str], path: Path, is_header: IsHeader, is_tsv: bool) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARS)
-    lines = _lines(text, path)
+    lines = _lines(text, path, MAX_ROW_CHARS)
     top = list(itertools.islice(lines, _TITLE_LINES))
     skipped, separator = _find_header(top, is_header)
     spaced = any(f"{separator} " in header for header in top[skipped:][:1])
-    rest = itertools.chain(top[skipped:], lines)
+    rest, unparsed = itertools.tee(itertools.chain(top[skipped:], lines))
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
     names: list[str] = []
     line = skipped + 1
     try:
         for cells in reader:
-            place, line = f"{path}, line {line}", skipped + reader.line_num + 1
+            written = [*itertools.islice(unparsed, skipped + reader.line_num + 1 - line)]
+            place, line = f"{path}, line {line}", line + len(written)
             if not any(cell.strip() for cell in cells):
                 continue
             if not names:
                 names = _column_names(cells, place)
             elif [cell.strip().lstrip("\ufeff") for cell in cells] != names:  # joined files
+                if is_tsv and (separator == "\t" or len(names) == 1):
+                    _refuse_stray_quotes(written, cells, len(names), place)
                 yield place, _table_row(names, cells, place, separator)
     except csv.Error as error:
         raise DataError(
             f"{path}, line {line}: broken quoting ({error}). A cell that starts with a quote "
             "must end with one, and double those inside it."
         ) from None
+
+
+def _refuse_stray_quotes(lines: list[str], cells: list[str], width: int, place: str) -> None:
+    """Many TSV writers quote nothing, so two quotes in their text can join cells or whole rows."""
+    are_rows = all(line.count("\t") >= width - 1 for line in (lines[0], lines[-1]))
+    if are_rows and (len(cells) < width or (len(lines) > 1 and not lines[-1].startswith("\t"))):
+        raise DataError(
+            f"{place}: a quote opens a cell that takes in what look like further cells or rows. "
+            'If the quote is part of the text, write the cell as """like this". Or use JSONL.'
+        )
 
 
 def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str]:
@@ -211,6 +234,6 @@ def _parquet(file: IO[bytes], path: Path) -> Rows:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
         for number, row in enumerate(rows, 1):
-            yield f"{path}, row {number}", row
+            yield f"{path}, row {number}", ColumnarRow(row)
     except (pyarrow.ArrowException, KeyError, OverflowError) as error:
         raise DataError(f"{path} is not a readable Parquet file: {error}") from None

@@ -9,7 +9,7 @@ from offbeat.configs.extras import require
 from offbeat.configs.paths import offline_hint, user_path
 from offbeat.rollout.data import harbor, reasoning_gym
 from offbeat.rollout.data.builtin import BUILTIN_TASKS
-from offbeat.rollout.data.files import IsHeader, Rows, read_rows
+from offbeat.rollout.data.files import ColumnarRow, IsHeader, Rows, read_rows
 
 _HUB_SET = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?", re.A)
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?)(\.gz)?$", re.I)
@@ -74,4 +74,4 @@ def _hub(source: str, match: re.Match[str], split: str) -> Rows:
             f"(OWNER/NAME[:SUBSET][@SPLIT]): {error}" + offline_hint()
         ) from None
     for number, row in enumerate(rows, 1):
-        yield f"{source}, row {number}", row
+        yield f"{source}, row {number}", ColumnarRow(row)
