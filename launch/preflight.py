@@ -248,10 +248,10 @@ def checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Dat
 
 def task_limits(config: Config, model: Architecture) -> TaskLimits:
     context = context_limit(config, model)
-    if (config.rollout.max_context_tokens or 0) > model.max_position_embeddings:
+    if (config.rollout.max_context_tokens or 0) > model.context_tokens:
         raise ConfigError(
             f"rollout.max_context_tokens={config.rollout.max_context_tokens} is above the model's "
-            f"context of {model.max_position_embeddings} tokens. Lower it."
+            f"context of {model.context_tokens} tokens. Lower it."
         )
     check = functools.partial(check_task, config)
     if config.has_agent:  # its budget may span many contexts

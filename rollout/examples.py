@@ -3,9 +3,8 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from offbeat.configs.errors import DataError
@@ -14,16 +13,23 @@ from offbeat.configs.schema import Config, DataConfig
 from offbeat.rollout import episode_log
 from offbeat.rollout.data import tasks
 from offbeat.rollout.data.dataset import MAX_ROWS, Dataset, assemble
-from offbeat.rollout.data.files import Row
+from offbeat.rollout.data.files import ColumnarRow, Row
+from offbeat.rollout.data.rows import check_depth
 from offbeat.rollout.data.sources import read_source
 from offbeat.rollout.data.tasks import MISSING, Task, first_column
-from offbeat.rollout.gateway.apis.openai_chat import WireMessage
-from offbeat.rollout.gateway.chat import Json, Message, Refusal
+from offbeat.rollout.gateway.chat import Json, Message
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.transcripts import Example, as_group
 
 ANSWER_KEYS = ("completion", "response", "output", "solution", *tasks.ANSWER_KEYS)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+class _Parts(NamedTuple):
+    """A row's chat, split where the assistant starts."""
+
+    endings: list[list[Json]]
+    prompt: list[Json] | None = None  # if it is part of a whole chat, and has no column of its own
+    cell: Any = None  # that holds that chat
 
 
 def load_examples(config: Config, speaker: Speaker) -> Dataset:
@@ -92,7 +98,9 @@ def _of_rows(
 
 
 def _task(place: str, row: Row, index: int, data: DataConfig, name: str, is_pair: bool) -> Task:
-    prompt, endings = _pair(place, row) if is_pair else _single(place, row, data)
+    check_depth(row, place)
+    endings, prompt, cell = _pair(place, row) if is_pair else _single(place, row, data)
+    tools = tasks.tools_of(row, place, is_required=True)
     if prompt is not None:
         if not prompt:
             raise DataError(f"{place}: no message comes before the assistant's first.")
@@ -100,50 +108,53 @@ def _task(place: str, row: Row, index: int, data: DataConfig, name: str, is_pair
     if isinstance(system := first_column(row, ("system",))[1], str) and system.strip():
         data = replace(data, system_prompt=str(system))
     task = tasks.make_task(place, row, index, replace(data, answer_key=None), name)
-    read = [_read(ending, place) for ending in endings]
+    if prompt is not None:
+        items = tasks.parsed_chat(cell, place)
+        stored = items[: len(prompt)] if isinstance(items, list) else None
+        task = replace(task, stored_messages=tasks.as_stored(stored, task.messages))
     turns = [
         [at for at, m in enumerate(ending) if m["role"] == "assistant" and m.get("weight") != 0]
         for ending in endings
     ]
-    example = Example(_read(task.messages, place), read, turns, _tools(place, row))
     if not all(turns):
         raise DataError(f"{place} has an answer with no turn of the assistant's to learn from.")
     try:
-        return replace(task, answers=[], packed_row=example.packed())
+        opening, *read = ([*map(Message.of, chat)] for chat in (task.messages, *endings))
+        packed = Example(opening, read, turns, tools).packed()
     except (UnicodeError, TypeError):
         raise DataError(f"{place}: the answer or a tool is not valid text.") from None
+    return replace(task, answers=[], tools=[], packed_row=packed)
 
 
-def _single(place: str, row: Row, data: DataConfig) -> tuple[list[Json] | None, list[list[Json]]]:
-    """The prompt if it is part of a whole chat, and what follows it."""
+def _single(place: str, row: Row, data: DataConfig) -> _Parts:
     prompt_keys = (
         (data.prompt_key,) if data.prompt_key else ("messages", "conversations", *tasks.PROMPT_KEYS)
     )
     column, prompt = first_column(row, prompt_keys)
-    chat = _chat(prompt, place) or []
+    chat = tasks.chat_of(prompt, f"{place}: {column}", isinstance(row, ColumnarRow)) or []
     answer_keys = (data.answer_key,) if data.answer_key else ANSWER_KEYS
     key, answer = first_column(row, answer_keys)
     turns = [at for at, message in enumerate(chat) if message.get("role") == "assistant"]
     has_answer = answer not in (MISSING, None, "")
     if turns and (not has_answer or (turns[-1] == len(chat) - 1 and column != "prompt")):
-        return chat[: turns[0]], [chat[turns[0] :]]
+        return _Parts([chat[turns[0] :]], chat[: turns[0]], prompt)
     if answer is MISSING:
         raise DataError(
             f"{place} has no answer to learn. Give a chat with the assistant's turns in a column "
             f"named messages, or a column named {' or '.join(answer_keys[:4])}."
         )
-    return None, [_ending(answer, f"{place}: {key}")]
+    return _Parts([_ending(answer, f"{place}: {key}", row)])
 
 
-def _pair(place: str, row: Row) -> tuple[list[Json] | None, list[list[Json]]]:
+def _pair(place: str, row: Row) -> _Parts:
     endings = []
     for key in ("chosen", "rejected"):
         if (value := first_column(row, (key,))[1]) is MISSING:
             raise DataError(f"{place} has no column named {key}, which method=dpo needs.")
-        endings.append(_ending(value, f"{place}: {key}"))
+        endings.append(_ending(value, f"{place}: {key}", row))
     chosen, rejected = endings
     if chosen[0].get("role") == "assistant":
-        return None, endings
+        return _Parts(endings)
     # Each is a whole chat, and their prompt is what they share.
     shared = len(
         [*itertools.takewhile(lambda p: p[0] == p[1], zip(chosen, rejected, strict=False))]
@@ -152,57 +163,14 @@ def _pair(place: str, row: Row) -> tuple[list[Json] | None, list[list[Json]]]:
         shared -= 1
     if not shared:
         raise DataError(f"{place}: chosen and rejected are chats that don't start alike.")
-    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+    cell = first_column(row, ("chosen",))[1]
+    return _Parts([chosen[shared:], rejected[shared:]], chosen[:shared], cell)
 
 
-def _chat(value: Any, place: str) -> list[Json] | None:
-    value = tasks.parsed_chat(value, place)
-    is_chat = isinstance(value, list) and value and all(isinstance(m, dict) for m in value)
-    return [*map(_from_sharegpt, value)] if is_chat else None
-
-
-def _from_sharegpt(message: Json) -> Json:
-    if "role" in message or not isinstance(speaker := message.get("from"), str):
-        return message
-    return message | {
-        "role": _SHAREGPT_ROLES.get(speaker, speaker),
-        "content": message.get("value"),
-    }
-
-
-def _ending(value: Any, field: str) -> list[Json]:
-    if chat := _chat([value] if isinstance(value, dict) else value, field):
+def _ending(value: Any, field: str, row: Row) -> list[Json]:
+    listed = [value] if isinstance(value, dict) else value
+    if chat := tasks.chat_of(listed, field, isinstance(row, ColumnarRow)):
         return chat
     if not (text := tasks.answer_text(value)).strip():
         raise DataError(f"{field} must be text or a list of messages, not {value!r:.60}.")
     return [{"role": "assistant", "content": text}]
-
-
-def _read(messages: list[Json], place: str) -> list[Message]:
-    try:
-        wrapped = [m | {"tool_calls": _functions(m.get("tool_calls"))} for m in messages]
-        return [message.read() for message in msgspec.convert(wrapped, list[WireMessage])]
-    except (msgspec.ValidationError, Refusal, TypeError, UnicodeError) as error:
-        raise DataError(f"{place} has a message that can't be read: {error}") from None
-
-
-def _tools(place: str, row: Row) -> list[Json]:
-    if (given := first_column(row, ("tools",))[1]) in (MISSING, None, ""):
-        return []
-    try:
-        listed = tasks.from_cell(given) if isinstance(given, str) else given
-        return _functions(msgspec.convert(listed, list[Json]))
-    except msgspec.ValidationError:
-        raise DataError(f"{place}: tools must be a list of function schemas.") from None
-
-
-def _functions(listed: Any) -> Any:
-    """Some data sets leave out the wrapper around a tool or its call."""
-    if not isinstance(listed, list):
-        return listed
-    return [
-        {"type": "function", "function": item}
-        if isinstance(item, dict) and not item.get("function")
-        else item
-        for item in listed
-    ]

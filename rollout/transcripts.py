@@ -88,13 +88,15 @@ def _through_reply(
     thought, _, answer = reply.content.rpartition(THINK_END)
     thought = (reply.reasoning or thought.strip().removeprefix(THINK_START)).strip()
     if thought not in text[start:]:  # some templates drop all reasoning
-        block = f"{THINK_START}\n" * (not opens_reasoning(opening)) + f"{thought}\n{THINK_END}\n\n"
+        opens, closes = prompter.chat.replies.reasoning
+        block = f"{opens}\n" * (not opens_reasoning(opening)) + f"{thought}\n{closes}\n\n"
         text, start = opening + block + text[start:].lstrip(), len(opening)
     if not all(
         part in text[start:] for part in (answer.strip(), *(c.name for c in reply.tool_calls))
     ):
         raise ValueError("the model's chat template leaves out a turn's text or its tool calls.")
     ends = [at + len(stop) for stop in prompter.stop_texts if (at := text.rfind(stop, start)) >= 0]
+    ends = [end for end in ends if not any(call.name in text[end:] for call in reply.tool_calls)]
     return (text[: max(ends)] if ends else text + prompter.end_text), start
 
 

@@ -1,6 +1,7 @@
 """What is refused of engines, and how colocated roles take turns. No server runs here."""
 
 import asyncio
+import json
 import random
 from types import SimpleNamespace
 
@@ -10,10 +11,15 @@ from msgspec.structs import replace
 from offbeat import ConfigError
 from offbeat.configs.compose import compose
 from offbeat.launch.fleet.engine_check import take_over
-from offbeat.launch.fleet.engine_support import check_engine_support, check_sglang_on_cpu
+from offbeat.launch.fleet.engine_support import (
+    check_engine_support,
+    check_sglang_on_cpu,
+    context_limit,
+)
 from offbeat.launch.fleet.life import Life
 from offbeat.launch.fleet.members import LiveEngine
 from offbeat.launch.fleet.turns import Turns
+from offbeat.launch.preflight import task_limits
 from offbeat.rollout.engines.client import Endpoint
 from offbeat.trainer.model.architecture import Experts, read_architecture
 
@@ -167,3 +173,32 @@ def test_colocated_roles_never_hold_the_memory_together_while_engines_start():
 
     for seed in range(50):
         asyncio.run(run(Gpu(random.Random(seed))))
+
+
+@pytest.mark.parametrize(
+    ("longest", "scaling", "context"),
+    [
+        (32768, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        (40960, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        (32768, {"rope_type": "yarn", "factor": 2.0}, 65536),
+        (163840, {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}, 163840),
+        (
+            131072,
+            {"type": "llama3", "factor": 32, "original_max_position_embeddings": 8192},
+            131072,
+        ),
+    ],
+)
+def test_yarn_stretches_the_context(model_dir, tmp_path, longest, scaling, context):
+    given = json.loads((model_dir / "config.json").read_text())
+    given |= {"max_position_embeddings": longest, "rope_scaling": scaling, "rope_parameters": None}
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    model = read_architecture(tmp_path)
+    assert (
+        context_limit(compose(["model.path=m", "data.train=d", "engine=embedded"]), model)
+        == context
+    )
+    assert (
+        task_limits(sglang_config("rollout.max_context_tokens=65000"), model).context_tokens
+        == 65000
+    )

@@ -2,22 +2,28 @@
 
 import asyncio
 import contextlib
+import http.client
 import itertools
 import json
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import anthropic
 import numpy as np
 import openai
 import pytest
 from msgspec.structs import replace
+from openai.types.responses import response_create_params
 
 from offbeat.configs.schema import Config
 from offbeat.rollout.engines.client import Completion, EngineUnreachable
-from offbeat.rollout.gateway import tool_calls
-from offbeat.rollout.gateway.chat import Ask, Message, function_tool
+from offbeat.rollout.gateway import chat as chat_module
+from offbeat.rollout.gateway.apis import anthropic_messages, openai_chat, openai_responses
+from offbeat.rollout.gateway.apis import options as options_module
+from offbeat.rollout.gateway.chat import Ask, Message, Refusal, function_tool
 from offbeat.rollout.gateway.policy import Policy, Speaker
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
@@ -34,8 +40,11 @@ class StandInEngine:
 
     def __init__(self, speaker, replies):
         self.calls, self._prompter, self._replies = [], speaker.prompter, iter(replies)
+        self.started = self.delay_s = 0
 
     async def __call__(self, prompt, max_tokens, stop):
+        self.started += 1
+        await asyncio.sleep(self.delay_s)
         if isinstance(text := next(self._replies), Exception):
             raise text
         cut = min((text.index(s) + len(s) for s in stop if s in text), default=None)
@@ -228,27 +237,174 @@ def test_one_budget_covers_the_episode(episode):
     opened.assert_paths(1)
 
 
-def test_the_agents_own_max_tokens_does_not_end_the_episode(episode):
-    opened = episode("abcdef")
-    assert opened.chat(max_tokens=2).choices[0].finish_reason == "length"
-    assert opened.session.episode().finish_reason == "stop"
+def test_a_reply_cut_by_the_agents_own_max_tokens_truncates_the_episode(episode):
+    opened = episode("abcdef", "ok")
+    assert opened.chat(max_tokens=3).choices[0].finish_reason == "length"
+    assert opened.session.episode().finish_reason == "length"
+    assert opened.chat().choices[0].message.content == "ok"
+    assert (opened.session.episode().finish_reason, opened.session.limit) == ("length", None)
+
+
+def test_a_reply_that_outlasts_the_clients_timeout_is_sampled_once_and_delivered(episode):
+    def chat(o, **more):
+        return o.openai.chat.completions.create(model="m", messages=HELLO, timeout=1, **more)
+
+    def responded(o):
+        with o.openai.responses.stream(model="m", input="hi", timeout=1) as stream:
+            return stream.get_final_response().output_text
+
+    def streamed(o):
+        with o.anthropic.messages.stream(**asked) as stream:
+            return stream.get_final_text()
+
+    def plainly(o):
+        body, key = json.dumps({"messages": HELLO}), {"X-Api-Key": o.llm.api_key}
+        host = urlsplit(o.llm.base_url).netloc
+        with contextlib.closing(http.client.HTTPConnection(host, timeout=1.5)) as connection:
+            connection.request("POST", "/v1/chat/completions", body, key)
+            return json.load(connection.getresponse())["choices"][0]["message"]["content"]
+
+    def fails(o, **more):
+        with pytest.raises(openai.APIError, match="The engine has failed"):
+            [*chat(o, **more)]
+        return "late"
+
+    asked = {"model": "m", "max_tokens": 9, "messages": HELLO, "timeout": 1}
+    clients = [
+        lambda o: chat(o).choices[0].message.content,
+        lambda o: "".join(c.choices[0].delta.content or "" for c in chat(o, stream=True)),
+        lambda o: o.anthropic.messages.create(**asked).content[0].text,
+        *(responded, streamed, plainly),
+    ]
+    episodes = [episode("late") for _ in clients]
+    episodes += [episode(EngineUnreachable("gone")) for _ in range(2)]
+    clients += [fails, lambda o: fails(o, stream=True)]
+    for opened in episodes:
+        opened.engine.delay_s = 2
+    with ThreadPoolExecutor(len(clients)) as pool:
+        assert {*pool.map(lambda client, opened: client(opened), clients, episodes)} == {"late"}
+    assert [opened.engine.started for opened in episodes] == [1] * len(clients)
 
 
 @pytest.mark.parametrize(
-    ("schema", "value"),
+    "option",
     [
-        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, 5),
-        ({"$ref": "#/$defs/Count"}, 5),
-        ({"type": ["string", "null"]}, "5"),
-        ({"enum": ["5", "6"]}, "5"),
-        ({}, "5"),
+        {"top_k": 5},
+        {"logit_bias": {"1": 5}},
+        {"frequency_penalty": 0.5},
+        {"logprobs": True},
+        {"made_up": 1},
+        {"chat_template_kwargs": {"chat_template": "x"}},
     ],
 )
-def test_xml_arguments_take_their_type_from_the_schema(schema, value):
-    tools = [function_tool("f", "", {"properties": {"x": schema}})]
-    reply = "<tool_call><function=f><parameter=x>5</parameter></function>"
-    _, (call,) = tool_calls.format_of("<tool_call><function=").split(reply, tools)
-    assert call.parsed() == {"x": value}
+def test_an_option_that_cannot_be_applied_is_refused_by_name(episode, option):
+    opened, (name,) = episode(), option
+    more = {"model": "m", "extra_body": option}
+    with pytest.raises(openai.BadRequestError, match=name):
+        opened.chat(extra_body=option)
+    with pytest.raises(openai.BadRequestError, match=name):
+        opened.openai.completions.create(prompt="hi", **more)
+    with pytest.raises(openai.BadRequestError, match=name):
+        opened.openai.responses.create(input="hi", **more)
+    with pytest.raises(anthropic.BadRequestError, match=name):
+        opened.anthropic.messages.create(messages=HELLO, max_tokens=5, **more)
+
+
+def test_what_agents_send_by_habit_is_served_and_named_if_it_is_not_applied(episode, caplog):
+    chat_module.warn_once.cache_clear()
+    opened = episode(*"abc")
+    neutral = {"frequency_penalty": 0, "logit_bias": {}, "logprobs": False, "user": "me"}
+    opened.chat(temperature=0, seed=1, extra_body={"top_k": -1}, **neutral)
+    opened.openai.responses.create(
+        model="m",
+        input="hi",
+        temperature=1,
+        store=False,
+        include=["reasoning.encrypted_content"],
+        reasoning={"effort": "medium", "summary": "auto"},
+        text={"verbosity": "low"},
+        truncation="disabled",
+    )
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    opened.anthropic.messages.create(
+        model="m", max_tokens=9, messages=HELLO, thinking=thinking, metadata={"user_id": "me"}
+    )
+    for name in ("temperature", "seed", "verbosity", "'medium'", "budget_tokens"):
+        assert sum(name in line for line in caplog.messages) == 1
+    assert "truncation" not in caplog.text and opened.session.turns == 3
+
+
+def test_the_options_of_the_sdks_are_taken_or_refused_by_name():
+    sdks = {
+        openai_chat._Chat: openai.types.chat.completion_create_params.CompletionCreateParamsBase,
+        openai_responses._Request: response_create_params.ResponseCreateParamsBase,
+        anthropic_messages._Request: anthropic.types.message_create_params.MessageCreateParamsBase,
+    }
+    refused = set()
+    for ours, theirs in sdks.items():
+        for name in theirs.__annotations__.keys() - {*ours.__struct_fields__}:
+            body = {"messages" if "messages" in ours.__struct_fields__ else "input": [], name: "x"}
+            try:
+                options_module.decode(json.dumps(body).encode(), ours)
+            except Refusal as refusal:
+                assert name in str(refusal)
+                refused.add(name)
+    assert refused >= {"audio", "background", "container", "functions", "presence_penalty"}
+    assert not refused & {"metadata", "store", "temperature", "top_p", "prompt_cache_key"}
+
+
+def test_template_kwargs_reach_the_template_in_every_turn(episode):
+    opened, thinks = episode("r</think>a", "b", "c"), {"chat_template_kwargs": {"think": True}}
+    first = opened.chat(extra_body=thinks).choices[0].message
+    assert (first.reasoning_content, first.content) == ("r", "a")
+    opened.chat([*HELLO, first, *HELLO], extra_body=thinks)
+    opened.chat()
+    prompts = [opened.policy._prompter.spell(prompt) for prompt, _ in opened.engine.calls]
+    assert [prompt.rpartition("a:")[2] for prompt in prompts] == ["<think>", "<think>", ""]
+    opened.assert_paths(2)
+
+
+def test_counting_tokens_takes_no_turn_and_gives_the_prompts_length(episode):
+    opened = episode("a")
+    asked = {"model": "m", "messages": HELLO, "tools": [{"name": "f", "input_schema": SCHEMA}]}
+    counted = opened.anthropic.messages.count_tokens(**asked).input_tokens
+    assert opened.openai.responses.input_tokens.count(input="hi").input_tokens == len("u:hi$a:")
+    assert opened.session.turns == 0
+    opened.anthropic.messages.create(max_tokens=5, **asked)
+    assert counted == len(opened.engine.calls[0][0])
+
+
+def test_custom_tools_take_free_text(episode):
+    call = '<tool_call>{"name": "run", "arguments": {"input": "ls\\n-l"}}</tool_call>'
+    opened, tools = episode(call, "Done"), [{"type": "custom", "custom": {"name": "run"}}]
+    first = opened.chat(tools=tools).choices[0].message
+    assert (first.tool_calls[0].type, first.tool_calls[0].custom.input) == ("custom", "ls\n-l")
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "2"}
+    opened.chat([*HELLO, first, result], tools=tools)
+    opened.assert_paths(1)
+
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "ls.*"}
+    opened, tools = episode(call, "Done"), [{"type": "custom", "name": "run", "format": grammar}]
+    with opened.openai.responses.stream(model="m", input="hi", tools=tools) as stream:
+        (item,) = stream.get_final_response().output
+    assert (item.type, item.input) == ("custom_tool_call", "ls\n-l")
+    result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "2"}
+    opened.openai.responses.create(model="m", input=[*HELLO, item, result], tools=tools)
+    opened.assert_paths(1)
+    assert "ls.*" in opened.policy._prompter.spell(opened.engine.calls[0][0])
+
+
+def test_the_tools_and_the_number_of_calls_can_be_limited(episode):
+    opened = episode(CALL + CALL[CALL.index("<tool") :], "Done")
+    tools = [function_tool(name, "", SCHEMA) for name in ("f", "forbidden")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[:1]}}
+    limits = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+    first = opened.chat(**limits).choices[0].message
+    assert len(first.tool_calls) == 1
+    opened.chat([*HELLO, first, {"role": "tool", "content": "2"}], **limits)
+    prompt = opened.policy._prompter.spell(opened.engine.calls[1][0])
+    assert prompt.partition("u:hi")[2].count("<tool_call>") == 1 and "forbidden" not in prompt
+    opened.assert_paths(2)
 
 
 def test_an_engines_fault_is_kept_even_if_the_agent_goes_on(episode):
@@ -280,12 +436,6 @@ def test_a_bad_request_fails_alone(episode, options):
 def test_a_body_that_is_not_in_its_encoding_is_a_bad_request(episode):
     with pytest.raises(openai.BadRequestError, match="content-encoding"):
         episode().chat(extra_headers={"Content-Encoding": "gzip"})
-
-
-def test_a_call_may_be_followed_by_a_long_run_of_spaces():
-    reply = '{"name": "f", "parameters": {}}' + " " * 1_000_000
-    _, (call,) = tool_calls.format_of('"parameters": ').split(reply, [])
-    assert call.name == "f"
 
 
 def test_the_calls_of_a_response_join_the_message_before_them(episode):
@@ -345,36 +495,3 @@ def test_each_turn_goes_on_from_the_ids_that_were_sampled(speaker, seed):
 
 def replace_speaker(speaker, keeps_reasoning):
     return Speaker(**vars(speaker) | {"keeps_reasoning": keeps_reasoning})
-
-
-def deepseek(text):
-    return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace(
-        "_", "\N{LOWER ONE EIGHTH BLOCK}"
-    )
-
-
-@pytest.mark.parametrize(
-    ("template", "reply"),
-    [
-        ("<tool_call>", '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'),
-        (
-            "<tool_call><function=",
-            "<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>",
-        ),
-        ("[TOOL_CALLS]", '[TOOL_CALLS] [{"name": "f", "arguments": {"x": 1}}]'),
-        ('"parameters": ', '{"name": "f", "parameters": {"x": 1}}'),
-        (
-            deepseek("<|tool_calls_begin|>```json"),
-            deepseek(
-                '<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>f\n```json\n{"x": 1}'
-            ),
-        ),
-    ],
-)
-def test_each_familys_tool_calls_are_read_and_broken_ones_stay_text(template, reply):
-    form, tools = tool_calls.format_of(template), [function_tool("f", "", SCHEMA)]
-    content, (call,) = form.split(reply, tools)
-    assert (content, call.name, call.parsed()) == ("", "f", {"x": 1})
-    for end in range(len(reply)):
-        content, calls = form.split(reply[:end], tools)
-        assert [c.parsed() for c in calls] == [{"x": 1}] or (content, calls) == (reply[:end], ())

@@ -57,6 +57,7 @@ async def take_over(
     if info["device"] == "cpu" and job.architecture.num_key_value_heads % info["tp_size"]:
         raise ConfigError(f"On a CPU, the TP size of {where} must divide the key-value heads.")
     check_cache(job, info, where)
+    _check_context(job, info, where)
     # An earlier run may have left requests, or an update that it never ended.
     await engine.pause("abort")
     with contextlib.suppress(RequestFailed):
@@ -70,6 +71,17 @@ def check_cache(job: Job, info: dict[str, Any], where: str) -> None:
             f"{where} can cache {room} tokens, and an episode may need "
             f"{job.dataset.longest_episode}. Raise its --max-total-tokens (see engine.args), "
             f"or lower {length_keys(job.config)}."
+        )
+
+
+def _check_context(job: Job, info: dict[str, Any], where: str) -> None:
+    """SGLang serves a context that YaRN has stretched only if it is told to."""
+    longest, model = job.dataset.longest_episode if job.dataset else 0, job.architecture
+    if longest > max(model.max_position_embeddings, info.get("max_req_input_len", longest)):
+        raise ConfigError(
+            f"{where} has too short a context for an episode of {longest} tokens. Start it with "
+            f"--context-length {model.context_tokens} and SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+            f"=1, or lower {length_keys(job.config)}."
         )
 
 

@@ -89,6 +89,9 @@ def engine_process(
     flags += ["--log-level-http", "warning"]
     flags += ["--watchdog-timeout", str(job.config.run.timeout_s)]  # its own 300 s may end a sync
     flags += ["--schedule-policy", "lpm"]  # so that requests share their prompts after a sync
+    if (context := job.architecture.context_tokens) > job.architecture.max_position_embeddings:
+        flags += ["--context-length", str(context)]  # SGLang doesn't derive it from YaRN's factor
+        env["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if placement.transport == "delta":
         flags += ["--custom-weight-loader", DELTA_LOADER]
     if placement.shares_gpus and placement.device == "cuda":

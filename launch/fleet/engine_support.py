@@ -18,7 +18,7 @@ _LORA_GROUPS = {
 
 def context_limit(config: Config, model: Architecture) -> int:
     """The most tokens that a prompt and its reply may have."""
-    most = model.max_position_embeddings - _SGLANG_MARGIN * (config.engine.kind == "sglang")
+    most = model.context_tokens - _SGLANG_MARGIN * (config.engine.kind == "sglang")
     return min(most, config.rollout.max_context_tokens or most)
 
 

@@ -19,6 +19,7 @@ WEIGHT_FILES = ["model*.safetensors"]
 _KEPT_FILES = (
     "tokenizer*",
     "vocab.*",
+    "tekken.json",
     "merges.txt",
     "*.jinja",
     "*.tiktoken",

@@ -33,6 +33,7 @@ class Task(dict[str, Any]):
     messages: list[dict[str, Any]]  # with the system prompt and the template applied
     prompt: str  # the last message's text
     answers: list[str]
+    tools: list[dict[str, Any]]  # the schemas of the `tools` column, for chat completions
 
     def __missing__(self, column: str) -> NoReturn:
         error = KeyError(column)
@@ -56,7 +57,7 @@ class LLM(Struct, frozen=True):
 class Episode(Struct, frozen=True):
     """One attempt at a task."""
 
-    finish_reason: str  # "stop", or what ended it early: "length", "turns" or "error"
+    finish_reason: str  # "stop", "length" if any reply was cut, "turns" or "error"
     prompt_tokens: int
     completion_tokens: int
     transcript: list[dict[str, Any]]  # the main role's trajectory

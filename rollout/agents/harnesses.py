@@ -36,13 +36,16 @@ def complete(llm: LLM, messages: list[Json], **options: Any) -> Json:
     body = msgspec.json.encode({"model": llm.model, "messages": messages, **options})
     status, raw = post(f"{llm.base_url}/chat/completions", llm.api_key, body)
     reply = msgspec.json.decode(raw)
-    if status != 200:
+    if status != 200 or "error" in reply:  # a late one follows a status of 200
         raise (OutOfBudget if reply["error"]["code"] else RuntimeError)(reply["error"]["message"])
     return reply["choices"][0]["message"]
 
 
 def chat(task: Task, llm: LLM, config: Config, copies: str | None) -> str:
-    return complete(llm, load_catalog(config, copies).disclose(task.messages, llm))["content"]
+    """One call. It shows the row's tools, and a call of one stays in the text for the reward."""
+    tools: Json = {"tools": task.tools, "tool_choice": "none"} if task.tools else {}
+    messages = load_catalog(config, copies).disclose(task.messages, llm)
+    return complete(llm, messages, **tools)["content"]
 
 
 def react(task: Task, llm: LLM, config: Config, copies: str | None) -> str:

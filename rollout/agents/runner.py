@@ -53,7 +53,8 @@ class AgentRunner:
         if ending.error and (self._is_env or not session.limit):
             if not (self._rollout.score_errors and session.turns):
                 return ending.error
-            view = replace(view, finish_reason="error")
+            if view.finish_reason != "length":  # a cut reply counts as truncated all the same
+                view = replace(view, finish_reason="error")
         has_text = ending.result is not None and not self._is_env
         return Played(_as_text(ending.result) if has_text else session.last_reply, view)
 

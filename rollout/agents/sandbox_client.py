@@ -24,7 +24,8 @@ def post(url: str, key: str, body: bytes) -> tuple[int, bytes]:
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc)
     try:
-        connection.request("POST", parts.path, body, {"Authorization": f"Bearer {key}"})
+        headers = {"Authorization": f"Bearer {key}", "X-Read-Timeout": "inf"}
+        connection.request("POST", parts.path, body, headers)
         response = connection.getresponse()
         return response.status, response.read()
     finally:

@@ -46,7 +46,7 @@ class Dataset:
         """Of the training prompts and their order, which a task's position refers to."""
         digest = hashlib.sha256()
         for task in self.train:
-            content = task.messages or task.packed_row
+            content = task.stored_messages or task.messages or task.packed_row
             digest.update(json.dumps([task.task_id, content], default=str).encode())
         return digest.hexdigest()
 
@@ -167,7 +167,7 @@ def _hold_out(tasks: list[Task], fraction: float) -> tuple[list[Task], list[Task
     """Split by prompt, so that a repeated one can't leak, and the same way under every seed."""
 
     def prompt(task: Task) -> str:
-        return repr(task.messages or task.packed_row)
+        return repr(task.stored_messages or task.messages or task.packed_row)
 
     prompts = list(dict.fromkeys(map(prompt, tasks)))
     count = max(1, round(fraction * len(prompts)))

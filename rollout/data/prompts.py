@@ -1,14 +1,14 @@
 """Between messages and token ids. Sampled ids are decoded for rewards, and never encoded again."""
 
+import functools
 import json
 import re
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from offbeat.configs.errors import ConfigError, DataError
-from offbeat.rollout.data.tasks import Message, Task
-from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
+from offbeat.rollout.data.chat_template import ChatTemplate
+from offbeat.rollout.data.tasks import Task
 
 
 class Prompter:
@@ -16,45 +16,32 @@ class Prompter:
         from transformers import AutoTokenizer
 
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model_dir)
+            # Beside a tekken.json it would take mistral-common's, which has no chat template.
+            self._tokenizer = AutoTokenizer.from_pretrained(model_dir, mistral_format=False)
         except Exception as error:  # the library raises many unrelated types
             raise ConfigError(f"Can't load a tokenizer from {model_dir}: {error}") from None
         if not self._tokenizer.encode("1 a", add_special_tokens=False):
             raise ConfigError(f"{model_dir} has no tokenizer files. Copy the model's into it.")
         self.template = str(self._tokenizer.chat_template or "")
         self.unused_kwargs = [name for name in template_kwargs if not self.template_reads(name)]
-        self._template_kwargs = template_kwargs
+        self.chat = ChatTemplate(self._tokenizer, template_kwargs)
         self.stop_ids = sorted(_stop_ids(model_dir) | {self._tokenizer.eos_token_id} - {None})
         self.stop_texts = [text for id in self.stop_ids if (text := self.spell([id]))]
         self.end_text = str(self._tokenizer.eos_token or "")
-        added = self._tokenizer.added_tokens_decoder.items()
-        self._hidden = {
-            id: str(token)
-            for id, token in added
-            if token.special and str(token) not in (THINK_START, THINK_END)
-        }
 
     def render(self, task: Task) -> str:
         """A model without a chat template takes one user message as plain text."""
         if not self._tokenizer.chat_template:
-            if len(task.messages) > 1:
+            if len(task.messages) > 1 or task.tools:
                 raise DataError(
                     f"{task.place} needs a chat template, and the model has none. "
-                    "Use text prompts with no system prompt, or an instruct model."
+                    "Use text prompts with no system prompt or tools, or an instruct model."
                 )
             return task.prompt
         try:
-            return self.render_chat(task.messages, [])
+            return self.chat.render(task.messages, task.tools)
         except Exception as error:  # templates raise what they like
             raise DataError(f"{task.place}: the model's chat template failed: {error}") from None
-
-    def render_chat(
-        self, messages: list[Message], tools: list[dict[str, Any]], opens_reply: bool = True
-    ) -> str:
-        options = self._template_kwargs | ({"tools": tools} if tools else {})
-        return self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=opens_reply, **options
-        )
 
     def template_reads(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", self.template))
@@ -79,9 +66,19 @@ class Prompter:
         )
         return all(theirs.get(id, token) == token for id, token in ours.items())
 
-    def decode(self, ids: list[int], kept: Container[str] = ()) -> str:
-        """Without special tokens, but for those of reasoning and the `kept` ones."""
-        return self.spell([id for id in ids if id not in self._hidden or self._hidden[id] in kept])
+    def decode(self, ids: list[int]) -> str:
+        """A reply as a reward reads it: with any reasoning between <think> tags."""
+        return self.chat.replies.with_think_tags(self.decode_with_markers(ids))
+
+    def decode_with_markers(self, ids: list[int]) -> str:
+        """Without special tokens, but for those that mark reasoning and tool calls."""
+        return self.spell([id for id in ids if id not in self._hidden])
+
+    @functools.cached_property
+    def _hidden(self) -> set[int]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        is_marker = self.chat.replies.has_marker
+        return {id for id, token in added if token.special and not is_marker(str(token))}
 
     def spell(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

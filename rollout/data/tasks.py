@@ -1,7 +1,5 @@
 """Turn a data row into a task: find its prompt and answer, and check them."""
 
-import ast
-import contextlib
 import decimal
 import functools
 import json
@@ -16,7 +14,8 @@ from msgspec import Struct
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import DataConfig
 from offbeat.rollout.data.choices import lettered
-from offbeat.rollout.data.files import LocalisedCell, Row
+from offbeat.rollout.data.files import ColumnarRow, LocalisedCell, Row
+from offbeat.rollout.data.messages import clean_chat, clean_tools, from_cell, with_role
 from offbeat.rollout.data.rows import check_depth, pack_row
 from offbeat.rollout.data.template import field_names, fill
 
@@ -29,8 +28,10 @@ ANSWER_KEYS = (
     "ground_truth",
     "solution",
 )
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 MISSING = object()
+_CHAT_START = re.compile(
+    r"""\s*\[\s*\{\s*["'](role["']|content["']|from["']:\s*["'](human|user|system)["'])"""
+)
 
 Message = dict[str, Any]
 
@@ -44,6 +45,8 @@ class Task(Struct, frozen=True):
     localised: bool = False  # a comma in the answer may be a decimal mark
     set: str = ""  # the name of its data set, if that has one
     sandbox_image: str | None = None
+    tools: list[dict[str, Any]] = []  # the schemas of the row's `tools` column
+    stored_messages: list[Message] = []  # see `as_stored`
 
     @property
     def prompt(self) -> str:
@@ -57,6 +60,8 @@ def make_task(
     check_depth(row, place)
     prompt_keys = (config.prompt_key,) if config.prompt_key else PROMPT_KEYS
     key, prompt = first_column(row, prompt_keys)
+    if prompt is MISSING and needs_prompt and not (config.prompt_key or config.prompt_template):
+        key, prompt = first_column(row, ("conversations",))  # ShareGPT's
     has_none = prompt is MISSING and not (
         needs_prompt or config.prompt_key or config.prompt_template
     )
@@ -67,7 +72,7 @@ def make_task(
         prompt = ""
     elif prompt is None or (isinstance(prompt, str) and not prompt.strip()):
         raise DataError(f"{place}: {key} is empty.")
-    messages = _messages(prompt, f"{place}: {key}")
+    messages = _messages(prompt, f"{place}: {key}", isinstance(row, ColumnarRow))
     _, answer = first_column(row, (config.answer_key,) if config.answer_key else ANSWER_KEYS)
     if answer is MISSING and config.answer_key:
         raise _no_column(place, row, (config.answer_key,), "data.answer_key")
@@ -80,6 +85,9 @@ def make_task(
         messages[-1] = {**messages[-1], "content": content}
     if config.system_prompt is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.system_prompt})
+    stored = as_stored(parsed_chat(prompt, place), messages)
+    if messages[0]["role"] != "system" and not has_none and (system := _system_column(row, config)):
+        stored, messages = stored or messages, [{"role": "system", "content": system}, *messages]
 
     _, task_id = first_column(row, ("id", "task_id"))
     task_id = index if task_id in (MISSING, None, "") else task_id
@@ -93,12 +101,45 @@ def make_task(
         isinstance(answer, LocalisedCell),
         set,
         str(image) if isinstance(image, str) and image else None,
+        tools_of(row, place, is_required=False),
+        stored,
     )
     try:
-        json.dumps([task.task_id, messages, task.answers], ensure_ascii=False).encode()
+        texts = [task.task_id, messages, task.answers, task.tools]
+        json.dumps(texts, ensure_ascii=False).encode()
     except (UnicodeError, TypeError):
         raise DataError(f"{place}: the prompt or answer is not valid text.") from None
     return task
+
+
+def as_stored(items: Any, messages: list[Message]) -> list[Message]:
+    """The messages with their calls and reasoning as the row spells them. Empty if that is alike.
+
+    A run knows its prompts by these, so that cleaning them in a new way stops no resume.
+    """
+    if not isinstance(items, list) or len(items) > len(messages):
+        return []
+    added = len(messages) - len(items)
+    pairs = zip(items, messages[added:], strict=True)
+    stored = messages[:added] + [with_role(i, "") | {"content": m["content"]} for i, m in pairs]
+    return stored if repr(stored) != repr(messages) else []
+
+
+def tools_of(row: Row, place: str, is_required: bool) -> list[dict[str, Any]]:
+    """Unless they are required, a `tools` column may hold something else, such as their names."""
+    if (given := _lookup(row, "tools")) in (MISSING, None, ""):
+        return []
+    tools = clean_tools(given, isinstance(row, ColumnarRow))
+    is_broken = isinstance(given, str) and re.match(r"\s*\[\s*\{", given) and not from_cell(given)
+    if tools is None and (is_required or is_broken):
+        raise DataError(f"{place}: tools must be a list of function schemas.")
+    return tools or []
+
+
+def _system_column(row: Row, config: DataConfig) -> str:
+    is_used = "system" in map(fold, field_names(config.prompt_template or ""))
+    system = _lookup(row, "system")
+    return str(system) if isinstance(system, str) and system.strip() and not is_used else ""
 
 
 def header_test(config: DataConfig, *more: str) -> Callable[[list[str]], bool]:
@@ -148,38 +189,31 @@ def _no_column(place: str, row: Row, keys: tuple[str, ...], setting: str) -> Dat
 
 def parsed_chat(value: Any, field: str) -> Any:
     """A chat that a table holds as text, as a list. Any other value stays as it is."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", value):
+    if isinstance(value, str) and _CHAT_START.match(value):
         value = from_cell(value)
         if value is None:
             raise DataError(f"{field} starts like a chat, but is not valid JSON.")
     return value
 
 
-def _messages(prompt: Any, field: str) -> list[Message]:
-    prompt = parsed_chat(prompt, field)
-    if isinstance(prompt, str):  # a cell may be of a subclass, which can't be sent to an actor
+def chat_of(value: Any, field: str, is_columnar: bool) -> list[Message] | None:
+    """The clean messages of a cell, or None if it holds no chat."""
+    items = parsed_chat(value, field)
+    if not isinstance(items, list) or not items:
+        return None
+    return clean_chat(items, field, is_columnar and not isinstance(value, str))
+
+
+def _messages(prompt: Any, field: str, is_columnar: bool) -> list[Message]:
+    messages = chat_of(prompt, field, is_columnar)
+    if messages is None and isinstance(prompt, str):
+        # A cell may be of a subclass, which can't be sent to an actor.
         return [{"role": "user", "content": str(prompt)}]
-    if not isinstance(prompt, list) or not prompt:
+    if messages is None:
         raise DataError(f"{field} must be text or a list of messages, not {prompt!r:.60}.")
-    messages = [_message(item, f"{field}, message {n}") for n, item in enumerate(prompt, 1)]
     if messages[-1]["role"] == "assistant":
         raise DataError(f"{field} ends with the assistant's turn. Remove it: the model writes it.")
     return messages
-
-
-def _message(item: Any, field: str) -> Message:
-    if not isinstance(item, dict) or item.get("role") not in _ROLES:
-        raise DataError(f"{field} needs a role ({', '.join(_ROLES)}) and a content.")
-    content = item.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if content is None and item.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise DataError(f"{field} must have text as its content.")
-    return {name: value for name, value in item.items() if value is not None} | {"content": content}
 
 
 def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> str:
@@ -198,16 +232,6 @@ def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> 
     if all(value_of(name) is None for name in field_names(template)):
         raise ConfigError("data.prompt_template has no field. Put {prompt} where the prompt goes.")
     return fill(template, value_of)
-
-
-def from_cell(text: str) -> Any:
-    """A table holds a list only as text: JSON, or Python's spelling if pandas wrote it."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(text.strip())
-            repr(value)  # Python reads a hexadecimal number that is too long for it to write
-            return value
-    return None
 
 
 def _answers(answer: Any) -> list[str]:

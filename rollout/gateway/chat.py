@@ -1,12 +1,20 @@
 """A model call and its reply, whichever API they travel in."""
 
+import functools
+import logging
 import secrets
 from typing import Any, Literal, Protocol
 
 import msgspec
 from msgspec import Struct
 
+from offbeat.rollout.data.chat_template import arguments_text
+
 Json = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+_OWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "reasoning_content", "from", "value"}
 
 # JavaScript writes 1.0 back as 1.
 _loosely = msgspec.json.Decoder(float_hook=lambda s: int(x) if (x := float(s)).is_integer() else x)
@@ -20,6 +28,11 @@ class Refusal(Exception):
         self.limit = limit
 
 
+@functools.lru_cache(256)
+def warn_once(option: str, reason: str) -> None:
+    log.warning("The gateway does not apply the agent's %s: %s.", option, reason)
+
+
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
@@ -28,7 +41,8 @@ class ToolCall(Struct, frozen=True):
     @classmethod
     def new(cls, name: str, arguments: Json) -> "ToolCall":
         # Mistral's templates insist on nine letters or digits.
-        return cls(secrets.token_hex(5)[:9], name, msgspec.json.encode(arguments).decode())
+        text = msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode()
+        return cls(secrets.token_hex(5)[:9], name, text)
 
     def parsed(self) -> Any:
         """Text that is no JSON stays text."""
@@ -51,6 +65,24 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str = ""
+    extra: Json = {}  # further keys, such as `name`, which a chat template may read
+
+    @classmethod
+    def of(cls, message: Json) -> "Message":
+        """From a message that `clean_chat` gave."""
+        calls = tuple(
+            ToolCall(call.get("id", ""), function["name"], arguments_text(function["arguments"]))
+            for call in message.get("tool_calls", ())
+            for function in [call["function"]]
+        )
+        return cls(
+            message["role"],
+            message["content"],
+            calls,
+            str(message["tool_call_id"]) if "tool_call_id" in message else None,
+            message.get("reasoning_content", ""),
+            {key: value for key, value in message.items() if key not in _OWN_KEYS},
+        )
 
     def identity(self) -> tuple[Any, ...]:
         """Leaves out what clients lose or respell when they send a reply back."""
@@ -58,17 +90,16 @@ class Message(Struct, frozen=True):
             return self.role, self.content
         return self.role, self.content.strip(), *(call.identity() for call in self.tool_calls)
 
-    def as_openai(self, parses_arguments: bool = False) -> Json:
-        message: Json = {"role": self.role, "content": self.content}
+    def as_openai(self) -> Json:
+        message: Json = {"role": self.role, "content": self.content, **self.extra}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_call_id:
             message["tool_call_id"] = self.tool_call_id
         for call in self.tool_calls:
-            arguments = call.parsed() if parses_arguments else call.arguments
-            function = {"name": call.name, "arguments": arguments}
+            function = {"name": call.name, "arguments": call.arguments}
             message.setdefault("tool_calls", []).append(
-                {"id": call.id, "type": "function", "function": function}
+                ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
             )
         return message
 
@@ -83,6 +114,9 @@ class Ask(Struct, frozen=True, kw_only=True):
     schema: Json | None = None  # that the reply should follow
     stop: list[str] = []
     max_tokens: int | None = None
+    one_call: bool = False  # the reply may call one tool at most
+    template_kwargs: Json = {}
+    effort: str | None = None  # of reasoning: "none", "default", or a level such as "low"
 
 
 class Reply(Struct, frozen=True):
@@ -102,7 +136,10 @@ class Model(Protocol):
 
     async def count_tokens(self, text: str) -> int: ...
 
+    async def count_prompt(self, role: str, ask: Ask) -> int:
+        """The tokens that `reply` would be prompted with. Raises Refusal."""
+
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = {"name": name, "description": description or "", "parameters": parameters or {}}
-    return {"type": "function", "function": function}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}

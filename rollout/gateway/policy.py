@@ -77,8 +77,13 @@ class Policy:
         (ids,) = await asyncio.to_thread(self._prompter.encode, [text], False)
         return len(ids)
 
-    async def _chat(self, role: str, ask: Ask, max_tokens: int) -> Reply:
-        history = self._chats[role, msgspec.json.encode([ask.tools, ask.schema], order="sorted")]
+    async def count_prompt(self, role: str, ask: Ask) -> int:
+        return self.tree.length((await self._locate(role, ask))[1])
+
+    async def _locate(self, role: str, ask: Ask) -> tuple[_History, Context]:
+        """Where the call's messages end in the trie, and the tokens that it is asked with."""
+        setting = [ask.tools, ask.schema, self._dialect.kwargs(ask)]
+        history = self._chats[role, msgspec.json.encode(setting, order="sorted")]
         anchor, known = None, 0
         for count, message in enumerate(ask.messages, 1):
             if (history := history.then(message)).anchor:
@@ -86,17 +91,22 @@ class Policy:
         key = anchor, ask.prefill, ask.tool_choice, ask.tool_name
         if key not in history.contexts:
             history.contexts.setdefault(key, await self._context(ask, anchor, ask.messages[known:]))
-        context = history.contexts[key]
+        return history, history.contexts[key]
+
+    async def _chat(self, role: str, ask: Ask, max_tokens: int) -> Reply:
+        history, context = await self._locate(role, ask)
         reply, anchor, _ = await self._sample(role, context, ask, max_tokens, keeps_end=True)
         text = context.opening + reply.message.content
         message = self._dialect.read(text, ask, context.in_reasoning)
-        if self._speaker.keeps_reasoning or not message.reasoning:
+        if ask.one_call and len(message.tool_calls) > 1:  # so no later turn follows the others
+            message = replace(message, tool_calls=message.tool_calls[:1])
+        elif self._speaker.keeps_reasoning or not message.reasoning:
             history.then(message).anchor = anchor
         content = message.content.removeprefix(ask.prefill)
         return replace(reply, message=replace(message, content=content))
 
     async def _context(self, ask: Ask, anchor: _Anchor | None, new: list[Message]) -> Context:
-        text = self._dialect.after_reply(new) if anchor else None
+        text = self._dialect.after_reply(new, self._dialect.kwargs(ask)) if anchor else None
         if anchor is None or text is None:
             anchor, text = None, self._dialect.whole(ask)
         opening = self._dialect.opening(ask, text)

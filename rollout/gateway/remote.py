@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from offbeat.rollout.engines.client import RequestFailed
-from offbeat.rollout.gateway.apis.openai_chat import WireMessage
+from offbeat.rollout.gateway.apis.openai_chat import read_messages
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply
 
 _ATTEMPTS, _FIRST_WAIT_S, _LONGEST_WAIT_S = 6, 0.5, 60
@@ -20,7 +20,7 @@ _TOO_LONG = re.compile(r"context[ _]length|context window|too long|longer than",
 
 
 class _Choice(Struct):
-    message: WireMessage | None = None
+    message: Json | None = None
     text: str = ""
     finish_reason: str | None = None
 
@@ -64,15 +64,22 @@ class RemoteModel:
         if ask.schema is not None:
             schema = {"name": "answer", "schema": ask.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        body |= {"chat_template_kwargs": ask.template_kwargs} if ask.template_kwargs else {}
+        body |= {"reasoning_effort": ask.effort} if ask.effort not in (None, "default") else {}
+        body |= {"parallel_tool_calls": False} if ask.one_call and ask.tools else {}
         route = "/completions" if ask.is_raw else "/chat/completions"
         response = await self._post(route, body, max_tokens)
         choice, usage = response.choices[0], response.usage or _Usage()
-        message = choice.message.read() if choice.message else Message("assistant", choice.text)
+        said = {"role": "assistant", "content": choice.text} | (choice.message or {})
+        message = read_messages([said])[-1]
         is_cut = choice.finish_reason == "length"
         return Reply(message, is_cut, usage.prompt_tokens, usage.completion_tokens)
 
     async def count_tokens(self, text: str) -> int:
         return 0  # its tokenizer is unknown
+
+    async def count_prompt(self, role: str, ask: Ask) -> int:
+        raise Refusal("The gateway can't count tokens for the model at model.url.")
 
     async def _post(self, route: str, body: Json, max_tokens: int | None) -> _Response:
         url, key = self._url + route, os.environ.get(self._key_variable, "").strip()

@@ -1,5 +1,6 @@
 """The HTTP server that agents call. Each key opens one episode, for as long as that runs."""
 
+import asyncio
 import contextlib
 import re
 import secrets
@@ -20,6 +21,12 @@ from offbeat.rollout.web_server import serve_app
 
 MAX_BODY_BYTES = 64 << 20
 MODEL_NAME = "policy"
+# How long a client may hear nothing: if it has not said what it bears, and at most.
+_QUIET_S, _LONGEST_QUIET_S = 0.5, 15.0
+
+
+class _Streaming(msgspec.Struct):
+    stream: bool | None = None
 
 
 class _Disclosure(msgspec.Struct):
@@ -36,7 +43,9 @@ _APIS: dict[str, Callable[[bytes, Session, str], Awaitable[Answer]]] = {
     "chat/completions": openai_chat.chat,
     "completions": openai_chat.completion,
     "responses": openai_responses.respond,
+    "responses/input_tokens": openai_responses.count_tokens,
     "messages": anthropic_messages.message,
+    "messages/count_tokens": anthropic_messages.count_tokens,
     "catalog": _catalog,
 }
 # Anthropic's SDK adds /v1 to a base URL, and OpenAI's doesn't.
@@ -69,7 +78,7 @@ class Gateway:
         finally:
             self._sessions.pop(key).close()
 
-    async def _handle(self, request: web.Request) -> web.Response:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
         session = self._sessions.get(request.headers.get("X-Api-Key", ""))
         if not (session := session or self._sessions.get(bearer(request))):
             return _error(401, "This key opens no episode that is running.")
@@ -81,27 +90,70 @@ class Gateway:
         if not path or request.method != "POST" or name not in _APIS:
             return _error(404, f"The gateway serves POST /v1/{', /v1/'.join(_APIS)}.")
         try:
-            answer = await _APIS[name](await request.read(), session, path["role"] or MAIN_ROLE)
+            body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             session.limit = "length"
             return _error(413, f"A request may have {MAX_BODY_BYTES >> 20} MiB.")
-        except (
-            msgspec.DecodeError,
-            RecursionError,
-            UnicodeError,
-            web.RequestPayloadError,
-        ) as error:
+        except web.RequestPayloadError as error:
             return _error(400, f"The gateway can't take this request: {error}")
-        except Refusal as refusal:
-            codes = {"length": "context_length_exceeded", "turns": "max_turns_exceeded"}
-            return _error(400, str(refusal), codes.get(refusal.limit or ""))
-        except EngineError:
-            return _error(503, "The engine has failed, and the episode will start again.")
-        if answer.events is None:
-            return _json(answer.body)
-        ending = b"data: [DONE]\n\n" if name.endswith("completions") else b""
-        body = b"".join(map(_event, answer.events)) + ending
-        return web.Response(body=body, content_type="text/event-stream")
+        answering = asyncio.create_task(_answer(name, body, session, path["role"] or MAIN_ROLE))
+        try:
+            return await _when_ready(request, body, answering)
+        finally:  # a client that hangs up ends its call
+            answering.cancel()
+
+
+async def _answer(name: str, body: bytes, session: Session, role: str) -> web.Response:
+    try:
+        answer = await _APIS[name](body, session, role)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        return _error(400, f"The gateway can't take this request: {error}")
+    except Refusal as refusal:
+        codes = {"length": "context_length_exceeded", "turns": "max_turns_exceeded"}
+        return _error(400, str(refusal), codes.get(refusal.limit or ""))
+    except EngineError:
+        return _error(503, "The engine has failed, and the episode will start again.")
+    if answer.events is None:
+        return _json(answer.body)
+    ending = b"data: [DONE]\n\n" if name.endswith("completions") else b""
+    events = b"".join(map(_event, answer.events)) + ending
+    return web.Response(body=events, content_type="text/event-stream")
+
+
+async def _when_ready(
+    request: web.Request, body: bytes, answering: asyncio.Task[web.Response]
+) -> web.StreamResponse:
+    """A slow answer is preceded by bytes that mean nothing, so that the client doesn't time out."""
+    quiet_s = _quiet_s(request)
+    await asyncio.wait([answering], timeout=quiet_s)
+    if answering.done():
+        return answering.result()
+    streams = msgspec.json.decode(body, type=_Streaming).stream
+    response = web.StreamResponse()
+    response.content_type = "text/event-stream" if streams else "application/json"
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        while not answering.done():
+            await response.write(b": waiting\n\n" if streams else b" ")
+            await asyncio.wait([answering], timeout=quiet_s)
+        whole = answering.result()
+        assert isinstance(whole.body, bytes)
+        has_failed = whole.status != 200
+        is_event = streams and has_failed
+        await response.write(b"event: error\ndata: %b\n\n" % whole.body if is_event else whole.body)
+        # An SDK would take the error for a reply. Cut off, it asks again and gets the true status.
+        is_sdk = "X-Stainless-Retry-Count" in request.headers
+        if has_failed and not streams and is_sdk and request.transport:
+            request.transport.close()
+    return response
+
+
+def _quiet_s(request: web.Request) -> float:
+    """OpenAI's and Anthropic's SDKs send their timeout. Any other client may too."""
+    for name in ("X-Stainless-Read-Timeout", "X-Read-Timeout"):
+        with contextlib.suppress(KeyError, ValueError):
+            return max(0.05, min(_LONGEST_QUIET_S, float(request.headers[name]) / 4))
+    return _QUIET_S
 
 
 async def serve(

@@ -31,6 +31,7 @@ class Session:
         self._running: set[asyncio.Task[Any]] = set()
         self._settled = asyncio.Event()
         self._is_closed = False
+        self._has_cut_reply = False
 
     async def call(self, role: str, ask: Ask) -> Reply:
         """Raises Refusal or EngineError."""
@@ -47,7 +48,8 @@ class Session:
         self._sampled += reply.completion_tokens
         self._prompt_tokens += reply.prompt_tokens
         self._saved += self._next_saving.pop(role, 0)
-        # The agent's own `max_tokens` is no limit of the episode's.
+        self._has_cut_reply |= reply.is_cut
+        # The agent's own `max_tokens` truncates the episode, but doesn't excuse the agent's errors.
         is_own_cut = reply.completion_tokens == ask.max_tokens and self._sampled < self._max_tokens
         self.limit = "length" if reply.is_cut and not is_own_cut else None
         self.last_reply = ask.prefill + reply.message.content
@@ -58,6 +60,11 @@ class Session:
             ask.messages[index] = old if old == new else new
         self._chats[role] = [*ask.messages, replace(reply.message, content=self.last_reply)]
         return reply
+
+    async def count_prompt(self, role: str, ask: Ask) -> int:
+        """It takes no turn. Raises Refusal."""
+        self._check(role, ask)
+        return await self._model.count_prompt(role, ask)
 
     async def note_catalog(self, role: str, text: str, in_place_of: int | None) -> int:
         """The role's next call shows `text` in place of so many tokens. Gives the text's tokens."""
@@ -75,7 +82,7 @@ class Session:
     def episode(self) -> Episode:
         chats = {role: [m.as_openai() for m in chat] for role, chat in self._chats.items()}
         return Episode(
-            self.limit or "stop",
+            "length" if self._has_cut_reply else self.limit or "stop",
             self._prompt_tokens,
             self._sampled,
             chats.get(MAIN_ROLE) or next(iter(chats.values()), []),

@@ -62,7 +62,7 @@ async def serve_together(
 def users_task(task: Task) -> api.Task:
     row = api.Task(unpack_row(task.packed_row))
     row.id, row.set, row.answers = task.task_id, task.set, task.answers
-    row.messages, row.prompt = task.messages, task.prompt
+    row.messages, row.prompt, row.tools = task.messages, task.prompt, task.tools
     return row
 
 

@@ -119,13 +119,13 @@ def test_what_a_template_drops_is_put_back_or_refused(tmp_path):
     texts = trained_texts(tmp_path, template, [{"prompt": "Q", "completion": r} for r in replies])
     assert texts == ["u:Q$a:<think>{hm\n</think>\n\nA$}"] * 2
     with pytest.raises(DataError, match="leaves out a turn's text or its tool calls"):
-        trained_texts(tmp_path, template, [{"messages": chat(1)}])
+        trained_texts(tmp_path, template.replace("[-1]", "[-1][:1]"), [{"messages": chat(1)}])
 
 
 def test_a_template_without_tools_gets_them_as_the_gateway_writes_them(tmp_path):
     (text,) = trained_texts(tmp_path, FORGETFUL, [{"messages": chat(1)}])
     assert (
-        'a:{<tool_call>\n{"name": "add", "arguments": {"a":1}}\n</tool_call>$}u:<tool_resp' in text
+        'a:{<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>$}u:<tool_resp' in text
     )
 
 
@@ -147,7 +147,7 @@ def test_pairs_have_their_prompt_apart_or_within(tmp_path):
         ("sft", {"prompt": "Q", "completion": "x" * 300}, "exceed the context of 200"),
         ("sft", {"messages": [said("assistant", "A")]}, "no message comes before"),
         ("sft", {"prompt": "Q", "completion": [said("user", "A")]}, "no turn of the assistant's"),
-        ("sft", {"prompt": "Q", "completion": [said("robot", "A")]}, "can't be read"),
+        ("sft", {"prompt": "Q", "completion": [said("robot", "A")]}, "needs a role"),
         ("sft", {"messages": chat(1), "tools": "add"}, "tools must be a list"),
         ("sft", {"prompt": chat(1), "completion": "A"}, "ends with the assistant's turn"),
         ("dpo", {"prompt": "Q", "chosen": "A"}, "no column named rejected"),

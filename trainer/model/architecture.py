@@ -103,6 +103,12 @@ class Architecture(Struct, frozen=True, kw_only=True):
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
 
+    @property
+    def context_tokens(self) -> int:
+        """The longest sequence. YaRN stretches it, often without max_position_embeddings."""
+        stretched = int(self.rope.factor * self.rope.original_max_position_embeddings)
+        return max(self.max_position_embeddings, stretched if self.rope.rope_type == "yarn" else 0)
+
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
 

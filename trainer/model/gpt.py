@@ -51,7 +51,7 @@ class PolicyModel(GPTModel):
             config,
             TransformerBlockSubmodules(specs, Norm),
             vocab_size=model.vocab_size + -model.vocab_size % config.tensor_model_parallel_size,
-            max_sequence_length=model.max_position_embeddings,
+            max_sequence_length=model.context_tokens,
             pre_process=layers.start == 0,
             post_process=layers.stop == model.num_hidden_layers,
             share_embeddings_and_output_weights=model.tie_word_embeddings and not is_critic,

@@ -41,6 +41,10 @@ class CachedModel:
                 buffer.data = buffer.float()
         self.module.to(self.device).eval().requires_grad_(False)
         self.config = self.module.config
+        self.context_tokens = self.config.max_position_embeddings
+        if (rope := self.config.rope_parameters)["rope_type"] == "yarn" and rope.get("factor"):
+            original = rope.get("original_max_position_embeddings") or self.context_tokens
+            self.context_tokens = max(self.context_tokens, int(rope["factor"] * original))
         self.adapters = Adapters(self.module)
         self._allocate(cache_tokens)
         for index, layer in enumerate(self.module.model.layers):

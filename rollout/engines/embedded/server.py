@@ -151,7 +151,7 @@ class EmbeddedServer:
         )
         if adapter and adapter not in self._adapters:
             raise ValueError(f"No adapter {adapter} is loaded.")
-        limit = min(self._model.config.max_position_embeddings, self._model.cache_tokens)
+        limit = min(self._model.context_tokens, self._model.cache_tokens)
         if request.most_tokens > limit:
             raise ValueError(f"The request needs {request.most_tokens} tokens, and {limit} fit.")
         if max(asked.input_ids) >= self._model.config.vocab_size:

@@ -7,8 +7,26 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from offbeat.rollout.gateway.apis.wire import Answer, Part, Tokens, text_of, tool_choice
-from offbeat.rollout.gateway.chat import Ask, Json, Message, Reply, ToolCall, function_tool
+from offbeat.rollout.data.chat_template import arguments_text
+from offbeat.rollout.gateway.apis import options
+from offbeat.rollout.gateway.apis.wire import (
+    Answer,
+    Effort,
+    Part,
+    Tokens,
+    schema_of,
+    text_of,
+    tool_choice,
+)
+from offbeat.rollout.gateway.chat import (
+    Ask,
+    Json,
+    Message,
+    Reply,
+    ToolCall,
+    function_tool,
+    warn_once,
+)
 from offbeat.rollout.gateway.session import Session
 
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
@@ -37,6 +55,12 @@ class _Tool(Struct):
 class _Choice(Struct):
     type: str = "auto"
     name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: str
+    budget_tokens: int | None = None
 
 
 class _Format(Struct):
@@ -45,6 +69,7 @@ class _Format(Struct):
 
 class _Output(Struct):
     format: _Format | None = None
+    effort: Effort | None = None
 
 
 class _Request(Struct):
@@ -54,30 +79,49 @@ class _Request(Struct):
     tools: list[_Tool] | None = None
     tool_choice: _Choice | None = None
     output_config: _Output | None = None
+    output_format: _Format | None = None  # its older place
+    thinking: _Thinking | None = None
+    chat_template_kwargs: Json | None = None
     stop_sequences: list[str] | None = None
     max_tokens: Tokens | None = None
     stream: bool | None = None
 
 
 async def message(raw: bytes, session: Session, role: str) -> Answer:
-    request = msgspec.json.decode(raw, type=_Request)
+    request = options.decode(raw, _Request)
+    body = _body(request.model, await session.call(role, _ask(request)))
+    return Answer(body, _events(body) if request.stream else None)
+
+
+async def count_tokens(raw: bytes, session: Session, role: str) -> Answer:
+    ask = _ask(options.decode(raw, _Request))
+    return Answer({"input_tokens": await session.count_prompt(role, ask)})
+
+
+def _ask(request: _Request) -> Ask:
     messages = [Message("system", text_of(request.system, "\n\n"))] if request.system else []
     messages += [part for given in request.messages for part in _messages(given)]
     is_begun = bool(messages) and messages[-1].role == "assistant"
     prefill = messages.pop().content if is_begun else ""
     choice = request.tool_choice or _Choice()
-    form = request.output_config and request.output_config.format
-    ask = Ask(
+    output = request.output_config or _Output()
+    form, effort = output.format or request.output_format, output.effort
+    if thinking := request.thinking:
+        effort = "none" if thinking.type == "disabled" else effort or "default"
+        if thinking.budget_tokens:
+            warn_once("thinking.budget_tokens", "only max_tokens limits a reply")
+    return Ask(
         messages=messages,
         prefill=prefill,
         tools=[function_tool(t.name, t.description, t.input_schema) for t in request.tools or ()],
         **tool_choice(choice.type, choice.name),
-        schema=form.schema if form else None,
+        schema=schema_of("json", form.schema) if form else None,
         stop=request.stop_sequences or [],
         max_tokens=request.max_tokens,
+        one_call=bool(choice.disable_parallel_tool_use),
+        template_kwargs=options.template_kwargs(request.chat_template_kwargs),
+        effort=effort,
     )
-    body = _body(request.model, await session.call(role, ask))
-    return Answer(body, _events(body) if request.stream else None)
 
 
 def _messages(given: _Message) -> Iterator[Message]:
@@ -91,7 +135,7 @@ def _messages(given: _Message) -> Iterator[Message]:
     between = "" if given.role == "assistant" else "\n"
     text = text_of((block for block in blocks if block.type not in _NOT_TEXT), between)
     calls = tuple(
-        ToolCall(block.id, block.name, msgspec.json.encode(block.input).decode())
+        ToolCall(block.id, block.name, arguments_text(block.input))
         for block in blocks
         if block.type == "tool_use"
     )

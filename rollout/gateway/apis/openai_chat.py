@@ -4,48 +4,73 @@ import asyncio
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from offbeat.rollout.gateway.apis.wire import Answer, Part, Tokens, schema_of, text_of, tool_choice
-from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply, ToolCall, function_tool
+from offbeat.configs.errors import DataError
+from offbeat.rollout.data.messages import REASONING_KEYS, clean_chat, clean_tools
+from offbeat.rollout.gateway.apis import options, wire
+from offbeat.rollout.gateway.apis.wire import Answer, Effort, Tokens, schema_of, tool_choice
+from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply
 from offbeat.rollout.gateway.session import Session
 
 MAX_CHOICES = 128
+# Clients send a reply back with keys of their own, which no template should see.
+_MESSAGE_KEYS = ("role", "content", "name", "tool_call_id", "function_call", *REASONING_KEYS)
 
 
-class _Function(Struct):
+class _Custom(Struct):
     name: str
-    arguments: str | Json = "{}"
     description: str | None = None
-    parameters: Json | None = None
+    format: Json | None = None
+    input: str = ""
 
 
-class _Tool(Struct):
-    """A tool, a call of one, or the choice of one."""
-
-    function: _Function
-    id: str | None = None
+class _Named(Struct):
+    name: str
 
 
-class WireMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    tool_calls: list[_Tool] | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
+class _Choice(Struct):
+    """The choice of one tool, or of those that are allowed."""
 
-    def read(self) -> Message:
-        calls = []
-        for call in self.tool_calls or ():
-            given = call.function.arguments
-            arguments = given if isinstance(given, str) else msgspec.json.encode(given).decode()
-            calls.append(ToolCall(call.id or "", call.function.name, arguments))
-        role = "system" if self.role == "developer" else self.role
-        reasoning = self.reasoning_content or ""
-        return Message(role, text_of(self.content), tuple(calls), self.tool_call_id, reasoning)
+    function: _Named | None = None
+    custom: _Named | None = None
+    allowed_tools: "_Allowed | None" = None
+
+    @property
+    def name(self) -> str | None:
+        return named.name if (named := self.function or self.custom) else None
+
+
+class _Allowed(Struct):
+    mode: str
+    tools: list[_Choice]
+
+
+def read_messages(given: list[Json]) -> list[Message]:
+    """They are cleaned as a data set's are."""
+    items = []
+    for message in given:
+        item = {"content": ""} | {
+            k: message[k] for k in _MESSAGE_KEYS if message.get(k) is not None
+        }
+        if calls := msgspec.convert(message.get("tool_calls"), list[Json] | None):
+            item["tool_calls"] = [*map(_as_function_call, calls)]
+        items.append(item)
+    try:
+        return [*map(Message.of, clean_chat(items, "In the request"))]
+    except DataError as error:
+        raise Refusal(str(error)) from None
+
+
+def _as_function_call(call: Json) -> Json:
+    if not call.get("custom"):
+        return call
+    custom = msgspec.convert(call["custom"], _Custom)
+    function = {"name": custom.name, "arguments": wire.custom_arguments(custom.input)}
+    return {"id": call.get("id"), "function": function}
 
 
 class _Schema(Struct):
@@ -64,7 +89,6 @@ class _Request(Struct, kw_only=True):
     max_tokens: Tokens | None = None
     stream: bool | None = None
     stream_options: Json | None = None
-    logprobs: bool | int | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -72,37 +96,63 @@ class _Request(Struct, kw_only=True):
 
 
 class _Chat(_Request):
-    messages: list[WireMessage]
-    tools: list[_Tool] | None = None
-    tool_choice: str | _Tool | None = None
+    messages: list[Json]
+    tools: list[Json] | None = None
+    tool_choice: str | _Choice | None = None
+    parallel_tool_calls: bool | None = None
     response_format: _Format | None = None
     max_completion_tokens: Tokens | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json | None = None  # as SGLang and vLLM take them
 
 
 class _Completion(_Request):
     prompt: str | Annotated[list[str], Meta(min_length=1, max_length=1)]
-    echo: bool | None = None
-    suffix: str | None = None
+
+
+def _tool(given: Json) -> Json:
+    if given.get("custom"):
+        custom = msgspec.convert(given["custom"], _Custom)
+        return wire.custom_tool(custom.name, custom.description, custom.format)
+    if not (given.get("function") and (tools := clean_tools([given]))):
+        raise Refusal("Each of the tools must be a function or a custom tool, with a name.")
+    return tools[0]
+
+
+def _tools_and_choice(request: _Chat) -> Json:
+    """As arguments of an Ask."""
+    tools, choice = [*map(_tool, request.tools or ())], request.tool_choice or "auto"
+    if isinstance(choice, str):
+        return {"tools": tools} | tool_choice(choice)
+    if some := choice.allowed_tools:
+        return {"tools": wire.allowed(tools, (t.name for t in some.tools))} | tool_choice(some.mode)
+    return {"tools": tools} | tool_choice("", choice.name)
 
 
 async def chat(raw: bytes, session: Session, role: str) -> Answer:
-    request = msgspec.json.decode(raw, type=_Chat)
-    functions = [tool.function for tool in request.tools or ()]
-    choice, form = request.tool_choice or "auto", request.response_format or _Format("text")
+    request = options.decode(raw, _Chat)
+    form = request.response_format or _Format("text")
     ask = Ask(
-        messages=[message.read() for message in request.messages],
-        tools=[function_tool(f.name, f.description, f.parameters) for f in functions],
-        **tool_choice(choice) if isinstance(choice, str) else tool_choice("", choice.function.name),
+        messages=read_messages(request.messages),
+        **_tools_and_choice(request),
         schema=schema_of(form.type, form.json_schema.schema if form.json_schema else None),
         stop=request.stops,
         max_tokens=request.max_completion_tokens or request.max_tokens,
+        one_call=request.parallel_tool_calls is False,
+        template_kwargs=options.template_kwargs(request.chat_template_kwargs),
+        effort=request.reasoning_effort,
     )
+    customs = {tool["custom"]["name"] for tool in request.tools or () if tool.get("custom")}
     replies = await _replies(request, session, role, ask)
     head, choices = _head(request, "chatcmpl", "chat.completion"), []
     for index, reply in enumerate(replies):
         message = reply.message.as_openai()
         if reply.message.tool_calls:
             message["content"] = message["content"] or None
+        for at, call in enumerate(reply.message.tool_calls):
+            if call.name in customs:
+                custom = {"name": call.name, "input": wire.custom_input(call)}
+                message["tool_calls"][at] = {"id": call.id, "type": "custom", "custom": custom}
         choices.append(_choice(index, reply) | {"message": message})
 
     def chunks() -> Iterator[Json]:
@@ -117,9 +167,7 @@ async def chat(raw: bytes, session: Session, role: str) -> Answer:
 
 
 async def completion(raw: bytes, session: Session, role: str) -> Answer:
-    request = msgspec.json.decode(raw, type=_Completion)
-    if request.echo or request.suffix:
-        raise Refusal("The gateway has no echo or suffix.")
+    request = options.decode(raw, _Completion)
     prompt = Message("user", "".join(request.prompt))
     ask = Ask(messages=[prompt], is_raw=True, stop=request.stops, max_tokens=request.max_tokens)
     replies = await _replies(request, session, role, ask)
@@ -132,8 +180,6 @@ async def completion(raw: bytes, session: Session, role: str) -> Answer:
 
 async def _replies(request: _Request, session: Session, role: str, ask: Ask) -> list[Reply]:
     """Of several choices, those that the budget allows."""
-    if request.logprobs:
-        raise Refusal("The gateway gives no logprobs.")
     if (request.n or 1) == 1:
         return [await session.call(role, ask)]
     calls = (session.call(role, ask) for _ in range(request.n or 1))

@@ -5,31 +5,64 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from offbeat.rollout.gateway.apis.wire import Answer, Part, Tokens, schema_of, text_of, tool_choice
+from offbeat.rollout.gateway.apis import options, wire
+from offbeat.rollout.gateway.apis.wire import (
+    Answer,
+    Effort,
+    Part,
+    Tokens,
+    schema_of,
+    text_of,
+    tool_choice,
+)
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply, ToolCall, function_tool
 from offbeat.rollout.gateway.session import Session
 
 
 class _Item(Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    ] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | list[Part] | None = None
     call_id: str = ""
     name: str = ""
     arguments: str = "{}"
+    input: str = ""  # of a custom tool
     output: str | list[Part] = ""
 
 
-class _Tool(Struct):
-    type: Literal["function"]
+class _Tool(Struct, omit_defaults=True):
+    type: Literal["function", "custom"]
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    format: Json | None = None  # of a custom tool's input
+
+    def as_function(self) -> Json:
+        if self.type == "custom":
+            return wire.custom_tool(self.name, self.description, self.format)
+        return function_tool(self.name, self.description, self.parameters)
+
+
+class _Choice(Struct, omit_defaults=True):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str | None = None
+    mode: str = ""
+    tools: list[_Tool] = []
+
+
+class _Reasoning(Struct):
+    effort: Effort | None = None
 
 
 class _Format(Struct):
@@ -39,6 +72,7 @@ class _Format(Struct):
 
 class _Text(Struct):
     format: _Format | None = None
+    verbosity: str | None = None
 
 
 class _Request(Struct):
@@ -46,35 +80,55 @@ class _Request(Struct):
     model: str = ""
     instructions: str | None = None
     previous_response_id: str | None = None
-    conversation: str | Json | None = None
     tools: list[_Tool] | None = None
-    tool_choice: str | _Tool | None = None
+    tool_choice: str | _Choice | None = None
+    parallel_tool_calls: bool | None = None
     text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] | None = None
+    chat_template_kwargs: Json | None = None
     max_output_tokens: Tokens | None = None
     stream: bool | None = None
 
 
 async def respond(raw: bytes, session: Session, role: str) -> Answer:
-    request = msgspec.json.decode(raw, type=_Request)
-    previous = request.previous_response_id
-    if request.conversation or (previous and previous not in session.stored):
-        raise Refusal("Only an earlier response of this episode can be continued.")
+    request = options.decode(raw, _Request)
+    ask = _ask(request, session)
+    reply = await session.call(role, ask)
+    response = _response(request, reply)
+    session.stored[response["id"]] = [*ask.messages[bool(request.instructions) :], reply.message]
+    events = (event | {"sequence_number": n} for n, event in enumerate(_events(response)))
+    return Answer(response, events if request.stream else None)
+
+
+async def count_tokens(raw: bytes, session: Session, role: str) -> Answer:
+    tokens = await session.count_prompt(role, _ask(options.decode(raw, _Request), session))
+    return Answer({"object": "response.input_tokens", "input_tokens": tokens})
+
+
+def _ask(request: _Request, session: Session) -> Ask:
+    if (previous := request.previous_response_id) and previous not in session.stored:
+        raise Refusal("previous_response_id must name an earlier response of this episode.")
+    if "message.output_text.logprobs" in (request.include or ()):
+        raise Refusal("The gateway gives no logprobs. Take them out of `include`.")
+    if (text := request.text or _Text()).verbosity:
+        options.warn_unapplied("verbosity")
     items = [_Item(content=request.input)] if isinstance(request.input, str) else request.input
     instructions = [Message("system", request.instructions)] if request.instructions else []
-    choice = request.tool_choice or "auto"
-    form = (request.text and request.text.format) or _Format()
-    ask = Ask(
+    tools = [tool.as_function() for tool in request.tools or ()]
+    choice, form = request.tool_choice or "auto", text.format or _Format()
+    if isinstance(choice, _Choice) and choice.type == "allowed_tools":
+        tools, choice = wire.allowed(tools, (tool.name for tool in choice.tools)), choice.mode
+    return Ask(
         messages=[*instructions, *session.stored.get(previous or "", ()), *_messages(items)],
-        tools=[function_tool(t.name, t.description, t.parameters) for t in request.tools or ()],
+        tools=tools,
         **tool_choice(choice) if isinstance(choice, str) else tool_choice("", choice.name),
         schema=schema_of(form.type, form.schema),
         max_tokens=request.max_output_tokens,
+        one_call=request.parallel_tool_calls is False,
+        template_kwargs=options.template_kwargs(request.chat_template_kwargs),
+        effort=request.reasoning.effort if request.reasoning else None,
     )
-    reply = await session.call(role, ask)
-    response = _response(request, reply)
-    session.stored[response["id"]] = [*ask.messages[len(instructions) :], reply.message]
-    events = (event | {"sequence_number": n} for n, event in enumerate(_events(response)))
-    return Answer(response, events if request.stream else None)
 
 
 def _messages(items: list[_Item]) -> list[Message]:
@@ -83,22 +137,23 @@ def _messages(items: list[_Item]) -> list[Message]:
     calls: dict[int, list[ToolCall]] = {}  # by the index of their message
     for item in items:
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
-        if item.type == "function_call_output":
+        if item.type.endswith("_output"):
             messages.append(Message("tool", text_of(item.output), tool_call_id=item.call_id))
         elif item.type == "reasoning":
             parts = [item.content] if isinstance(item.content, str) else item.content or []
             reasoning = "".join(getattr(part, "text", str(part)) for part in parts)
             messages.append(Message("assistant", "", reasoning=reasoning))
-        elif item.type == "function_call":
+        elif item.type.endswith("_call"):
             if not last:
                 messages.append(Message("assistant", ""))
-            call = ToolCall(item.call_id, item.name, item.arguments)
+            is_custom = item.type == "custom_tool_call"
+            arguments = wire.custom_arguments(item.input) if is_custom else item.arguments
+            call = ToolCall(item.call_id, item.name, arguments)
             calls.setdefault(len(messages) - 1, []).append(call)
         elif item.role == "assistant" and last and not last.content:
             messages[-1] = replace(last, content=text_of(item.content))
         else:
-            role = "system" if item.role == "developer" else item.role
-            messages.append(Message(role, text_of(item.content)))
+            messages.append(Message(item.role, text_of(item.content)))
     return [replace(m, tool_calls=tuple(calls.get(n, ()))) for n, m in enumerate(messages)]
 
 
@@ -115,10 +170,13 @@ def _response(request: _Request, reply: Reply) -> Json:
     if message.content or not message.tool_calls:
         text = {"type": "output_text", "text": message.content, "annotations": []}
         output.append(item("msg", "message", role="assistant", content=[text]))
-    output += [
-        item("fc", "function_call", call_id=call.id, name=call.name, arguments=call.arguments)
-        for call in message.tool_calls
-    ]
+    customs = {tool.name for tool in request.tools or () if tool.type == "custom"}
+    for call in message.tool_calls:
+        named = {"call_id": call.id, "name": call.name}
+        if call.name in customs:
+            output.append(item("ctc", "custom_tool_call", **named, input=wire.custom_input(call)))
+        else:
+            output.append(item("fc", "function_call", **named, arguments=call.arguments))
     return item(
         "resp",
         "response",
@@ -128,7 +186,7 @@ def _response(request: _Request, reply: Reply) -> Json:
         output=output,
         incomplete_details={"reason": "max_output_tokens"} if reply.is_cut else None,
         previous_response_id=request.previous_response_id,
-        parallel_tool_calls=True,
+        parallel_tool_calls=request.parallel_tool_calls is not False,
         tool_choice=request.tool_choice or "auto",
         tools=request.tools or [],
         usage={
@@ -150,11 +208,12 @@ def _events(response: Json) -> Iterator[Json]:
     yield event("in_progress", response=begun)
     for index, item in enumerate(response["output"]):
         at = {"item_id": item["id"], "output_index": index}
-        empty: Json = {"arguments": ""} if "arguments" in item else {"content": []}
-        yield event("output_item.added", output_index=index, item=item | empty)
-        if item["type"] == "function_call":
-            yield event("function_call_arguments.delta", **at, delta=item["arguments"])
-            yield event("function_call_arguments.done", **at, arguments=item["arguments"])
+        key = next(key for key in ("arguments", "input", "content") if key in item)
+        empty = item | {key: [] if key == "content" else ""}
+        yield event("output_item.added", output_index=index, item=empty)
+        if key != "content":
+            yield event(f"{item['type']}_{key}.delta", **at, delta=item[key])
+            yield event(f"{item['type']}_{key}.done", **at | {key: item[key]})
         else:
             (part,) = item["content"]
             at["content_index"] = 0

@@ -5,9 +5,11 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
-from offbeat.rollout.gateway.chat import Json, Refusal
+from offbeat.rollout.data.chat_template import arguments_text
+from offbeat.rollout.gateway.chat import Json, Refusal, ToolCall, function_tool, warn_once
 
 Tokens = Annotated[int, Meta(ge=1)]
+Effort = Annotated[str, Meta(pattern=r"^\w{1,16}$")]
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -40,5 +42,35 @@ def tool_choice(mode: str, name: str | None = None) -> Json:
     return {"tool_choice": "required" if mode == "any" else mode}
 
 
+def allowed(tools: list[Json], names: Iterable[str | None]) -> list[Json]:
+    """The tools that a `tool_choice` of the type allowed_tools leaves."""
+    kept = set(names)
+    return [tool for tool in tools if tool["function"]["name"] in kept]
+
+
 def schema_of(kind: str, schema: Json | None) -> Json | None:
-    return None if kind == "text" else schema or {"type": "object"}
+    if kind == "text":
+        return None
+    warn_once("response format strictly", "the schema is put in the prompt, and isn't enforced")
+    return schema or {"type": "object"}
+
+
+def custom_tool(name: str, description: str | None, form: Json | None) -> Json:
+    """A tool that takes free text. Models know only functions, so it is one with one argument."""
+    grammar = (form or {}).get("grammar", form or {})
+    text = "The tool's whole input."
+    if isinstance(grammar, dict) and "definition" in grammar:
+        text += f" It must follow this {grammar.get('syntax')} grammar:\n{grammar['definition']}"
+    properties = {"input": {"type": "string", "description": text}}
+    parameters = {"type": "object", "properties": properties, "required": ["input"]}
+    return function_tool(name, description, parameters)
+
+
+def custom_arguments(text: str) -> str:
+    return arguments_text({"input": text})
+
+
+def custom_input(call: ToolCall) -> str:
+    """If the model gave other arguments than the one, the tool gets them as JSON."""
+    text = call.parsed().get("input") if isinstance(call.parsed(), dict) else None
+    return text if isinstance(text, str) else call.arguments

@@ -1,0 +1,243 @@
+"""Write a chat as text with the model's template, for RL prompts, SFT, DPO and the gateway.
+
+The text is what transformers' `apply_chat_template` gives. Templates differ in the form in which
+they take a message, and many drop what comes in another. So sample chats are rendered once to find
+that form. Tools and calls that a template can't show at all are written into the messages' text.
+"""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from offbeat.rollout.data import sample_chat as samples
+from offbeat.rollout.data.messages import REASONING_KEYS, Json
+from offbeat.rollout.data.reply_format import HERMES, ReplyFormat, reply_format
+
+# These are arguments of the rendering itself, and no variables that a request may set.
+RESERVED_KWARGS = frozenset(
+    {"messages", "conversations", "tools", "chat_template", "add_generation_prompt"}
+    | {"continue_final_message", "return_assistant_tokens_mask"}
+)
+_TOOLS_NOTE = "You can use these tools:\n{tools}\nTo use one, write:\n{example}"
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    """How a template wants an assistant's message that has tool calls."""
+
+    null_content: bool = False
+    needs_ids: bool = False
+    text_arguments: bool = False
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, kwargs: Json) -> None:
+        self._tokenizer, self.kwargs = tokenizer, kwargs
+
+    def render(
+        self,
+        messages: list[Json],
+        tools: list[Json],
+        opens_reply: bool = True,
+        kwargs: Json | None = None,
+        note: str = "",
+    ) -> str:
+        """`messages` are clean ones, and `note` is added to the system prompt.
+
+        Raises whatever the template raises.
+        """
+        notes = [note] if note else []
+        if tools and not self._lists_tools:
+            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            example = (self.replies.calls or HERMES).example
+            notes, tools = [_TOOLS_NOTE.format(tools=listed, example=example), *notes], []
+        messages = [*map(self._with_known_role, messages)]
+        if notes:
+            messages = self._with_note(messages, "\n\n".join(notes))
+        if any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
+            form = self._call_form
+            messages = [*(_in_form(messages, form) if form else _with_calls_as_text(messages))]
+        return self._apply(messages, [*map(self._completed, tools)], opens_reply, kwargs or {})
+
+    @functools.cached_property
+    def replies(self) -> ReplyFormat:
+        """How the model writes its reasoning and its tool calls."""
+        form = self._call_form
+
+        def written(*reply: Json) -> str:
+            messages = [samples.QUESTION, *_in_form([*reply], form or _CallForm())]
+            text = self._sample(messages, samples.TOOLS, opens_reply=not reply)
+            return text.rpartition(samples.QUESTION["content"])[2]
+
+        own = getattr(self._tokenizer, "response_template", None)
+        return reply_format(written, form is not None, own)
+
+    @functools.cached_property
+    def shows_lone_results(self) -> bool:
+        """Whether it shows a tool's result without being given the call that came before."""
+        messages = [samples.QUESTION, samples.reply(), samples.RESULT]
+        return not self._call_form or samples.RESULT["content"] in self._sample(messages)
+
+    def accepts(self, kwargs: Json) -> bool:
+        return bool(self._sample([samples.QUESTION], kwargs=kwargs))
+
+    def _apply(
+        self, messages: list[Json], tools: list[Json], opens_reply: bool, kwargs: Json
+    ) -> str:
+        # `apply_chat_template` calls this too, after it has dropped a null content.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        options = self._tokenizer.special_tokens_map | self.kwargs | kwargs
+        tools = tools or options.get("tools") or []
+        uses_tools = tools or any(message.get("tool_calls") for message in messages)
+        template = self._tokenizer.get_chat_template(
+            options.get("chat_template"), tools if uses_tools else None
+        )
+        options |= {"tools": tools or None, "add_generation_prompt": opens_reply}
+        chat = [*map(self._with_known_keys, messages)]
+        (text,), _ = render_jinja_template([chat], **options | {"chat_template": template})
+        return text
+
+    def _sample(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None = None,
+        opens_reply: bool = False,
+        kwargs: Json | None = None,
+    ) -> str:
+        """Empty if the template refuses the sample."""
+        try:
+            return self._apply(messages, tools or [], opens_reply, kwargs or {})
+        except Exception:  # templates raise what they like
+            return ""
+
+    @functools.cached_property
+    def _call_form(self) -> _CallForm | None:
+        """None if the template never shows a call."""
+        reply = samples.reply("", samples.call(samples.NAME, samples.ARGUMENTS, id=""))
+        for flags in itertools.product((False, True), repeat=3):
+            form = _CallForm(*flags)
+            text = self._sample([samples.QUESTION, *_in_form([reply], form)], samples.TOOLS)
+            if samples.VALUE in text and repr(samples.ARGUMENTS) not in text:
+                return form
+        return None
+
+    @functools.cached_property
+    def _lists_tools(self) -> bool:
+        return samples.DESCRIPTION in self._sample([samples.QUESTION], samples.TOOLS, True)
+
+    @functools.cached_property
+    def _takes_bare_tools(self) -> bool:
+        bare = {"type": "function", "function": {"name": samples.NAME}}
+        return samples.NAME in self._sample([samples.QUESTION], [bare])
+
+    @functools.cached_property
+    def _takes_parts(self) -> bool:
+        """Whether it shows a message's content only if that is a list of parts."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        def shows(content: str | list[Json]) -> bool:
+            try:
+                (text,), _ = render_jinja_template(
+                    [[{"role": "user", "content": content}]],
+                    chat_template=self._tokenizer.get_chat_template(),
+                    **self._tokenizer.special_tokens_map,
+                )
+            except Exception:  # templates raise what they like
+                return False
+            return samples.ANSWER in text
+
+        return not shows(samples.ANSWER) and shows([{"type": "text", "text": samples.ANSWER}])
+
+    @functools.cached_property
+    def _knows_developer(self) -> bool:
+        return "developer" in str(self._tokenizer.chat_template) and self._shows("developer")
+
+    @functools.cached_property
+    def _knows_system(self) -> bool:
+        return self._shows("system")
+
+    def _shows(self, role: str) -> bool:
+        first = {"role": role, "content": samples.ANSWER}
+        return samples.ANSWER in self._sample([first, samples.QUESTION])
+
+    def _with_known_role(self, message: Json) -> Json:
+        is_unknown = message["role"] == "developer" and not self._knows_developer
+        return message | {"role": "system"} if is_unknown else message
+
+    def _with_known_keys(self, message: Json) -> Json:
+        if reasoning := message.get("reasoning_content"):
+            message = message | dict.fromkeys(REASONING_KEYS, reasoning)
+        if self._takes_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    def _with_note(self, messages: list[Json], note: str) -> list[Json]:
+        first, *rest = messages
+        if first["role"] in ("system", "developer"):
+            return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
+        if self._knows_system:
+            return [{"role": "system", "content": note}, *messages]
+        return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
+
+    def _completed(self, tool: Json) -> Json:
+        """With the optional keys of a tool, for a template that fails without them."""
+        defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        absent = {key: value for key, value in defaults.items() if key not in tool["function"]}
+        if not absent or self._takes_bare_tools:
+            return tool
+        return tool | {"function": tool["function"] | absent}
+
+
+def arguments_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _arguments_value(arguments: Any) -> Any:
+    """Text that is no JSON stays text."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _in_form(messages: list[Json], form: _CallForm) -> Iterator[Json]:
+    convert = arguments_text if form.text_arguments else _arguments_value
+    # Mistral's templates insist on nine letters or digits. Results come in their calls' order.
+    call_ids, result_ids = ((f"call{n:05}" for n in itertools.count()) for _ in range(2))
+    for message in messages:
+        if message["role"] == "tool" and form.needs_ids:
+            message = message | {"tool_call_id": _id(message.get("tool_call_id"), result_ids)}
+        if not message.get("tool_calls"):
+            yield message
+            continue
+        calls = []
+        for call in message["tool_calls"]:
+            function = call["function"] | {"arguments": convert(call["function"]["arguments"])}
+            identified = {"id": _id(call.get("id"), call_ids)} if form.needs_ids else {}
+            calls.append(call | identified | {"function": function})
+        if form.null_content and message["content"]:  # it shows either the text or the calls
+            yield {key: value for key, value in message.items() if key != "tool_calls"}
+        yield message | {"tool_calls": calls} | ({"content": None} if form.null_content else {})
+
+
+def _id(given: str | None, fresh: Iterator[str]) -> str:
+    numbered = next(fresh)
+    return given if given and len(given) == len(numbered) else numbered
+
+
+def _with_calls_as_text(messages: list[Json]) -> Iterator[Json]:
+    """In Hermes's format, for a template that knows no calls."""
+    for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
+        if are_results:  # one turn, since some templates want the roles to alternate
+            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+            yield {"role": "user", "content": "\n".join(results)}
+            continue
+        for message in run:
+            functions = (call["function"] for call in message.get("tool_calls", ()))
+            calls = [HERMES.written(f["name"], arguments_text(f["arguments"])) for f in functions]
+            content = "\n".join(filter(None, [message["content"], *calls]))
+            yield {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
