@@ -20,7 +20,7 @@ def solve(task, llm): return ""
 _ONLY_THE_LAST_IN_FULL = CHAT_TEMPLATE.replace(
     "{{ m.content }}", "{{ '(earlier)' if loop.first and loop.length > 2 else m.content }}"
 )
-_NO_SYSTEM = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+_NO_USER = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'user'")
 _BIG = "model.path=qwen3-32b engine=sglang --gpu h100"
 
 # Overrides of a sound job, which starts in the folder that `plant` has filled.
@@ -65,7 +65,7 @@ WARNED = {
     "reward=mine.py:hangs": "is slow or hangs",
     "model.path=base": "has no chat template",
     "model.path=rewrites agent=mine.py:solve reward=mine.py:right": "does not keep its prefix",
-    "model.path=no_system data.system_prompt=Brief.": "drops the system message",
+    "model.path=no_user": "drops the user message",
     "model.path=other_stop": "may run on to the length limit",
     "+data.chat_template_kwargs.thinks=true": "never uses thinks",
     "+data.chat_template_kwargs.think=true": "The model reasons before it answers",
@@ -94,7 +94,7 @@ def plant(folder):
     templates = {
         "base": None,
         "rewrites": _ONLY_THE_LAST_IN_FULL,
-        "no_system": _NO_SYSTEM,
+        "no_user": _NO_USER,
         "other_stop": CHAT_TEMPLATE.replace("<|end|>", "\n\n"),
     }
     for name, template in templates.items():

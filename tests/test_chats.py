@@ -269,6 +269,9 @@ def test_the_system_and_tools_columns_of_a_prompt(speaker_of):
     assert "system\nBe brief." in prompt_of(speaker, {"prompt": "Q", "system": "Be brief."})
     assert "Be brief." in prompt_of(speaker, {"prompt": [said("developer", "Be brief."), CLEAN[0]]})
     assert "tools" not in prompt_of(speaker, {"prompt": "Q", "tools": ["calculator"]})
+    assert "user\nBe brief.\n\nQ" in prompt_of(
+        speaker_of("gemma"), {"prompt": "Q", "system": "Be brief."}
+    )
     with pytest.raises(DataError, match="tools must be a list"):
         prompt_of(speaker, {"prompt": "Q", "tools": '[{"name": "f"'})
 
@@ -314,6 +317,13 @@ REPLIES = [
     ),
     ("mistral_medium_3_5", "{0}{0}", f"[TOOL_CALLS]weather[ARGS]{OSLO_JSON}"),
     (MISTRAL_LIST, "[TOOL_CALLS] [{0}, {0}]", OSLO),
+    (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}[TOOL_CALLS]"
+        "{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}"
+        "{% endfor %}</s>{% endfor %}",
+        f"{{0}}[TOOL_CALLS]weather[ARGS]{{{OSLO_JSON}}}",
+        f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{OSLO_JSON}",
+    ),
     ("llama3_1", "<|python_tag|>{0}; {0}", f'{{"name": "weather", "parameters": {OSLO_JSON}}}'),
     (
         "deepseekv3",
@@ -408,21 +418,20 @@ def test_a_reasoning_effort_of_none_turns_thinking_off(speaker_of, effort, think
 
 
 def test_a_mistral_folder_with_tekken_json_loads(tokenizer, tmp_path, monkeypatch):
-    """It stands in for mistral-common where that is absent, by what transformers asks of it."""
-    from transformers.models.auto import tokenization_auto
+    """A stand-in says that mistral-common is installed, so that transformers would choose it."""
+    from transformers.models.auto import tokenization_auto as auto
 
-    def uses_mistral_common(path, mistral_format=None, **_):
-        assert mistral_format is False
-        return False
-
-    if not importlib.util.find_spec("mistral_common"):
-        monkeypatch.setitem(
-            tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend"
-        )
-        monkeypatch.setattr(tokenization_auto, "_use_mistral_format", uses_mistral_common)
+    monkeypatch.setitem(auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr(
+        auto,
+        "_use_mistral_format",
+        lambda _, mistral_format=None, **__: mistral_format is not False,
+    )
     tokenizer.chat_template = MISTRAL_LIST
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     (tmp_path / "tekken.json").write_text("{}")
+    with pytest.raises((ImportError, NameError, KeyError)):
+        auto.AutoTokenizer.from_pretrained(tmp_path)
     task = make_task("row", {"prompt": "Q"}, 0, DataConfig())
     assert Prompter(tmp_path, {}).render(task) == "[INST]Q[/INST]"

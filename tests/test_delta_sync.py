@@ -139,7 +139,8 @@ def test_real_sglang_takes_deltas_of_experts_and_latent_attention_at_tp2(
 ):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     yarn |= {"rope_theta": 5e4, "mscale": 1.0, "mscale_all_dim": 1.0}
-    base = make_model(tmp_path / "base", "deepseek_v3", hidden_size=256, rope_parameters=yarn)
+    sizes = {"hidden_size": 256, "max_position_embeddings": 16}  # episodes need YaRN's stretch
+    base = make_model(tmp_path / "base", "deepseek_v3", rope_parameters=yarn, **sizes)
     sglang = ("engine=sglang", f"engine.python={sglang_python}", "engine.tp=2")
     settings = (*DELTA, *sglang, "recovery.replacements=0")
     run = Run(tmp_path, base, tasks_file, *settings, launcher=warm).finish()

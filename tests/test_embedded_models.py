@@ -25,7 +25,7 @@ MODELS = {
         "qwen3",
         {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2},
     ),
-    "yarn": ("qwen2", {"rope_parameters": YARN}),
+    "yarn": ("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 128}),
     "mixtral": ("mixtral", {"sliding_window": 20}),
     "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [1]}),
     "deepseek_v3": ("deepseek_v3", {"rope_parameters": YARN | {"mscale_all_dim": 1.0}}),
@@ -63,6 +63,7 @@ def test_a_model_filled_by_a_sync_matches_transformers(name, tmp_path, monkeypat
         CachedModel(folder, "float32", "cpu", 512, dummy=True),
         load_reference(folder),
     )
+    assert model.context_tokens == 512
     weights = Weights(model, join=None)
     weights.load_folder(folder)
     assert sorted(weights.checksums(None)) == sorted(load_file(folder / "model.safetensors"))

@@ -57,6 +57,9 @@ class ChatTemplate:
         messages = [*map(self._with_known_role, messages)]
         if notes:
             messages = self._with_note(messages, "\n\n".join(notes))
+        if messages[0]["role"] == "system" and messages[1:] and not self._knows_system:
+            system, first, *rest = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         if any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
             form = self._call_form
             messages = [*(_in_form(messages, form) if form else _with_calls_as_text(messages))]
@@ -179,9 +182,7 @@ class ChatTemplate:
         first, *rest = messages
         if first["role"] in ("system", "developer"):
             return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
-        if self._knows_system:
-            return [{"role": "system", "content": note}, *messages]
-        return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": note}, *messages]
 
     def _completed(self, tool: Json) -> Json:
         """With the optional keys of a tool, for a template that fails without them."""

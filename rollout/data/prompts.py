@@ -13,11 +13,8 @@ from offbeat.rollout.data.tasks import Task
 
 class Prompter:
     def __init__(self, model_dir: Path, template_kwargs: dict[str, Any]) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            # Beside a tekken.json it would take mistral-common's, which has no chat template.
-            self._tokenizer = AutoTokenizer.from_pretrained(model_dir, mistral_format=False)
+            self._tokenizer = _load_tokenizer(model_dir)
         except Exception as error:  # the library raises many unrelated types
             raise ConfigError(f"Can't load a tokenizer from {model_dir}: {error}") from None
         if not self._tokenizer.encode("1 a", add_special_tokens=False):
@@ -82,6 +79,20 @@ class Prompter:
 
     def spell(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def _load_tokenizer(model_dir: Path) -> Any:
+    """Never mistral-common's, which transformers prefers, and which has no chat template."""
+    from transformers import AutoTokenizer
+
+    if not (tekken := Path(model_dir, "tekken.json")).exists():
+        return AutoTokenizer.from_pretrained(model_dir)
+    if not tekken.with_name("tokenizer_config.json").exists():
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        return convert_tekken_tokenizer(str(tekken))  # with a template, if mistral-common is there
+    # The fix makes Mistral's older tokenizer.json split text as tekken.json does.
+    return AutoTokenizer.from_pretrained(model_dir, mistral_format=False, fix_mistral_regex=True)
 
 
 def _stop_ids(model_dir: Path) -> set[int]:

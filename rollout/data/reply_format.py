@@ -41,7 +41,14 @@ _END = "\x00"  # follows the text. If no text field holds it, the last call was 
 _NAME = r"[\w.:/-]+"
 _PIECE = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|\s+|[\w=]+|.")  # a marker, a word or a sign
 _JSON = json.JSONDecoder(strict=False)  # models put raw new lines into strings
-_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
+_UNREADABLE: tuple[type[Exception], ...] = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    SyntaxError,
+)
+_UNREADABLE += (RecursionError, MemoryError)  # how parsers refuse deep nesting
 
 
 @dataclass(frozen=True)
@@ -179,7 +186,9 @@ def _named_json(one: str, two: str) -> CallFormat:
     lead, _, middle = one[:start].partition(NAME)
     trail = (two or one).rpartition("}")[2]  # some templates close the list only after two calls
     opening, closing = _delimiters(lead, two[end:].partition(NAME)[0], trail)
-    field = _json_field(rf"{opening}(?P<name>{_NAME})\s*+{_loose(middle)}(?=\{{)", closing)
+    marker, id, rest = middle.rpartition(ID)  # a model may leave a call's id out
+    named = rf"(?P<name>{_NAME})\s*+(?:{_loose(marker + id)})?{_loose(rest)}"
+    field = _json_field(rf"{opening}{named}(?=\{{)", closing)
     field["transform"] = {"name": "{name}", "arguments": "{content}"}
     if (quote := _between(one, KEY, VALUE).partition(":")[2].strip()) != '"':
         field["content_args"] |= {"unquoted_keys": True, "string_delims": [[quote, quote]]}
@@ -307,7 +316,7 @@ def _read_python(value: str, tools: list[Json]) -> Iterator[Call]:
 
 def _read_tagged(value: Json, tools: list[Json]) -> Iterator[Call]:
     for name, arguments in _read_object(value, tools):
-        function = next((t["function"] for t in tools if t["function"]["name"] == name), {})
+        function: Json = next((t["function"] for t in tools if t["function"]["name"] == name), {})
         schemas = function.get("parameters", {}).get("properties", {})
         yield name, {key: _typed(given, schemas.get(key, {})) for key, given in arguments.items()}
 
@@ -321,7 +330,7 @@ def _typed(value: Any, schema: Json) -> Any:
         if not option or "string" in kinds:
             return value
     for parse in (_JSON.decode, lambda text: json.loads(json.dumps(ast.literal_eval(text)))):
-        with contextlib.suppress(*_UNREADABLE, MemoryError):
+        with contextlib.suppress(*_UNREADABLE):
             return parse(value.strip())
     return value
 
