@@ -149,6 +149,10 @@ def test_a_symptom_is_no_finding_while_the_reward_rises_and_a_past_one_says_so()
     [
         ("learner", 9, 1, 0.5, {}),
         ("engines", 3, 7, 0.05, {}),
+        ("both", 9.01, 1, 0.1, {}),
+        ("both", 8.99, 1, 0.1, {}),
+        ("both", 4.9, 5, 0.49, {}),
+        ("both", 5.1, 5, 0.51, {}),
         ("stragglers", 3, 7, 0.05, {"time__stragglers": 5}),
         ("actors", 1, 9, 0.9, {}),
         ("sync", 2, 8, 0.7, {"time__sync": 6}),

@@ -4,9 +4,12 @@ import json
 import re
 import shutil
 
+import msgspec
 import pytest
 
 from offbeat.cli import main
+from offbeat.reporting import episodes as viewer
+from offbeat.rollout.episode_log import EpisodeLine
 from tests.browser import chromium, opened
 from tests.running import REWARDS, Folder, Run, lengthen
 from tests.tiny import make_scripted_model
@@ -58,6 +61,20 @@ def test_the_page_holds_the_runs_own_numbers(runs):
         assert all((advantage or 0) == expected for *_, advantage, _ in sampled)
 
 
+def test_without_a_tokenizer_each_token_keeps_its_own_version():
+    sequence = {"tokens": [1] * 6, "loss_mask": [0, 0, 1, 1, 1, 1], "logprobs": [0.0] * 6}
+    sequence["versions"] = [-1, -1, 3, 4, 4, 4]
+    line = {"task_id": "t", "group_id": 0, "reward": 1.0, "finish_reason": "stop"}
+    line |= {"prompt": "Say", "text": "abcd", "sequences": [sequence]}
+    (shown,) = viewer._shown(msgspec.convert(line, EpisodeLine), None)["sequences"]
+    assert [(part.text, part.version) for part in shown["stretches"]] == [
+        ("Say\n\nabcd\n\n", None),
+        ("[2 tokens]", None),
+        ("[1 token]", 3),
+        ("[3 tokens]", 4),
+    ]
+
+
 def test_files_that_a_crash_has_torn_still_give_a_report(runs, tmp_path):
     run = shutil.copytree(runs[0].dir, tmp_path / "run")
     for path in (run / "episodes/step-000002.jsonl", run / "metrics.jsonl"):
@@ -76,7 +93,7 @@ def test_one_run_has_every_part_and_model_text_stays_text(runs, browser):
         assert "Learning" in page.inner_text("#costs") and "train.lr" in page.inner_text(
             "#settings"
         )
-        page.hover("#curves svg")
+        page.hover("#curves svg[role=img]")
         assert "Step 2" in page.inner_text("#curves .tip")
 
         page.fill("input", "ALERT(1)")
@@ -93,12 +110,61 @@ def test_one_run_has_every_part_and_model_text_stays_text(runs, browser):
 def test_runs_are_overlaid_with_their_differences(runs, browser, tmp_path):
     report(*(run.dir for run in runs), "--out", tmp_path / "both.html")
     with opened(browser, tmp_path / "both.html", viewport={"width": 400, "height": 800}) as page:
-        assert page.locator("#curves .chart").first.locator("path").count() == 2
-        settings = page.inner_text("#settings")
+        assert page.locator("#curves .chart").first.locator("[role=img] path").count() == 2
+        settings = page.text_content("#settings")
         assert "<b>&second" in settings and "method.filter" in settings
         assert "train.lr" not in settings
         assert "In filtered groups" in page.inner_text("#bias")
         assert page.evaluate("document.documentElement.scrollWidth") == 400
+        tables = page.locator(".scrolls")
+        assert tables.evaluate_all("all => all.map(t => t.scrollWidth - t.clientWidth)") == [0] * 3
+
+        curves = page.locator("#curves .chart").first.locator("[role=img] path").all()
+        assert len({curve.get_attribute("stroke-dasharray") for curve in curves}) == 2
+        page.click(".legend.runs button >> nth=1")
+        opacities = [curve.evaluate("c => getComputedStyle(c).opacity") for curve in curves]
+        assert opacities == ["0.1", "1"]
+
+
+@pytest.mark.browser
+def test_episodes_are_found_by_task_and_group_and_the_list_keeps_its_place(runs, browser):
+    report(runs[0].dir)
+    with opened(browser, runs[0].dir / "report.html") as page:
+        entries, episode = page.locator(".list button"), runs[0].episodes(1)[0]
+        page.fill("input", f"task {episode['task_id']}")
+        assert entries.count() == 4
+        page.fill("input", "")
+        entries.nth(40).click()
+        place, title = (
+            page.evaluate("document.querySelector('.list').scrollTop"),
+            page.inner_text(".reading h3"),
+        )
+        page.click(".reading .link")
+        assert entries.count() == 4 and all(title[5:] in text for text in entries.all_inner_texts())
+        page.fill("input", "")
+        assert page.evaluate("document.querySelector('.list').scrollTop") == place > 1000
+        assert entries.nth(40).get_attribute("aria-current") == "true"
+
+
+@pytest.mark.browser
+def test_a_chart_is_read_by_keyboard_and_names_the_steps_that_a_point_stands_for(
+    runs, browser, tmp_path
+):
+    run = lengthen(Folder(shutil.copytree(runs[0].dir, tmp_path / "run")), 1000)
+    lines = [line | {"sampled/reward": 1 + line["step"] * 4e-7} for line in run.metrics]
+    (run.dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    report(run.dir)
+    with opened(browser, run.dir / "report.html") as page:
+        chart = page.locator("#curves .chart").first
+        chart.locator("[role=img]").focus()
+        assert chart.locator(".tip").inner_text() == "Mean of steps 999 to 1,000\n1.0004 reward"
+        for key in ("Home", "ArrowRight"):
+            page.keyboard.press(key)
+        assert chart.locator(".tip").inner_text() == "Mean of steps 3 to 4\n1.000001 reward"
+        labels = chart.locator("text[text-anchor=end]").all_text_contents()
+        assert labels == ["1", "1.0001", "1.0002", "1.0003", "1.0004"]
+        tiles = page.inner_text(".tiles")
+        assert "1.00002 → 1.0004" in tiles and "steps 1 to 100, then of steps 901 to 1,000" in tiles
 
 
 @pytest.mark.browser

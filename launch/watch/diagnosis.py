@@ -19,9 +19,11 @@ from offbeat.launch.watch.remedies import remedies, speed_remedies
 from offbeat.launch.watch.window import STEPS, Window
 
 _EVERY_STEP_UNTIL = 100  # later it looks twice in a window, so that a long history reads quickly
+_TIE = 0.1  # of the time. A smaller lead of the learner or the engines is within the noise
 _BOUNDS = {
     "learner": "The learner sets the pace",
     "engines": "The engines set the pace",
+    "both": "The learner and the engines are about equally busy",
     "stragglers": "A few slow groups set the pace",
     "actors": "Rewards, tools or actors set the pace",
     "sync": "The weight sync sets the pace",
@@ -123,11 +125,13 @@ def _trends(config: Config) -> list[Callable[[Window], str | None]]:
 
 def _bound(w: Window) -> str:
     learner, engines = w.share_of_time("update"), 1 - w.mean("idle/engines")
-    if learner > 0.5 and not engines > learner:
+    if learner > 0.5 and not engines > learner - _TIE:
         return "learner"
     for phase in ("eval", "sync"):
         if w.share_of_time(phase) > max(0.3, (1 - learner) / 2):
             return phase
+    if learner > 0.5 - _TIE and abs(learner - engines) <= _TIE:
+        return "both"
     if w.share_of_time("stragglers") > w.share_of_time("wait") / 2:
         return "stragglers"
     return "actors" if engines < (1 - learner) / 2 else "engines"

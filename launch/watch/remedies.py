@@ -36,10 +36,16 @@ def speed_remedies(bound: str, config: Config, layout: Layout | None) -> list[st
     more_engines: list[Remedy] = (
         [{"engine.count": 2 * layout.engines}] if layout and on_gpus else []
     )
+    more_of_both: list[Remedy] = (
+        [{"parallel.dp": 2 * layout.dp, "engine.count": 2 * layout.engines}]
+        if layout and on_gpus
+        else []
+    )
     is_short = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpus)
     candidates: dict[str, list[Remedy]] = {
         "learner": more_learners,
         "engines": [*more_engines, *([] if lag else [more_lag])],
+        "both": [*([] if lag else [more_lag]), *more_of_both],
         "stragglers": [more_lag, {"staleness.overdue": "mask"}],
         "actors": [
             {"rollout.reward_workers": 2 * rollout.reward_workers},

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from offbeat.configs.errors import DataError
@@ -66,10 +65,10 @@ def _shown(line: EpisodeLine, tokenizer: Tokenizer | None) -> dict[str, Any]:
         (s.role, [*_stretches(s, advantages.get(s.role, iter(())), tokenizer)])
         for s in line.sequences
     ]
-    if not tokenizer:  # all that can be shown is the text, marked as its first token is
-        trained = [part for _, parts in sequences for part in parts if part.has_loss]
-        prompt = Stretch(_cut(line.prompt) + "\n\n", 0, None, None, False)
-        sequences = [("", [prompt, replace([*trained, prompt][0], text=_cut(line.text))])]
+    if not tokenizer:  # the text can't be matched to tokens, so it gets no mark of theirs
+        text = Stretch(f"{_cut(line.prompt)}\n\n{_cut(line.text)}\n\n", 0, None, None, False)
+        for _, parts in sequences[:1]:
+            parts.insert(0, text)
     return {
         "task": line.task_id,
         "group": line.group_id,
@@ -97,13 +96,19 @@ def _stretches(
     start = end = 0
     for mark, alike in itertools.groupby(marks):
         end += len([*alike])
-        text = _spelt(sequence.tokens, start, end, tokenizer) if tokenizer else ""
+        text = (
+            _spelt(sequence.tokens, start, end, tokenizer) if tokenizer else _counted(end - start)
+        )
         # A character may be split over tokens. It then goes with its last.
         if not (
             text.endswith(_BROKEN) and end - start < _CONTEXT_TOKENS and end < len(sequence.tokens)
         ):
             yield Stretch(_cut(text), end - start, *mark)
             start = end
+
+
+def _counted(tokens: int) -> str:
+    return f"[{tokens:,} token{'s' * (tokens != 1)}]"
 
 
 def _spelt(tokens: list[int], start: int, end: int, tokenizer: Tokenizer) -> str:

@@ -69,6 +69,7 @@ def _shown(run: History, root: str, episode_bytes: int) -> dict[str, Any]:
         "step": run.step,
         "steps": run.steps,
         "config": as_dotted_keys(run.config),
+        "since": [bucket[0]["step"] for bucket in buckets],
         "at": [bucket[-1]["step"] for bucket in buckets],
         "series": {name: [_mean(bucket, name) for bucket in buckets] for name in sorted(names)},
         "totals": {
@@ -87,7 +88,7 @@ def _values(lines: list[dict[str, Any]], name: str) -> list[float]:
 
 
 def _mean(lines: list[dict[str, Any]], name: str) -> float | None:
-    return float(f"{statistics.fmean(values):.4g}") if (values := _values(lines, name)) else None
+    return float(f"{statistics.fmean(values):.7g}") if (values := _values(lines, name)) else None
 
 
 def _lengths(lines: list[dict[str, Any]], kind: str) -> dict[str, float | None]:

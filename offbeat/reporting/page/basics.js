@@ -5,7 +5,10 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const runs = data.runs;
 const isComparison = runs.length > 1;
 const colour = (index) => `var(--c${index % 8})`;
-runs.forEach((run, index) => Object.assign(run, { colour: colour(index), dashes: index >> 3 }));
+// Neighbours differ in both colour and dashes, and no two of 32 runs have the same of each.
+const DASHES = ["none", "6 4", "1 4", "9 4 1 4"];
+runs.forEach((run, index) =>
+  Object.assign(run, { index, colour: colour(index), dashes: DASHES[(index + (index >> 3)) % 4] }));
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -19,14 +22,20 @@ const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const dot = (paint) => el("span", { class: "dot", style: `background:${paint}` });
 const soft = (text) => el("p", { class: "soft small" }, text);
-const runLabel = (run) => el("span", {}, dot(run.colour), run.name);
+const swatch = ({ colour, dashes = "none" }) =>
+  svg("svg", { class: "swatch", viewBox: "0 0 26 8", "aria-hidden": true },
+    svg("path", { d: "M1,4H25", style: `stroke:${colour}`, "stroke-dasharray": dashes }));
+const runLabel = (run) => el("span", {}, swatch(run), run.name);
 const legend = (items) =>
   el("div", { class: "legend" }, items.map(([paint, text]) => el("span", {}, dot(paint), text)));
 
+// In a narrow window each row becomes a block, in which a cell shows its column's name.
 function table(header, rows) {
-  const row = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
+  const names = header.map((cell) => cell.textContent ?? cell);
+  const row = (tag, cells) =>
+    el("tr", {}, cells.map((cell, place) => el(tag, { "data-column": names[place] }, cell)));
   const body = el("table", {}, row("th", header), rows.map((cells) => row("td", cells)));
-  return el("div", { class: "card scrolls" }, body);
+  return el("div", { class: "card scrolls stacks", tabindex: 0 }, body);
 }
 
 function select(label, options, onChange) {
@@ -38,12 +47,20 @@ function select(label, options, onChange) {
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-function number(value) {
+// Three digits, or more where those would pass a value such as 1.0004 off as a whole number.
+function number(value, digits = 3) {
   if (value === null || value === undefined || Number.isNaN(value)) return "–";
-  if (value && Math.abs(value) < 1e-3) return Number(value.toPrecision(2)).toExponential();
-  return Math.abs(value) >= 1e4 ? compact.format(value) : String(Number(value.toPrecision(value >= 1e3 ? 4 : 3)));
+  const size = Math.abs(value);
+  if (size >= 1e4 && digits === 3) return compact.format(value);
+  const rounded = (count) => Number(value.toPrecision(count));
+  if (size && size < 1e-3) return rounded(digits).toExponential();
+  if (size >= 1e3) digits = Math.max(digits, 4);
+  while (size < 10 && digits < 7 && Number.isInteger(rounded(digits))) digits += 1;
+  return String(rounded(digits));
 }
 
+const precise = (value) => number(value, 7);
+const stepRange = (first, last) => (first === last ? `step ${whole(last)}` : `steps ${whole(first)} to ${whole(last)}`);
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 const whole = (value) => value.toLocaleString("en");
 const sum = (values) => values.reduce((a, b) => a + b, 0);
@@ -54,7 +71,8 @@ function duration(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
+// Each is [last step, value, first step], and the value is the mean over those steps.
 function points(run, metric) {
-  const pairs = (run.series[metric] ?? []).map((value, place) => [run.at[place], value]);
+  const pairs = (run.series[metric] ?? []).map((value, place) => [run.at[place], value, run.since[place]]);
   return pairs.filter(([, value]) => value !== null);
 }

@@ -1,6 +1,6 @@
-// Line charts. A curve is { label, colour, dashes, points }.
+// Line charts. A curve is { label, colour, dashes, points }, and in a comparison has its run's index.
 
-const PLOT = { width: 380, height: 170, left: 40, bottom: 20, top: 6 };
+const PLOT = { width: 380, height: 170, left: 48, bottom: 20, top: 6 };
 const SMOOTH_FROM = 60; // points
 
 function ticks(low, high, count, smallest = 0) {
@@ -18,13 +18,15 @@ function smoothed(pairs) {
   return pairs.map(([step], place) => [step, mean(near(place).map(([, value]) => value))]);
 }
 
-function plot(curves) {
+function plot(title, curves) {
   const { width, height, left, bottom, top } = PLOT;
   const all = curves.flatMap((curve) => curve.points);
   const [low, high] = [Math.min, Math.max].map((pick) => all.reduce((a, [, b]) => pick(a, b), all[0][1]));
   const isLevel = high - low <= Math.abs(high) * 1e-6;
   const floor = low > 0 && (isLevel || low < high / 2) ? 0 : low;
   const levels = ticks(floor, high > floor ? high : floor + (Math.abs(floor) || 1), 4);
+  const digits = [3, 4, 5, 6].find((n) => new Set(levels.map((level) => number(level, n))).size === levels.length);
+  const axisLabel = (level) => number(Number(level.toPrecision(12)), digits ?? 7);
   const lastStep = Math.max(1, ...runs.map((run) => run.step));
   const x = (step) => left + ((width - left) * step) / lastStep;
   const y = (value) =>
@@ -33,22 +35,23 @@ function plot(curves) {
     svg("path", {
       d: `M${pairs.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}h0`,
       class: kind,
+      "data-run": curve.index ?? "",
       style: `stroke:${curve.colour}`,
-      "stroke-dasharray": ["none", "5 4", "1 4", "8 4 1 4"][curve.dashes % 4],
+      "stroke-dasharray": kind === "raw" ? "none" : curve.dashes,
     });
   const marks = (curve) =>
     curve.points.map(([step, value]) =>
-      svg("circle", { cx: x(step), cy: y(value), r: 2.6, style: `fill:${curve.colour}` }));
+      svg("circle", { cx: x(step), cy: y(value), r: 2.6, "data-run": curve.index ?? "", style: `fill:${curve.colour}` }));
   const drawn = (curve) =>
     curve.points.length >= SMOOTH_FROM
       ? [path(curve.points, curve, "raw"), path(smoothed(curve.points), curve)]
       : [path(curve.points, curve), ...(curve.points.length <= 8 ? marks(curve) : [])];
   const picture = svg(
     "svg",
-    { viewBox: `0 0 ${width} ${height}`, role: "img" },
+    { viewBox: `0 0 ${width} ${height}`, role: "img", tabindex: 0, "aria-label": `${title}. The arrow keys read its values.` },
     levels.map((level) => [
       svg("line", { x1: left, x2: width, y1: y(level), y2: y(level) }),
-      svg("text", { x: left - 6, y: y(level) + 3.5, "text-anchor": "end" }, number(level)),
+      svg("text", { x: left - 6, y: y(level) + 3.5, "text-anchor": "end" }, axisLabel(level)),
     ]),
     ticks(0, lastStep, 5, 1).filter((step) => step <= lastStep).map((step) =>
       svg("text", { x: x(step), y: height - 3, "text-anchor": "middle" }, number(step))),
@@ -58,31 +61,63 @@ function plot(curves) {
 }
 
 function tooltip(picture, curves, x, lastStep) {
-  const tip = el("div", { class: "tip", hidden: "" });
+  const tip = el("div", { class: "tip", role: "status", hidden: "" });
   const cursor = svg("line", { class: "cursor", y1: PLOT.top, y2: PLOT.height - PLOT.bottom });
-  picture.onpointermove = (event) => {
-    const box = picture.getBoundingClientRect();
-    const across = ((event.clientX - box.left) / box.width) * PLOT.width;
-    const wanted = ((across - PLOT.left) / (PLOT.width - PLOT.left)) * lastStep;
-    const nearest = (pairs) =>
-      pairs.reduce((a, b) => (Math.abs(b[0] - wanted) < Math.abs(a[0] - wanted) ? b : a));
-    const found = curves.map((curve) => nearest(curve.points));
-    const [step] = nearest(found);
-    const rows = curves.map(({ colour, label }, place) => {
-      const [own, value] = found[place];
-      const where = own === step ? "" : ` at ${whole(own)}`;
-      return el("div", {}, dot(colour), el("b", {}, number(value)), ` ${label}${where}`);
+  const steps = [...new Set(curves.flatMap((curve) => curve.points.map(([step]) => step)))].sort((a, b) => a - b);
+  const nearest = (items, stepOf, wanted) =>
+    items.reduce((a, b) => (Math.abs(stepOf(b) - wanted) < Math.abs(stepOf(a) - wanted) ? b : a));
+  const where = ([last, , first = last]) => (first === last ? "" : "mean of ") + stepRange(first, last);
+  let step = steps.at(-1);
+
+  function show(wanted) {
+    step = nearest(steps, Number, wanted);
+    const found = curves.map((curve) => nearest(curve.points, ([own]) => own, step));
+    const heading = where(found.find(([own]) => own === step));
+    const rows = curves.map((curve, place) => {
+      const own = where(found[place]) === heading ? "" : `, ${where(found[place])}`;
+      return el("div", {}, swatch(curve), el("b", {}, precise(found[place][1])), ` ${curve.label}${own}`);
     });
-    tip.replaceChildren(el("div", { class: "soft" }, `Step ${whole(step)}`), ...rows);
-    tip.style = wanted > lastStep / 2 ? "left:60px" : "right:20px";
+    tip.replaceChildren(el("div", { class: "soft" }, heading[0].toUpperCase() + heading.slice(1)), ...rows);
+    tip.style = step > lastStep / 2 ? "left:60px" : "right:20px";
     tip.hidden = false;
     picture.append(filled(cursor, { x1: x(step), x2: x(step) }, []));
-  };
-  picture.onpointerleave = () => {
+  }
+
+  function hide() {
     tip.hidden = true;
     cursor.remove();
+  }
+
+  picture.onpointermove = picture.onpointerdown = (event) => {
+    const box = picture.getBoundingClientRect();
+    const across = ((event.clientX - box.left) / box.width) * PLOT.width;
+    show(((across - PLOT.left) / (PLOT.width - PLOT.left)) * lastStep);
   };
+  picture.onkeydown = (event) => {
+    const page = Math.ceil(steps.length / 10);
+    const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    show(steps[Math.min(steps.length - 1, Math.max(0, steps.indexOf(step) + move))]);
+  };
+  picture.onfocus = () => show(step);
+  picture.onblur = hide;
+  picture.onpointerleave = () => document.activeElement === picture || hide();
   return tip;
+}
+
+// Selecting a run fades the curves of all others.
+function runLegend() {
+  const buttons = runs.map((run) => el("button", { "aria-pressed": false }, runLabel(run), el("code", {}, ownSettings(run))));
+  const style = el("style");
+  buttons.forEach((button, index) => {
+    button.onclick = () => {
+      const isOn = button.getAttribute("aria-pressed") === "false";
+      for (const other of buttons) other.setAttribute("aria-pressed", isOn && other === button);
+      style.textContent = isOn ? `#curves [data-run]:not([data-run="${index}"]) { opacity: 0.1; }` : "";
+    };
+  });
+  return el("div", { class: "legend runs" }, buttons, style);
 }
 
 // `metrics` maps names to labels. A comparison shows only the first, with a colour for each run.
@@ -93,6 +128,7 @@ function metricCurves(metrics) {
       label: isComparison ? run.name : label,
       colour: isComparison ? run.colour : colour(place),
       dashes: run.dashes,
+      index: run.index,
       points: points(run, metric),
     })));
   return curves.filter((curve) => curve.points.length);
@@ -102,7 +138,7 @@ function chart(title, note, curves) {
   if (!curves.length) return null;
   const labels = curves.map((curve) => [curve.colour, curve.label]);
   const key = curves.length > 1 && !isComparison && legend(labels);
-  return el("div", { class: "card chart" }, el("h3", {}, title), soft(note), plot(curves), key);
+  return el("div", { class: "card chart" }, el("h3", {}, title), soft(note), plot(title, curves), key);
 }
 
 function chartOfAnyMetric() {
@@ -110,7 +146,7 @@ function chartOfAnyMetric() {
   const names = [...new Set(runs.flatMap(named))].sort();
   if (!names.length) return null;
   const holder = el("div");
-  const draw = () => holder.replaceChildren(...plot(metricCurves({ [choice.value]: choice.value })));
+  const draw = () => holder.replaceChildren(...plot(choice.value, metricCurves({ [choice.value]: choice.value })));
   const choice = select("Metric", names.map((name) => [name, name]), draw);
   choice.value = names.includes("loss") ? "loss" : names[0];
   draw();

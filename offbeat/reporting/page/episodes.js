@@ -25,7 +25,7 @@ const SHADINGS = {
   },
 };
 
-function reading(episode, shading) {
+function reading(episode, shading, groupLink) {
   const span = (stretch) => {
     const [text, tokens, version, advantage, hasLoss] = stretch;
     if (version === null) return el("span", { class: "soft" }, text);
@@ -37,12 +37,12 @@ function reading(episode, shading) {
     }, text);
   };
   const signals = Object.entries(episode.signals).map(([name, value]) => `${name} ${number(value)}`);
-  const facts = [`Step ${episode.step}`, `group ${episode.group}`, `reward ${number(episode.reward)}`,
+  const facts = [`reward ${number(episode.reward)}`,
     ...signals, `${whole(episode.tokens)} tokens`, episode.turns > 1 && `${episode.turns} turns`,
     `ended by ${episode.finish}`];
   return [
     el("h3", {}, `Task ${episode.task}`),
-    soft(facts.filter(Boolean).join(" · ")),
+    soft([`Step ${episode.step} · `, groupLink, ` · ${facts.filter(Boolean).join(" · ")}`]),
     legend(shading.key(episode)),
     ...episode.sequences.flatMap(({ role, stretches }, place, all) => [
       all.length > 1 ? el("h2", { class: "small" }, `Sequence ${place + 1} ${role}`) : "",
@@ -58,8 +58,10 @@ function episodeViewer() {
     const sizes = run.episodes.flatMap(stretchesOf).map((s) => Math.abs(s[3] ?? 0)).filter(Boolean);
     run.usualAdvantage = 2 * mean(sizes) || 1;
   }
+  const listed = (episode) => `Step ${episode.step} · task ${episode.task}`;
+  const names = (e) => [`step ${e.step}`, `task ${e.task}`, `group ${e.group}`, listed(e)].map((name) => name.toLowerCase());
   const searchable = (episode) =>
-    (episode.lowerCase ??= `${episode.task} ${stretchesOf(episode).map(([text]) => text).join("")}`.toLowerCase());
+    (episode.lowerCase ??= `${listed(episode)} ${stretchesOf(episode).map(([text]) => text).join("")}`.toLowerCase());
   const orders = {
     "Latest first": (a, b) => b.step - a.step,
     "Highest reward": (a, b) => b.reward - a.reward,
@@ -68,15 +70,27 @@ function episodeViewer() {
   };
   const list = el("div", { class: "list" });
   const pane = el("div", { class: "reading" });
+  const scrolls = new Map(); // by what the list was showing
   let chosen = null;
+  let view = null;
+
+  function groupLink(episode) {
+    const link = el("button", { class: "link", title: "List this group's episodes" }, `group ${episode.group}`);
+    link.onclick = () => {
+      search.value = `group ${episode.group}`;
+      run.value = isComparison ? episode.run.index : "";
+      filter();
+    };
+    return link;
+  }
 
   function show() {
-    pane.replaceChildren(...(chosen ? reading(chosen, SHADINGS[shade.value]) : []));
+    pane.replaceChildren(...(chosen ? reading(chosen, SHADINGS[shade.value], groupLink(chosen)) : []));
     for (const button of list.children) button.setAttribute("aria-current", button.episode === chosen);
   }
 
   function entry(episode) {
-    const label = [isComparison && dot(episode.run.colour), `Step ${episode.step} · task ${episode.task}`];
+    const label = [isComparison && [runLabel(episode.run), " · "], listed(episode)];
     const button = el("button", {},
       el("b", {}, number(episode.reward)),
       el("div", { class: "line" }, label),
@@ -84,26 +98,31 @@ function episodeViewer() {
     button.onclick = () => {
       chosen = episode;
       show();
+      pane.scrollTop = 0;
     };
     return Object.assign(button, { episode });
   }
 
   function filter() {
     const words = search.value.trim().toLowerCase();
-    const found = all
+    const among = all
       .filter((e) => !step.value || e.step === Number(step.value))
-      .filter((e) => !run.value || e.run === runs[run.value])
-      .filter((e) => !words || searchable(e).includes(words))
-      .sort(orders[order.value]);
+      .filter((e) => !run.value || e.run === runs[run.value]);
+    // "task 12" names that task, and not also task 120.
+    const named = among.filter((e) => names(e).includes(words));
+    const found = (named.length ? named : among.filter((e) => searchable(e).includes(words))).sort(orders[order.value]);
     const shown = found.length > MOST_LISTED ? `The first ${MOST_LISTED} of ` : "";
     const count = soft(`${shown}${whole(found.length)} ${found.length === 1 ? "episode" : "episodes"}`);
+    scrolls.set(view, list.scrollTop);
+    view = JSON.stringify([words, run.value, step.value, order.value]);
     list.replaceChildren(count, ...found.slice(0, MOST_LISTED).map(entry));
-    [chosen = null] = found;
+    list.scrollTop = scrolls.get(view) ?? 0;
+    if (!found.includes(chosen)) [chosen = null] = found;
     show();
   }
 
   const steps = [...new Set(all.map((episode) => episode.step))].sort((a, b) => a - b);
-  const search = el("input", { type: "search", placeholder: "Search text or task", "aria-label": "Search" });
+  const search = el("input", { type: "search", placeholder: "Search for text, task 12 or group 5", "aria-label": "Search" });
   const run = select("Run", [["", "All runs"], ...runs.map(({ name }, place) => [place, name])], filter);
   const step = select("Step", [["", "All steps"], ...steps.map((n) => [n, `Step ${n}`])], filter);
   const order = select("Order", Object.keys(orders).map((name) => [name, name]), filter);

@@ -17,16 +17,27 @@ function heading() {
   return el("header", {}, el("div", {}, el("h1", {}, title), el("p", { class: "soft" }, line)), toggle);
 }
 
+// The first and the last tenth of the run. A run of one point has no first.
+function rewardEnds(run) {
+  const all = points(run, "sampled/reward");
+  const tenth = Math.ceil(all.length / 10);
+  return [all.length > 1 ? all.slice(0, tenth) : [], all.slice(-tenth)];
+}
+
+function rewardNote(run) {
+  const ranges = rewardEnds(run).filter((part) => part.length).map((part) => stepRange(part[0][2], part.at(-1)[0]));
+  return ranges.length > 0 && soft(`Mean of ${ranges.join(", then of ")}`);
+}
+
 function headlines(run) {
-  const rewards = points(run, "sampled/reward").map(([, value]) => value);
-  const tenth = Math.ceil(rewards.length / 10);
+  const [early, late] = rewardEnds(run).map((part) => mean(part.map(([, value]) => value)));
   const change = (first, last) => (last === null ? "–" : first === null ? number(last) : `${number(first)} → ${number(last)}`);
   const sets = Object.values(run.evaluations);
   const scores = (pick) => mean(sets.map(pick).filter(Boolean).map(([, score]) => score));
   const seconds = run.totals["time/step"] ?? 0;
   return {
     "Steps": `${whole(run.step)} of ${whole(run.steps)}`,
-    "Reward": change(mean(rewards.slice(0, tenth)), mean(rewards.slice(-tenth))),
+    "Reward": [el("b", {}, change(early, late)), rewardNote(run)],
     "Held-out score": change(scores((set) => set.length > 1 && set[0]), scores((set) => set.at(-1))),
     "Time": duration(seconds),
     "Tokens a second": number(run.totals["tokens/total"] / seconds),
@@ -40,7 +51,7 @@ function summary() {
     return table(["Run", "State", ...Object.keys(figures[0])], rows);
   }
   const tile = ([name, text]) =>
-    el("div", { class: "card" }, el("span", { class: "soft small" }, name), el("b", {}, text));
+    el("div", { class: "card" }, el("span", { class: "soft small" }, name), Array.isArray(text) ? text : el("b", {}, text));
   return el("div", { class: "tiles" }, Object.entries(figures[0]).map(tile));
 }
 
@@ -74,7 +85,7 @@ function evaluationCharts() {
   return sets.map((set) =>
     chart("Evaluation", `Score on ${set}`,
       runs.filter((run) => Object.hasOwn(run.evaluations, set))
-        .map(({ name, colour, dashes, evaluations }) => ({ label: name, colour, dashes, points: evaluations[set] }))));
+        .map(({ name, colour, dashes, index, evaluations }) => ({ label: name, colour, dashes, index, points: evaluations[set] }))));
 }
 
 function curves() {
@@ -91,7 +102,7 @@ function curves() {
     of("Gradient norm", "Before clipping", { grad_norm: "norm" }),
     chartOfAnyMetric(),
   ];
-  const key = isComparison && legend(runs.map((run) => [run.colour, run.name]));
+  const key = isComparison && runLegend();
   return [key, el("div", { class: "grid" }, shown)];
 }
 
@@ -127,7 +138,7 @@ function breakdown(title, note, partsOf, format) {
     const piece = ({ name, size, paint }) =>
       el("div", { style: `flex:${size / total};background:${paint}`, title: `${name}: ${format(size)}` });
     return [
-      isComparison && el("p", { class: "small", style: "margin:12px 0 -6px" }, run.name),
+      isComparison && el("p", { class: "small", style: "margin:12px 0 -6px" }, runLabel(run)),
       el("div", { class: "bar" }, present.map(piece)),
       legend(present.map(({ name, size, paint }) => [paint, `${name} ${percent(size / total)}`])),
     ];
@@ -152,12 +163,21 @@ function lengthBias() {
   return rows.length ? table(header, rows) : el("div", { class: "card soft" }, "No episode failed, or was filtered or masked.");
 }
 
+const settingText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+const configs = isComparison ? runs.map((run) => run.config) : [runs[0].config, data.defaults];
+const differingKeys = Object.keys(data.defaults).filter((key) =>
+  key !== "run.dir" && new Set(configs.map((config) => settingText(config[key]))).size > 1);
+
+// What sets a run apart, since a sweep names its trials by number.
+function ownSettings(run) {
+  const ending = (text) => (text.length > 32 ? `…${text.slice(-31)}` : text);
+  const shown = differingKeys.slice(0, 2).map((key) => `${key}=${ending(settingText(run.config[key]))}`);
+  return [...shown, ...(differingKeys.length > 2 ? ["…"] : [])].join(" ");
+}
+
 function settings() {
-  const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-  const columns = isComparison ? runs.map((run) => run.config) : [runs[0].config, data.defaults];
-  const differs = (key) => key !== "run.dir" && new Set(columns.map((config) => text(config[key]))).size > 1;
-  const rows = Object.keys(data.defaults).filter(differs).map((key) =>
-    [key, ...columns.map((config) => text(config[key]))].map((cell) => el("code", {}, cell)));
+  const rows = differingKeys.map((key) =>
+    [key, ...configs.map((config) => settingText(config[key]))].map((cell) => el("code", {}, cell)));
   const header = ["Key", ...(isComparison ? runs.map(runLabel) : ["This run", "Default"])];
   return rows.length ? table(header, rows) : el("div", { class: "card soft" }, "The configs are the same.");
 }
