@@ -19,6 +19,7 @@ import torch.distributed as dist
 from offbeat.configs.compose import compose
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.samples import Step
 from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.world import join_world, split_world
@@ -51,6 +52,23 @@ def with_recorded_experts(sequence, model):
     return Sequence(sequence.tokens, sequence.arrays | {"experts": experts})
 
 
+def assert_records_are_exchanged_without_a_host_sync(model, parallel, position):
+    from offbeat.trainer.routing_records import RecordExchange
+
+    tp, stage, _, cp = position
+    by_rank, rank = record_layers(model, parallel, stage), cp * parallel.tp + tp
+    shape = (16, model.num_hidden_layers, model.experts.per_token)
+    whole = np.arange(np.prod(shape), dtype=np.int16).reshape(shape)
+    whole[13:] = -1  # padding
+    exchange, layers = RecordExchange(model, parallel, GPU), np.concatenate(by_rank).tolist()
+    for wanted in (layers, layers[:1]):  # of one layer, all ranks but one have nothing to send
+        with pretend_gpu.host_syncs() as syncs:
+            got = exchange.my_rows(whole[:13, by_rank[rank]], len(whole), wanted)
+        assert not syncs and sorted(got) == sorted(wanted), syncs
+        mine = np.split(whole, len(by_rank))[rank]
+        assert all(rows.is_cuda and rows.tolist() == mine[:, n].tolist() for n, rows in got.items())
+
+
 def live_through(folder, config, checkpoint, host_group):
     from offbeat.trainer.learner import Learner
 
@@ -72,13 +90,14 @@ def live_through(folder, config, checkpoint, host_group):
         assert [*via_host] == [*tensors] and all(via_host[n].equal(tensors[n]) for n in tensors)
         return tensors
 
-    split_world(config.parallel, 0, TIMEOUT_S)
+    position = split_world(config.parallel, 0, TIMEOUT_S)
     let_gloo_wait()
     model = read_architecture(folder)
     learner, sequences = start(None), make_sequences(model)
     assert not learner.kernels.failures, learner.kernels.failures
     logprobs, before = direct.logprobs(learner, sequences), gather(learner)
     if model.experts:
+        assert_records_are_exchanged_without_a_host_sync(model, config.parallel, position)
         sequences = [with_recorded_experts(sequence, model) for sequence in sequences]
 
     def step(learner):
