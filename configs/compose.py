@@ -26,6 +26,7 @@ from offbeat.configs.overrides import read_override
 from offbeat.configs.presets import named_presets, stack
 from offbeat.configs.rules import check_rules
 from offbeat.configs.schema import Config
+from offbeat.configs.stored import with_stored
 from offbeat.configs.user_file import read_user_file
 
 _METHOD_CHOICE = ("method", "method.name")
@@ -80,7 +81,7 @@ def read_config(overrides: Sequence[str], config_file: Path | None, method: str 
     config = msgspec.convert(keys.check_tree(plain), Config)
     if "reward" not in dict(settings) and config.reward == Config().reward:
         config = _with_implied_rewards(config)
-    return config
+    return with_stored(config, config_file, dict(typed), dict(settings))
 
 
 def _with_implied_rewards(config: Config) -> Config:

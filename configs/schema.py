@@ -49,6 +49,9 @@ class DataConfig(Section, frozen=True):
     """A source, a list with one set for each, or a mapping from set name to sources."""
     eval_fraction: Share = 0.0
     """Share of the training prompts to hold out, as the set `held_out`."""
+    eval_split: Literal["hash", "sample"] = "hash"
+    """How they are chosen. With `hash`, each prompt decides for itself, so other rows may come and
+    go. `sample` draws an exact count. A stored run keeps its own."""
     prompt_key: Text | None = None
     """The prompt's column. Default: found."""
     answer_key: Text | None = None

@@ -86,6 +86,8 @@ def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> R
     limit, restarts = job.config.recovery.restarts, 0
     while True:
         checkpoint = resume.rewind(job.folder)
+        if not restarts and (missing := resume.missing_steps(job.folder)):
+            display.say(f"warning {resume.describe_missing(missing)}")
         attempt = Attempt(job, cluster, checkpoint, restarts == 0, display, stop)
         try:
             with (
@@ -130,3 +132,8 @@ def prepare_folder(job: Job, display: Display) -> None:
             f"warning {edited} has changed, and the run keeps to its copy. To use the new code, "
             f"stop the run, delete {folder.code} and resume."
         )
+    if not checkpoints.latest(folder):  # the run starts over
+        shutil.rmtree(folder.files_read, ignore_errors=True)
+    folder.files_read.mkdir(exist_ok=True)
+    for warning in code_copy.changed_files(folder, job.config):
+        display.say(warning)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from offbeat.launch.launchers.placement import Machine, Placement, place
 from offbeat.launch.launchers.recompute import choose_recompute
 from offbeat.launch.launchers.tinker_service import check_service
 from offbeat.launch.process_setup import import_tokenizers_only
-from offbeat.launch.storage import checkpoints, code_copy, model_files, resume
+from offbeat.launch.storage import checkpoints, code_copy, digests, model_files, resume
 from offbeat.launch.storage.recording import check_recording, longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.watch.feeding import check_sinks
@@ -61,6 +62,7 @@ class Job:
     teacher: TeacherModel | None = None
     is_served: bool = False  # it has no data: the clients of `offbeat serve` bring theirs
     recompute: Recompute = False  # in place of `auto`, which the config keeps for later starts
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # see `checked_inputs`
 
     @property
     def learner_config(self) -> Config:
@@ -96,7 +98,29 @@ def preflight(config: Config, cluster: Cluster) -> Job:
     job = Job(
         config, folder, model_dir, architecture, dtype, placement, dataset, recorded_groups, teacher
     )
-    return with_recompute(job, cluster)
+    inputs = checked_inputs(config, model_dir, architecture, dataset, teacher)
+    return with_recompute(dataclasses.replace(job, inputs=inputs), cluster)
+
+
+def checked_inputs(
+    config: Config,
+    model_dir: Path,
+    model: Architecture,
+    dataset: Dataset | None,
+    teacher: TeacherModel | None,
+) -> dict[str, str]:
+    """Digests of what each start reads anew. They must be those of the last checkpoint."""
+    inputs = {**dataset.digests} if dataset else {}
+    has_weights = config.backend != "tinker"
+    if has_weights and (config.lora.rank or config.method.has_reference):
+        inputs[digests.BASE_WEIGHTS] = digests.of_weights(model_dir, model)
+    if has_weights and teacher and not config.method.teacher.url:
+        of_teacher = digests.of_weights(teacher.model_dir, teacher.architecture)
+        inputs["the weights of method.teacher.path"] = of_teacher
+    if checkpoint := checkpoints.latest(RunFolder.named(config.run.dir)):
+        before = checkpoint.progress().inputs | digests.of_tokenizer(checkpoint.description)
+        resume.check_digests(checkpoint, before, inputs | digests.of_tokenizer(model_dir))
+    return inputs
 
 
 def with_placement(job: Job, cluster: Cluster) -> Job:
@@ -133,6 +157,7 @@ def check_user_code(config: Config, folder: RunFolder, is_submitting: bool = Fal
 def check_model(config: Config, prefers_cache: bool = False) -> tuple[Path, Architecture]:
     """All of it but its weights."""
     model_dir = model_files.fetch(config.model.path or "", model_files.SMALL_FILES, prefers_cache)
+    _check_is_no_run(model_dir)
     architecture = read_architecture(model_dir)
     check_learner(architecture, config.parallel)
     check_engine(architecture, config.engine)
@@ -143,6 +168,21 @@ def check_model(config: Config, prefers_cache: bool = False) -> tuple[Path, Arch
             f"{config.model.path}, which has none."
         )
     return model_dir, architecture
+
+
+def _check_is_no_run(path: Path) -> None:
+    is_checkpoint = path.parent.name == "checkpoints"
+    run = RunFolder(path.parent.parent if is_checkpoint else path)
+    if not run.is_marked or (path / "config.json").exists():
+        return
+    steps = [checkpoint.step for checkpoint in checkpoints.saved(run) if checkpoint.path == path]
+    flags = "".join(f" --step {step}" for step in steps)
+    flags += " --merged" * bool(run.config.exists() and resume.saved_config(run).lora.rank)
+    raise ConfigError(
+        f"model.path={path} is a {'checkpoint' if is_checkpoint else 'run'}, and no model folder. "
+        f"Make one with `offbeat export {run.path}{flags} --out DIR`, and set model.path=DIR. To "
+        f"go on with that run instead, use --config {run.config}."
+    )
 
 
 def check_data(
@@ -243,7 +283,19 @@ def check_engines(config: Config, model: Architecture, placement: Placement) -> 
 def checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Dataset:
     import_tokenizers_only()
     prompter = Prompter(model_dir, config.data.chat_template_kwargs)
-    return load_dataset(config.data, prompter, task_limits(config, model))
+    dataset = load_dataset(config.data, prompter, task_limits(config, model))
+    given = re.findall(r"--max-total-tokens[= ](\d{1,18})\b", " ".join(config.engine.args))
+    if given and not config.engine.urls:
+        check_cache_size(config, int(given[-1]), dataset.longest_episode, "Each engine")
+    return dataset
+
+
+def check_cache_size(config: Config, tokens: int, longest_episode: int, engine: str) -> None:
+    if tokens <= longest_episode:
+        raise ConfigError(
+            f"{engine} can cache {tokens} tokens, and an episode may need {longest_episode}. "
+            f"Raise its --max-total-tokens (see engine.args), or lower {length_keys(config)}."
+        )
 
 
 def task_limits(config: Config, model: Architecture) -> TaskLimits:

@@ -139,7 +139,11 @@ def _report(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from offbeat.export import export
 
-    exported = export(args.run, args.step, args.out, args.merged)
+    with stop.listening() as signals, signals.reacting(signals.check):
+        try:
+            exported = export(args.run, args.step, args.out, args.merged)
+        finally:
+            signals.check()  # torch's reader turns a stop into an error of its own
     _print(exported, args.json, f"Step {exported.step} is in {exported.model_dir}")
 
 

@@ -1,8 +1,10 @@
 """`offbeat export`: a checkpoint as a Hugging Face model or a PEFT adapter, in one CPU process."""
 
+import contextlib
 import json
-import os
+import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,7 +13,7 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
 from offbeat.launch.control.evaluation import mean_scores, read_evaluations
-from offbeat.launch.storage import checkpoints, resume, tinker_files
+from offbeat.launch.storage import checkpoints, digests, lock, resume, tinker_files
 from offbeat.launch.storage.adapter_files import finish_adapter_folder
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.files import writing
@@ -26,6 +28,8 @@ from offbeat.launch.storage.model_files import (
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import Architecture, read_architecture
+
+_DRAFT = ".offbeat-export-"
 
 
 class Exported(Struct, frozen=True):
@@ -50,15 +54,26 @@ def export(run: Path, step: str | None, out: Path | None, merged: bool = False) 
     target = user_path(out or folder.path / "exports" / name).absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} exists already. Remove it, or choose another with --out.")
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        with writing(target):
-            partial.mkdir(parents=True)
-            _write(checkpoint, config, merged, partial)
-            partial.rename(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with writing(target), _draft_beside(target) as draft:
+        _write(checkpoint, config, merged, draft)
+        draft.rename(target)
     return Exported(checkpoint.step, str(target))
+
+
+@contextlib.contextmanager
+def _draft_beside(target: Path) -> Iterator[Path]:
+    """A hidden folder to write into. Those that killed exports have left are removed first."""
+    for other in target.parent.glob(f"{_DRAFT}*"):
+        with contextlib.suppress(OSError):  # it is someone else's, or has just ended
+            if lock.is_abandoned(other / "lock"):
+                shutil.rmtree(other)
+    holder = target.with_name(_DRAFT + secrets.token_hex(8))
+    try:
+        with lock.hold(holder / "lock", print):
+            (draft := holder / "model").mkdir()
+            yield draft
+    finally:
+        shutil.rmtree(holder, ignore_errors=True)
 
 
 def _choose(folder: RunFolder, step: str | None) -> Checkpoint:
@@ -109,4 +124,6 @@ def _base(config: Config, checkpoint: Checkpoint) -> tuple[Path, Architecture]:
     folder = fetch(config.model.path or "", [*SMALL_FILES, *WEIGHT_FILES], prefers_cache=True)
     model = read_architecture(folder)
     resume.check_inputs(checkpoint, model, None)
+    now = {digests.BASE_WEIGHTS: digests.of_weights(folder, model)}
+    resume.check_digests(checkpoint, checkpoint.progress().inputs, now)
     return folder, model

@@ -5,6 +5,7 @@ import difflib
 import functools
 import importlib
 import inspect
+import os
 import traceback
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
+from offbeat.rollout import files_read
 from offbeat.rollout.embedding_files import fetch_embedding
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS
 from offbeat.rollout.user_code import import_user_file
@@ -62,6 +64,11 @@ def user_files(config: Config) -> list[Path]:
     return [*dict.fromkeys(_split(name)[0] for name in own)]
 
 
+def code_home(config: Config) -> Path:
+    """The folder of the first file of the user's that the config names."""
+    return next((file.parent for file in user_files(config)), Path(os.devnull))
+
+
 def check_names(config: Config, copies: Path | None = None) -> None:
     for key, name in names_in(config):
         check_name(key, name, copies)
@@ -102,6 +109,8 @@ def check_name(key: str, name: str, copies: Path | None = None) -> None:
 
 def load_name(key: str, name: str, config: Config, copies: str | None) -> Any:
     """A built-in function that names `config` or `copies` gets it."""
+    if config.run.dir and not key.startswith("method."):  # the learner also reads the model
+        files_read.watch(Path(config.run.dir), code_home(config))
     if name not in _BUILTINS.get(key, ()):
         path, attribute = _split(name)
         return getattr(import_user_file(path, Path(copies) if copies else None), attribute)

@@ -104,10 +104,12 @@ def test_a_stuck_learner_rank_is_named():
         asyncio.run(run())
 
 
-def test_an_evaluation_weighs_prompts_equally_and_scores_no_failure():
+def test_an_evaluation_weighs_prompts_equally_and_counts_failures_against_it():
     groups = [summary([1.0, 0, 0, 0]), summary([1.0, 1], failures=2), summary([], failures=4)]
     result = summarise(groups, samples=4, pass_reward=1)
-    assert (result["score"], result["pass@2"], result["pass@4"]) == (0.625, 0.75, 1)
+    assert (result["score"], result["pass@2"], result["pass@4"]) == pytest.approx(
+        (3 / 12, (1 / 2 + 5 / 6) / 3, 2 / 3)
+    )
     assert (result["episodes"], result["episodes/failed"]) == (6, 6)
 
 

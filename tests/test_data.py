@@ -284,7 +284,7 @@ def test_held_out_prompts_never_train(load):
     content = "".join(json.dumps({"prompt": f"q{n % 20}"}) + "\n" for n in range(60))
     split = load("a.jsonl", content, eval_fraction=0.25)
     builtin = load("builtin:largest", eval="builtin:largest")
-    assert len(split.eval_sets["held_out"]) == 15
+    assert len(split.eval_sets["held_out"]) == 4 * 3
     for dataset in (split, builtin):
         (held,) = dataset.eval_sets.values()
         assert not {task.prompt for task in held} & {task.prompt for task in dataset.train}

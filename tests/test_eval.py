@@ -112,12 +112,12 @@ def test_real_sglang_draws_seeded_samples(tmp_path, sglang_python):
     assert 0.2 < result["score"] < 0.8 and result["sets"]["rows"]["pass@16"] == 1
 
 
-def test_failures_are_no_scores_and_are_tried_again(evaluate, monkeypatch):
+def test_failures_lower_the_score_and_are_tried_again(evaluate, monkeypatch):
     monkeypatch.setenv("OFFBEAT_MODEL_API_KEY", "sk-secret")
     rows = [{"prompt": f"q{n}", "answer": 1} for n in range(4)]
     assert "HTTP 401" in evaluate(lambda asked: 401, rows, code=1, folder="refused")
     figures = evaluate(lambda asked: 404 if last_text(asked) == "q0" else "1 \x1b[2J 1", rows)
-    assert (figures["score"], figures["episodes"], figures["episodes/failed"]) == (1, 3, 1)
+    assert (figures["score"], figures["episodes"], figures["episodes/failed"]) == (0.75, 3, 1)
     assert evaluate.model.keys == {"Bearer sk-secret"}
     assert_holds_no("sk-secret", evaluate.dir)
     assert "\x1b" not in (evaluate.dir / "transcripts.txt").read_text()
@@ -211,7 +211,7 @@ def test_an_agent_in_a_package_and_a_budget_that_the_server_refuses(evaluate, tm
     rows = [{"prompt": "q", "answer": 1, "calls": calls} for calls in (True, True, False)]
     agent = f"agent={package}/agent.py:solve"
     figures = evaluate(lambda asked: 400 if "max_tokens" in asked else "1", rows, agent)
-    assert (figures["score"], figures["episodes"], figures["episodes/failed"]) == (1, 2, 1)
+    assert (figures["score"], figures["episodes"], figures["episodes/failed"]) == (2 / 3, 2, 1)
     assert "never called the model" in (evaluate.dir / "transcripts.txt").read_text()
 
 

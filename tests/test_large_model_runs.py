@@ -194,7 +194,7 @@ def test_an_fp8_deepseek_trains_on_colocated_sglang(tmp_path, tasks_file, on_sgl
         "checkpoint.keep_best=false",
         launcher=warm,
     ).finish()
-    run.assert_whole(3, max_lag=0, tasks=61)
+    run.assert_whole(3, max_lag=0, tasks=60)
     assert all(line["mismatch/kl"] < 1e-9 and line["grad_norm"] > 0.01 for line in run.metrics)
     assert [line["version"] for line in run.evals] == [0, 1, 2, 3]
     log = (run.dir / "logs/engine-0.log").read_text()

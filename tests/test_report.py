@@ -81,7 +81,7 @@ def test_files_that_a_crash_has_torn_still_give_a_report(runs, tmp_path):
         path.write_bytes(path.read_bytes()[:-9])
     report(run)
     (shown,) = data_of(run / "report.html")["runs"]
-    assert (shown["step"], len(shown["episodes"])) == (3, 3 * 16 - 1)
+    assert (shown["step"], len(shown["episodes"])) == (4, 3 * 16 - 1)
 
 
 @pytest.mark.browser

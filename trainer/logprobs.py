@@ -91,7 +91,8 @@ def token_scores(
     if scoring.has_spread and (dropped := int(scoring.drop * head.vocab_size)):
         floors = _floors(hidden, blocks, head, dropped)
         _, *spread = _Scores.apply(hidden, pairs, head, scale, floors, *blocks)
-    by_row = torch.stack([entropy.detach(), *spread], 1).index_select(0, row_places)
+    entropy = entropy if scoring.has_entropy_gradient else entropy.detach()
+    by_row = torch.stack([entropy, *spread], 1).index_select(0, row_places)
     logprobs = logprobs.index_select(0, pair_places).view(targets.shape)
     return torch.cat([logprobs[:, :1], by_row, logprobs[:, 1:]], 1)
 

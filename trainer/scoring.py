@@ -11,3 +11,4 @@ class Scoring:
     temperature: float = 1.0
     has_spread: bool = False  # or else BONUS_ENTROPY and COLLISION are 0
     drop: float = 0.0  # the share of the vocabulary that BONUS_ENTROPY leaves out
+    has_entropy_gradient: bool = False  # which costs a little in the backward pass

@@ -11,6 +11,7 @@ import tinker
 import torch
 from torch import Tensor
 
+from offbeat.configs.errors import RunError
 from offbeat.configs.schema import ATTENTION, MLP, Config
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.model.adapters import adapter_targets
@@ -53,6 +54,11 @@ class TinkerLearner:
         """The gradient waits here, since only `optim_step` knows what to divide it by."""
         if len(scores := self.forward(sequences, scoring).requires_grad_()):
             (gradient,) = torch.autograd.grad(loss([*range(len(sequences))], scores), scores)
+            if gradient[:, ENTROPY].any():
+                raise RunError(
+                    "method.custom.loss needs the gradient of tokens.entropy, which "
+                    "backend=tinker lacks. Use tokens.entropy.detach(), or backend=megatron."
+                )
             parts = gradient[:, LOGPROB].split([*map(_count, sequences)])
             self._gradients += [(s, g.numpy()) for s, g in zip(sequences, parts, strict=True)]
         return {"tokens/computed": sum(len(s.tokens) - 1 for s in sequences), "flops": 0}

@@ -36,7 +36,8 @@ class Update:
         entropy = config.method.entropy
         temperature = 1.0 if config.method.is_supervised else config.rollout.temperature
         self._plain = Scoring(temperature)
-        self._scoring = Scoring(temperature, entropy.is_used, entropy.drop)
+        has_own_loss = config.method.custom.loss is not None
+        self._scoring = Scoring(temperature, entropy.is_used, entropy.drop, has_own_loss)
         self._tally, self._denominator = Tally(), 0
 
     def accumulate(
@@ -141,7 +142,10 @@ class Update:
         if batch.observed_weights is not None:
             own = _own(scores, batch.is_own[rows])
         tokens = batch.tokens_at(rows).to(device)
-        tokens = tokens.adding(logprobs=own[:, LOGPROB], entropy=own[:, ENTROPY].detach())
+        entropy = (
+            own[:, ENTROPY] if self._scoring.has_entropy_gradient else own[:, ENTROPY].detach()
+        )
+        tokens = tokens.adding(logprobs=own[:, LOGPROB], entropy=entropy)
         if index == 0 or self._method.is_supervised:
             tokens = tokens.adding(old=tokens.logprobs.detach())
         if self._scoring.has_spread:

@@ -66,18 +66,23 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 def by_prompt(
     groups: list[GroupSummary], samples: int, pass_reward: float
 ) -> dict[str, list[float]]:
-    """For each measure, its value at each prompt that has enough episodes."""
+    """For each measure, its value at each prompt. There is none if every episode failed.
+
+    A failed episode never passes. It scores 0, or the set's lowest reward if that is below 0.
+    """
     rewards = [[episode.reward for episode in group.episodes] for group in groups]
-    values = {"score": [statistics.fmean(r) for r in rewards if r]}
+    worst = min([0.0, *(min(r) for r in rewards if r)])
+    rewards = rewards if any(rewards) else []
+    values = {"score": [statistics.fmean(r + [worst] * (samples - len(r))) for r in rewards]}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         values[f"pass@{k}"] = [
-            pass_at(k, len(r), sum(x >= pass_reward for x in r)) for r in rewards if len(r) >= k
+            pass_at(k, samples, sum(x >= pass_reward for x in r)) for r in rewards
         ]
     return values
 
 
 def summarise(groups: list[GroupSummary], samples: int, pass_reward: float) -> dict[str, Any]:
-    """Each prompt counts once. A failed episode is counted, and is no score."""
+    """A set's figures, in which each prompt counts once."""
     details = {name: mean(each) for name, each in by_prompt(groups, samples, pass_reward).items()}
     episodes = [episode for group in groups for episode in group.episodes]
     return details | {

@@ -166,6 +166,9 @@ class Recorder:
         reward = line.get("sampled/reward", line["reward/mean"])
         if self._config.method.is_supervised and line["loss"] is not None:
             reward = -line["loss"]
+        elif reward and (failed := line.get("episodes/failed")):  # which must not raise the score
+            scored = line["episodes/trained"] or 0
+            reward = min(reward, reward * scored / (scored + failed))
         if reward is not None and (line["step"] or 0) > 0.9 * self._config.train.steps:
             self._late_rewards.append(reward)
 

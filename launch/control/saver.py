@@ -19,6 +19,7 @@ from offbeat.launch.launchers.slurm_job import this_job
 from offbeat.launch.preflight import Job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
+from offbeat.launch.storage.code_copy import changed_files
 from offbeat.launch.storage.model_files import copy_description
 
 SaveGroups = Callable[[Checkpoint], Awaitable[Progress]]
@@ -84,9 +85,8 @@ class Saver:
             await self._learners.snapshot(copy=not is_last)
             progress = await self._save_groups(draft)
         tasks = job.dataset.fingerprint if job.dataset else None
-        progress = replace(
-            progress, tasks=tasks, slurm_job=this_job(), entropy=self._learners.entropy
-        )
+        progress = replace(progress, tasks=tasks, inputs=job.inputs)
+        progress = replace(progress, slurm_job=this_job(), entropy=self._learners.entropy)
         self._saved_step, self._saved_at = self._step, time.monotonic()
         self._writing = self._background(self._write(draft, progress, self._saved_at - start))
 
@@ -102,6 +102,8 @@ class Saver:
         with self._explaining():
             await self._learners.write_snapshot(draft.learner)
             await asyncio.to_thread(commit)
+            for warning in await asyncio.to_thread(changed_files, job.folder, job.config):
+                self._say(warning)
         self._say(
             f"saved step {draft.step}  {paused_s:.1f} s paused, "
             f"{time.monotonic() - start:.1f} s in the background"

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.launch import network
-from offbeat.launch.fleet.engine_support import length_keys, replayed_routing
-from offbeat.launch.preflight import Job
+from offbeat.launch.fleet.engine_support import replayed_routing
+from offbeat.launch.preflight import Job, check_cache_size
 from offbeat.rollout.engines.client import UNCHANGED_WEIGHTS, EngineClient, RequestFailed
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.weight_sync.engine_layout import EngineLayout
@@ -66,12 +66,9 @@ async def take_over(
 
 
 def check_cache(job: Job, info: dict[str, Any], where: str) -> None:
-    if job.dataset and (room := info["max_total_num_tokens"]) <= job.dataset.longest_episode:
-        raise ConfigError(
-            f"{where} can cache {room} tokens, and an episode may need "
-            f"{job.dataset.longest_episode}. Raise its --max-total-tokens (see engine.args), "
-            f"or lower {length_keys(job.config)}."
-        )
+    if job.dataset:
+        room = info["max_total_num_tokens"]
+        check_cache_size(job.config, room, job.dataset.longest_episode, where)
 
 
 def _check_context(job: Job, info: dict[str, Any], where: str) -> None:

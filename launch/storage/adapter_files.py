@@ -3,7 +3,7 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import LoraConfig
@@ -27,13 +27,18 @@ def finish_adapter_folder(
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
+def read_header(file: BinaryIO) -> dict[str, Any]:
+    """Read a safetensors file up to its data. The library doesn't tell the tensors' offsets."""
+    return json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+
+
 def join_shards(shards: list[Path], target: Path) -> dict[str, list[int]]:
     """Gives the shapes. No tensor is held in memory."""
     tensors: dict[str, Any] = {}
     data_starts, offset = [], 0
     for shard in shards:
         with shard.open("rb") as file:
-            entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            entries = read_header(file)
             data_starts.append(file.tell())
         entries.pop("__metadata__", None)
         for name, entry in entries.items():

@@ -33,6 +33,7 @@ class Progress(Struct, frozen=True):
     stored: list[int] = []  # groups of those files that were trained, and are kept for reuse
     filtered: list[GroupSummary] = []  # since the step
     choice: ChoiceState | None = None
+    inputs: dict[str, str] = {}  # digests of the rows, and of weights that the run reads again
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,22 @@
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.launch.process_setup import LOG_FORMAT
 from offbeat.launch.storage import lock
+from offbeat.launch.storage.files import writing
 from offbeat.launch.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_CHANGED_IN_PLACE = (
+    *("metrics.jsonl", "eval.jsonl", "engines.txt"),
+    *("episodes.jsonl", "transcripts.txt", "feedback.jsonl", "stage.txt"),
+)
 
 
 @contextlib.contextmanager
@@ -23,7 +30,18 @@ def claimed(folder: RunFolder, say: Callable[[str], None]) -> Iterator[None]:
             stack.enter_context(lock.hold(folder.lock, say))
         except OSError as error:
             raise ConfigError(f"Can't write run.dir={folder.path}: {error.strerror}.") from None
+        _unshare(folder)
         yield
+
+
+def _unshare(folder: RunFolder) -> None:
+    """Give a copy that `cp -al` made its own version of each file that is changed in place."""
+    paths = [*(folder.path / name for name in _CHANGED_IN_PLACE), *folder.logs.glob("*")]
+    for path in paths:
+        if path.is_file() and path.stat().st_nlink > 1:
+            with writing(path):
+                shutil.copy2(path, draft := path.with_name(f".{path.name}.own"))
+                draft.replace(path)
 
 
 def _remove_if_empty(path: Path) -> None:

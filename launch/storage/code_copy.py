@@ -9,7 +9,8 @@ from offbeat.launch.launchers.slurm_job import this_job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.files import writing
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.rollout.named_code import user_files
+from offbeat.rollout import files_read
+from offbeat.rollout.named_code import code_home, user_files
 from offbeat.rollout.user_code import source_files
 
 MAX_FILES = 5000
@@ -67,6 +68,15 @@ def settle(folder: RunFolder, config: Config) -> list[Path]:
     ]
 
 
+def changed_files(folder: RunFolder, config: Config) -> list[str]:
+    """A warning for each file that the user's code has read, and that has changed since."""
+    return [
+        f"warning {path} has changed since the run's reward or agent read it. The run has no copy "
+        "of it, so scores from before and after the change may not be comparable."
+        for path in files_read.changed(folder.path, code_home(config), forgets=True)
+    ]
+
+
 def _sources(originals: list[Path], folder: RunFolder) -> dict[Path, Path]:
     """The user's files, by where their copies go."""
     sources: dict[Path, Path] = {}
@@ -90,6 +100,12 @@ def _copy(originals: list[Path], folder: RunFolder) -> None:
         )
     shutil.rmtree(folder.code, ignore_errors=True)
     with writing(folder.code):
+        folder.code.mkdir(0o700)  # until each copy has its original's mode
         for copy, file in sources.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+            shutil.copy(file, copy)
+        # A private folder hides the files in it, whatever their own modes are.
+        above = {up for file in sources.values() for up in file.resolve().parents}
+        modes = [up.stat().st_mode for up in above]
+        open_to = [bits for bits in (0o050, 0o005) if all(mode & bits & 0o011 for mode in modes)]
+        folder.code.chmod(folder.path.stat().st_mode & (0o2720 + sum(open_to)))

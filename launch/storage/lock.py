@@ -119,6 +119,15 @@ def is_held(folder: Path, patience_s: float) -> bool | None:
     return True
 
 
+def is_abandoned(folder: Path) -> bool:
+    """Whether its holder is known to have ended, or has been silent for long."""
+    numbers = _numbers(folder) if folder.exists() else []
+    path = folder / str(numbers[-1]) if numbers else folder.parent
+    if numbers and (has_ended := _holder(path)[1]) is not None:
+        return has_ended
+    return time.time() - path.stat().st_mtime > STALE_S and not is_held(folder, 4 * BEAT_S)
+
+
 def _last_beat(path: Path) -> int:
     with path.open("rb") as file:  # opening makes NFS ask its server
         return os.fstat(file.fileno()).st_mtime_ns

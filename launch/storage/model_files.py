@@ -119,6 +119,9 @@ def copy_description(folder: Path, source: Path, dtype: str) -> None:
 
 
 def copy_tokenizer(folder: Path, source: Path) -> None:
-    for path in {path for pattern in _KEPT_FILES for path in source.glob(pattern)}:
-        if path.is_file():
-            shutil.copyfile(path, folder / path.name)
+    for path in tokenizer_files(source):
+        shutil.copyfile(path, folder / path.name)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted({p for pattern in _KEPT_FILES for p in folder.glob(pattern) if p.is_file()})

@@ -25,6 +25,8 @@ def check_recording(config: Config) -> tuple[Config, list[int]]:
     if not lines:
         raise DataError(f"data.replay={source.path} has no finished step.")
     for step, line in enumerate(lines, 1):
+        if line.get("step", step) != step:
+            raise DataError(f"{source.metrics} lacks step {step}, so it can't be replayed.")
         if line.get("groups/recorded") != line.get("groups/trained"):
             raise DataError(
                 f"{source.path} recorded only {line['groups/recorded']} of step {step}'s "

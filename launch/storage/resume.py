@@ -1,9 +1,11 @@
 """Whether a command may go on with a run folder, and taking the folder back to a checkpoint."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -12,12 +14,13 @@ import yaml
 from offbeat.configs.compose import as_dotted_keys
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
+from offbeat.configs.stored import as_config
 from offbeat.launch.storage import checkpoints, model_files
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.files import (
     read_json,
 )
-from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 
@@ -119,6 +122,33 @@ def check_inputs(checkpoint: Checkpoint, model: Architecture, dataset: Dataset |
         )
 
 
+def check_digests(
+    checkpoint: Checkpoint, before: Mapping[str, str], now: Mapping[str, str]
+) -> None:
+    """Refuse inputs that differ from those of the checkpoint, of which both sides have a digest."""
+    if changed := [name for name in now if before.get(name, now[name]) != now[name]]:
+        raise DataError(
+            f"Since {checkpoint.path} was saved, {' and '.join(changed)} changed. Put back what "
+            "the run was trained with, or start a new run in another run.dir."
+        )
+
+
+def missing_steps(folder: RunFolder) -> list[int]:
+    """The steps up to the last checkpoint, or the run's end, that have no line of metrics."""
+    checkpoint = checkpoints.latest(folder)
+    last = checkpoint.step if checkpoint else 0
+    with contextlib.suppress(DataError):  # a run that has not finished has no such file
+        last = read_json(folder.result, _Finished).steps
+    return sorted({*range(1, last + 1)} - {line["step"] for line in read_metrics(folder)})
+
+
+def describe_missing(steps: list[int]) -> str:
+    which = f"{len(steps):,} steps from {steps[0]} to {steps[-1]}"
+    if len(steps) <= 2:
+        which = f"step{'s' * (len(steps) > 1)} {' and '.join(map(str, steps))}"
+    return f"The metrics of {which} are missing from metrics.jsonl, which was cut or edited."
+
+
 def rewind(folder: RunFolder) -> Checkpoint | None:
     """Discard all that is newer than the last checkpoint, or without one, all that was trained."""
     checkpoint = checkpoints.latest(folder)
@@ -136,7 +166,7 @@ def rewind(folder: RunFolder) -> Checkpoint | None:
 
 def saved_config(folder: RunFolder) -> Config:
     try:
-        return msgspec.convert(yaml.safe_load(folder.config.read_bytes()), Config)
+        return as_config(yaml.safe_load(folder.config.read_bytes()))
     except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
         raise DataError(f"Can't read {folder.config}: {error}") from None
 

@@ -10,6 +10,7 @@ from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
 from offbeat.launch.storage.files import read_lines, write_whole
+from offbeat.rollout import files_read
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"
@@ -27,6 +28,7 @@ class RunFolder:
         self.scratch = self.path / "scratch"
         self.checkpoints = self.path / "checkpoints"
         self.code = self.path / "code"
+        self.files_read = self.path / files_read.FOLDER
         self.engines = self.path / "engines.txt"
         self.trace = self.path / "trace.json"
         self.result = self.path / "result.json"

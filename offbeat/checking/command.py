@@ -103,6 +103,7 @@ def check(config: Config, wishes: Wishes, own_cluster: "OwnCluster | None" = Non
     has_weights = fetch or wishes.on_cluster or user_path(config.model.path or "").is_dir()
     if has_weights:
         model_dir = preflight.check_weights(config, model_dir, model)
+        preflight.checked_inputs(config, model_dir, model, dataset, teacher if fetch else None)
     if wishes.rehearses:
         from offbeat.checking.rehearsal import rehearse
 

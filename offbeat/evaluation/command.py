@@ -7,10 +7,11 @@ import hashlib
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from offbeat.configs.data_sets import eval_sources
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.rules import changed, check_eval_rules
 from offbeat.configs.schema import Config, LoraConfig, ParallelConfig
@@ -22,14 +23,16 @@ from offbeat.evaluation.tally import Tally
 from offbeat.evaluation.transcripts import as_attempt, write_transcripts
 from offbeat.launch.control.evaluation import eval_job
 from offbeat.launch.stop import Stop
+from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.files import (
     write_json,
 )
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout import files_read
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.crew import start_crew
-from offbeat.rollout.data.dataset import Dataset, TaskLimits, eval_sources, load_dataset
+from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset, rows_digest
 from offbeat.rollout.engines.client import BASE_WEIGHTS, EngineClient, new_session
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.named_code import check_names, user_files
@@ -71,7 +74,8 @@ def evaluate(config: Config, say: Callable[[str], None], stop: Stop) -> Scores:
             with contextlib.suppress(asyncio.CancelledError):
                 asyncio.run(_run(config, weights, pending, store, tally, stop))
             stop.check()
-        scores = score(store.read(), config.eval, str(folder.path))
+        model = weights.name if weights else config.model.path or ""
+        scores = score(store.read(), config.eval, str(folder.path), model)
         write_json(folder.result, scores)
         return scores
 
@@ -105,18 +109,20 @@ def _unmeasured_dataset(config: Config) -> Dataset:
 
 
 def _inputs(config: Config, dataset: Dataset, weights: Weights | None) -> dict[str, str]:
-    def digest(parts: Iterable[bytes]) -> str:
-        total = hashlib.sha256()
-        for part in parts:
-            total.update(part)
-        return total.hexdigest()
-
+    """Digests of what the config names only by path, under the words that an error has for it."""
     tasks = (task for tasks in dataset.eval_sets.values() for task in tasks)
-    return {
-        "the rows": digest(task.packed_row.encode() for task in tasks),
-        "your code": digest(file.read_bytes() for file in user_files(config)),
-        "the weights": digest([weights.identity.encode()] if weights else []),
+    code = b"".join(file.read_bytes() for file in user_files(config))
+    inputs = {
+        "the rows": rows_digest(tasks),
+        "your code": hashlib.sha256(code).hexdigest(),
+        "the weights": hashlib.sha256(weights.identity.encode() if weights else b"").hexdigest(),
     }
+    if weights:
+        folder = weights.job.model_dir
+        inputs[digests.BASE_WEIGHTS] = digests.of_weights(folder, weights.job.architecture)
+        inputs["config.json of model.path"] = files_read.digest(folder / "config.json")
+        inputs |= digests.of_tokenizer(folder)
+    return inputs
 
 
 async def _run(

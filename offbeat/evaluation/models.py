@@ -25,6 +25,7 @@ from offbeat.launch.launchers.host import Host
 from offbeat.launch.launchers.machine import gpu_names, this_machine
 from offbeat.launch.launchers.placement import place_engines
 from offbeat.launch.preflight import Job
+from offbeat.launch.result import read_result
 from offbeat.launch.storage import checkpoints, resume
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset
@@ -39,6 +40,7 @@ _KEY_VARIABLE = "OFFBEAT_MODEL_API_KEY"
 class Weights:
     job: Job
     identity: str  # changes if the weights do
+    name: str  # for a run's folder, with the step that was chosen
 
     def speaker(self) -> Speaker:
         config, model = self.job.config, self.job.architecture
@@ -53,7 +55,7 @@ class Weights:
 
 def check_weights(config: Config, folder: RunFolder, has_data: bool = True) -> Weights:
     """A checkpoint is first exported, into the folder's scratch space."""
-    path, checkpoint = _resolve(config.model.path or "", folder.scratch / "model")
+    path, checkpoint, name = _resolve(config.model.path or "", folder.scratch / "model")
     config = replace(config, model=replace(config.model, path=path))
     model_dir, model = preflight.check_model(config)
     if model.fp8_block:
@@ -70,22 +72,33 @@ def check_weights(config: Config, folder: RunFolder, has_data: bool = True) -> W
     dtype = preflight.dtype_on(placement.device, config)
     job = Job(config, folder, model_dir, model, dtype, placement, dataset, [])
     files = sorted((checkpoint or model_dir).rglob("*" if checkpoint else "*.safetensors"))
-    return Weights(job, repr([(str(file), file.stat().st_mtime_ns) for file in files]))
+    return Weights(job, repr([(str(file), file.stat().st_mtime_ns) for file in files]), name)
 
 
-def _resolve(path: str, scratch: Path) -> tuple[str, Path | None]:
-    """A run stands for its final model, or else for its last checkpoint."""
+def _resolve(path: str, scratch: Path) -> tuple[str, Path | None, str]:
+    """The model's folder, the checkpoint that it was exported from, and a name for the output.
+
+    A run stands for its newest weights. Its model/ has those only while the run is finished.
+    """
     given = user_path(path).absolute()
     run = RunFolder(given.parent.parent if given.parent.name == "checkpoints" else given)
     if not run.is_marked:
-        return path, None
-    if given == run.path and (run.model / "config.json").exists():
-        return str(run.model), None
+        return path, None, path
     saved = [c for c in checkpoints.saved(run) if given in (run.path, c.path)]
+    result = read_result(run) if given == run.path else None
+    if given == run.path and (result or not saved) and (run.model / "config.json").exists():
+        step = f"step {result.steps}" if result else "the final model"
+        return str(run.model), None, f"{step} of {run.path}"
     if not saved:
         raise ConfigError(f"model.path={path} is no checkpoint, and holds none.")
+    if result and result.steps > saved[-1].step:
+        raise ConfigError(
+            f"model.path={path} ended at step {result.steps}, and its last checkpoint is older. "
+            f"Merge the adapter in {run.model} with peft, or set model.path={saved[-1].path}."
+        )
     has_lora = bool(resume.saved_config(run).lora.rank)
-    return export(run.path, str(saved[-1].step), scratch, has_lora).model_dir, saved[-1].path
+    exported = export(run.path, str(saved[-1].step), scratch, has_lora)
+    return exported.model_dir, saved[-1].path, f"step {exported.step} of {run.path}"
 
 
 def remote(model: ModelConfig, sampling: Sampling, session: aiohttp.ClientSession) -> RemoteModel:

@@ -20,13 +20,16 @@ class Scores(Struct, frozen=True):
     run_dir: str
     score: float | None  # the mean over the sets
     sets: dict[str, dict[str, Any]]
+    model: str  # for a run's folder, with the step that was chosen
 
     def describe(self) -> str:
-        lines = []
+        lines = [f"Evaluated {self.model}"]
         for name, figures in self.sets.items():
             lines.append(
                 f"{name}: {figures['prompts']:,} prompts, {figures['episodes']:,} episodes, "
                 f"{figures['episodes/failed']:,} failed"
+                + ", which count as the worst score"
+                * bool(figures["episodes/failed"])
             )
             for measure, ends in figures["intervals"].items():
                 within = "  (95%: {:.3f} to {:.3f})".format(*ends) if ends else ""
@@ -38,7 +41,7 @@ class Scores(Struct, frozen=True):
         return "\n".join([*lines, f"Transcripts are in {self.run_dir}/transcripts.txt"])
 
 
-def score(outcomes: Iterable[Outcome], config: EvalConfig, run_dir: str) -> Scores:
+def score(outcomes: Iterable[Outcome], config: EvalConfig, run_dir: str, model: str) -> Scores:
     groups, prompt_tokens = defaultdict(list), defaultdict[str, int](int)
     for outcome in outcomes:
         groups[outcome.set].append(outcome.summary)
@@ -59,7 +62,7 @@ def score(outcomes: Iterable[Outcome], config: EvalConfig, run_dir: str) -> Scor
             **{f"reward/{signal}/mean": statistics.fmean(v) for signal, v in signals.items()},
         }
     means: list[Any] = [figures["score"] for figures in sets.values()]
-    return Scores(run_dir, None if None in means else statistics.fmean(means), sets)
+    return Scores(run_dir, None if None in means else statistics.fmean(means), sets, model)
 
 
 def interval(values: list[float]) -> tuple[float, float] | None:

@@ -1,6 +1,7 @@
 """The folder of an evaluation. docs/evaluation.md describes it."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +19,12 @@ from offbeat.launch.storage.files import (
 )
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout import files_read
+from offbeat.rollout.named_code import code_home
 from offbeat.rollout.records import GroupSummary
 
 FORMAT_VERSION = 1
+_MOST_NAMED = 10
 
 Json = dict[str, Any]
 
@@ -65,6 +69,9 @@ class Store:
         if self.outcomes.exists():
             self._check_same(config, inputs)
             cut_torn_line(self.outcomes)
+        else:
+            shutil.rmtree(self.folder.files_read, ignore_errors=True)
+        self.folder.files_read.mkdir(exist_ok=True)
         marker = {"format": FORMAT_VERSION, "offbeat": __version__, "inputs": inputs}
         write_whole(self.marker, json.dumps(marker).encode() + b"\n")
         write_whole(self.folder.config, to_yaml(config).encode())
@@ -102,9 +109,11 @@ class Store:
             marker = json.loads(self.marker.read_bytes())
             if marker["format"] != FORMAT_VERSION:
                 raise DataError(f"{self.folder.path} has a newer format. Upgrade offbeat.")
-            edited = [f"{k} changed" for k, value in inputs.items() if marker["inputs"][k] != value]
-        except (ValueError, KeyError, TypeError) as error:
+            names = [k for k, value in inputs.items() if marker["inputs"].get(k, value) != value]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(f"Can't read {self.marker}: {error!r}") from None
+        files = files_read.changed(self.folder.path, code_home(config))
+        edited = [f"{name} changed" for name in [*names, *files][:_MOST_NAMED]]
         if changes := changed_keys(self.folder, config) or edited:
             raise ConfigError(
                 f"run.dir={self.folder.path} holds an evaluation that can't resume: "

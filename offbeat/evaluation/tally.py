@@ -22,7 +22,7 @@ class Tally:
         self._failed += len(failures)
         if failures and not self._first_failure:
             self._first_failure = failures[0]
-            self._say(f"warning An episode failed, and is left out. {failures[0]}")
+            self._say(f"warning An episode failed, and counts against the score. {failures[0]}")
         if time.monotonic() - self._said_at > _PROGRESS_EVERY_S:
             self._said_at = time.monotonic()
             self._say(f"{self._tasks:,} of {self._total:,} tasks")

@@ -17,6 +17,7 @@ from offbeat.launch import controller
 from offbeat.launch.display import Display
 from offbeat.launch.stop import Stop
 from offbeat.launch.storage.recording import write_recording
+from offbeat.launch.storage.resume import saved_config
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.episode_log import EpisodeLine
 
@@ -61,6 +62,8 @@ def learn(config: Config, groups: list[list[Step]], start: str, target: Path, st
     lines = [[_lines(group, next(ids)) for group in batch] for batch in batches]
     write_recording(recording, lines, config.rollout.temperature)
     own = learner_config(config, start, str(recording.path), str(run.path), steps)
+    if run.config.exists() and saved_config(run).run.dir != own.run.dir:
+        shutil.rmtree(run.path)  # the folder has moved, and this run names paths in the old one
     controller.run(own, Display(sys.stderr), stop)
     if config.lora.rank:
         export(run.path, None, target, merged=True)

@@ -9,7 +9,7 @@ from offbeat.configs.schema import Config
 from offbeat.launch.control.evaluation import Evaluation, read_evaluations
 from offbeat.launch.storage import lock, status
 from offbeat.launch.storage.layout import read_layout
-from offbeat.launch.storage.resume import saved_config
+from offbeat.launch.storage.resume import describe_missing, missing_steps, saved_config
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.launch.storage.status import Status
 from offbeat.launch.watch.diagnosis import Finding, Watch
@@ -31,7 +31,8 @@ class History:
 
     @property
     def step(self) -> int:
-        return self.lines[-1]["step"] if self.lines else 0
+        lost = (finding.last_step for finding in self.findings if finding.id == "lost_metrics")
+        return max([self.lines[-1]["step"] if self.lines else 0, *lost])
 
     @property
     def steps(self) -> int:
@@ -59,9 +60,13 @@ def read_history(path: Path) -> History:
     watch = Watch(config, evaluations, read_layout(folder))
     for line in lines:
         watch.remember(line)
-    return History(
-        folder, config, state, current, lines, evaluations, watch.findings(), watch.bottleneck()
-    )
+    findings = watch.findings()
+    if missing := missing_steps(folder):
+        evidence = describe_missing(missing)
+        findings.append(
+            Finding("lost_metrics", "Lost metrics", evidence, [], missing[0], missing[-1])
+        )
+    return History(folder, config, state, current, lines, evaluations, findings, watch.bottleneck())
 
 
 def _state(folder: RunFolder) -> tuple[str, Status | None]:

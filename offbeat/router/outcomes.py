@@ -143,6 +143,9 @@ def _evaluated(path: Path) -> Mapping[str, float]:
                 replies = [n for n, message in enumerate(chat) if message["role"] == "assistant"]
                 opening = chat[: replies[-episode.turns :][0]]  # earlier replies are examples
                 rewards.setdefault(prompt_of(opening), []).append(episode.reward)
+            if outcome.attempts:  # a failed episode counts against its prompt
+                own = rewards[prompt_of(opening)]
+                own += [min(0, *own)] * len(outcome.summary.failures)
         except (LookupError, ValueError):
             raise DataError(
                 f"{store.outcomes}: an episode of the task {outcome.summary.task_id!r:.100} has "

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
+from offbeat.launch.storage.digests import of_weights
 from offbeat.launch.storage.files import (
     read_json,
     write_json,
@@ -24,6 +25,7 @@ class _Marker(Struct):
     format: int
     model: str = ""
     shapes: dict[str, Any] = {}
+    weights: str = ""  # their digest
 
 
 def folder_for(config: Config) -> RunFolder:
@@ -44,11 +46,14 @@ def prepare(base: BaseModel) -> None:
     """An adapter means nothing on another base model, so a folder keeps to the first one."""
     folder, path = base.job.folder, base.job.folder.path / _MARKER
     shapes = {name: list(shape) for name, shape in tensor_shapes(base.job.architecture).items()}
-    ours = _Marker(FORMAT_VERSION, base.name, shapes)
+    ours = _Marker(
+        FORMAT_VERSION, base.name, shapes, of_weights(base.job.model_dir, base.job.architecture)
+    )
     if path.exists():
         found = read_json(path, _Marker)
         if found.format != FORMAT_VERSION:
             raise DataError(f"{folder.path} has format {found.format}. Upgrade offbeat to read it.")
+        found.weights = found.weights or ours.weights
         if found != ours and any((folder.path / SAVED).glob("*")):
             raise ConfigError(
                 f"{folder.path} holds checkpoints of another model, which was served as "

@@ -5,15 +5,16 @@ import functools
 import hashlib
 import json
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from offbeat.configs.data_sets import eval_sources
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import DataConfig
 from offbeat.rollout.data.prompts import Prompter
-from offbeat.rollout.data.sources import read_source, short_name
+from offbeat.rollout.data.sources import read_source
 from offbeat.rollout.data.tasks import Task, header_test, make_task
 
 MAX_ROWS = 20_000_000
@@ -49,6 +50,20 @@ class Dataset:
             content = task.stored_messages or task.messages or task.packed_row
             digest.update(json.dumps([task.task_id, content], default=str).encode())
         return digest.hexdigest()
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Of each set's whole rows, under the words that an error has for them."""
+        sets = {f"the rows of the evaluation set {n}": rows for n, rows in self.eval_sets.items()}
+        sets["the answers or other columns of data.train"] = self.train
+        return {name: rows_digest(tasks) for name, tasks in sets.items()}
+
+
+def rows_digest(tasks: Iterable[Task]) -> str:
+    digest = hashlib.sha256()
+    for task in tasks:
+        digest.update(task.packed_row.encode())
+    return digest.hexdigest()
 
 
 def load_dataset(config: DataConfig, prompter: Prompter | None, limits: TaskLimits) -> Dataset:
@@ -96,18 +111,10 @@ def assemble(config: DataConfig, read: ReadSet) -> Dataset:
             raise ConfigError(
                 "data.eval_fraction makes the set held_out. Rename that of data.eval."
             )
-        train, held = _hold_out(train, config.eval_fraction)
+        train, held = _hold_out(train, config)
         for task in held:
             eval_sets.setdefault(f"held_out/{task.set}".rstrip("/"), []).append(task)
     return Dataset(train, eval_sets, skipped, [], longest)
-
-
-def eval_sources(config: DataConfig) -> dict[str, str | list[str]]:
-    if isinstance(config.eval, dict):
-        return config.eval
-    sources = [config.eval] if isinstance(config.eval, str) else config.eval or []
-    names = [short_name(source) for source in sources]
-    return dict(zip(names if len(set(names)) == len(names) else sources, sources, strict=True))
 
 
 def _read(
@@ -163,16 +170,27 @@ def _measured(
             yield task, len(ids)
 
 
-def _hold_out(tasks: list[Task], fraction: float) -> tuple[list[Task], list[Task]]:
+def _hold_out(tasks: list[Task], config: DataConfig) -> tuple[list[Task], list[Task]]:
     """Split by prompt, so that a repeated one can't leak, and the same way under every seed."""
-
-    def prompt(task: Task) -> str:
-        return repr(task.stored_messages or task.messages or task.packed_row)
-
-    prompts = list(dict.fromkeys(map(prompt, tasks)))
-    count = max(1, round(fraction * len(prompts)))
-    if count >= len(prompts):
+    fraction = config.eval_fraction
+    if config.eval_split == "sample":
+        prompts = [repr(task.stored_messages or task.messages or task.packed_row) for task in tasks]
+        distinct = list(dict.fromkeys(prompts))
+        chosen = set(random.Random(0).sample(distinct, max(1, round(fraction * len(distinct)))))
+        are_held = [prompt in chosen for prompt in prompts]
+    else:
+        draws = [_draw(task, config.system_prompt) for task in tasks]
+        limit = max(fraction, min(draws))  # so that even a small set holds one prompt out
+        are_held = [draw <= limit for draw in draws]
+    if all(are_held):
         raise DataError(f"data.eval_fraction={fraction} leaves no prompt to train on.")
-    held = set(random.Random(0).sample(prompts, count))
-    train = [task for task in tasks if prompt(task) not in held]
-    return train, [task for task in tasks if prompt(task) in held]
+    train = [task for task, is_held in zip(tasks, are_held, strict=True) if not is_held]
+    return train, [task for task, is_held in zip(tasks, are_held, strict=True) if is_held]
+
+
+def _draw(task: Task, system_prompt: str | None) -> float:
+    """A uniform number from 0 to 1 that follows from the row's prompt alone."""
+    contents = (message.get("content") for message in task.messages)
+    texts = [text for text in contents if text and text != system_prompt] or task.packed_row
+    digest = hashlib.sha256(json.dumps(texts, sort_keys=True, default=str).encode()).digest()
+    return int.from_bytes(digest[:8]) / 2**64

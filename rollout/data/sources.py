@@ -4,6 +4,7 @@ import glob
 import re
 from pathlib import Path
 
+from offbeat.configs.data_sets import FILE_ENDING
 from offbeat.configs.errors import DataError
 from offbeat.configs.extras import require
 from offbeat.configs.paths import offline_hint, user_path
@@ -12,7 +13,6 @@ from offbeat.rollout.data.builtin import BUILTIN_TASKS
 from offbeat.rollout.data.files import ColumnarRow, IsHeader, Rows, read_rows
 
 _HUB_SET = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?", re.A)
-_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?)(\.gz)?$", re.I)
 
 
 def read_source(source: str, split: str, is_header: IsHeader) -> Rows:
@@ -43,15 +43,8 @@ def read_source(source: str, split: str, is_header: IsHeader) -> Rows:
     raise DataError(f"No file matches {source} (looked from {Path.cwd()}).")
 
 
-def short_name(source: str) -> str:
-    """What an evaluation set is called when the user gave it no name."""
-    if source.startswith(reasoning_gym.PREFIX):
-        return source.removeprefix(reasoning_gym.PREFIX).partition("?")[0]
-    return _FILE_ENDING.sub("", Path(source.removeprefix("builtin:")).name)
-
-
 def _looks_local(source: str) -> bool:
-    return bool(_FILE_ENDING.search(source)) or source.startswith(".")
+    return bool(FILE_ENDING.search(source)) or source.startswith(".")
 
 
 def _builtin(source: str, split: str) -> Rows:

@@ -1,5 +1,6 @@
 """What a reward may return."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +12,22 @@ MAX_REWARD = 1e15  # far above real use, and small enough that sums and squares 
 
 
 def to_result(value: Any) -> Result:
-    """Named numbers are summed, unless one of them is called `reward`."""
+    """Read a number, or a dict. Its `reward` or else its `score` counts, or else the sum of all."""
     if not isinstance(value, Mapping):
         return Result(_number(value))
     if not 0 < len(value) <= MAX_SIGNALS:
         raise ValueError(f"the reward returned {len(value)} named numbers, not 1 to {MAX_SIGNALS}")
-    signals = {str(name): _number(item) for name, item in value.items()}
-    return Result(signals.pop("reward") if "reward" in signals else sum(signals.values()), signals)
+    total = next((name for name in ("reward", "score") if name in value), None)
+    if total is None:
+        signals = {str(name): _number(item) for name, item in value.items()}
+        return Result(sum(signals.values()), signals)
+    # As in verl, the other entries are only for the log, and may be texts such as `pred`.
+    signals = {}
+    for name, item in value.items():
+        if name != "reward":
+            with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+                signals[str(name)] = _number(item)
+    return Result(_number(value[total]), signals)
 
 
 def _number(value: Any) -> float:

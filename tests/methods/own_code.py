@@ -40,4 +40,5 @@ def by_answer(tokens, scale):
 
 
 def squared(tokens, power):
-    return -tokens.advantages * tokens.logprobs + tokens.mean(tokens.logprobs) ** power / 100
+    penalty = tokens.mean(tokens.logprobs) ** power / 100 - 0.5 * tokens.entropy
+    return -tokens.advantages * tokens.logprobs + penalty

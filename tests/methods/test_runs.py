@@ -292,7 +292,9 @@ def test_functions_of_ones_own_get_rows_and_parameters(model_dir, tasks_file, tm
             advantages = (
                 0.2 * (int(e["task_id"][1:]) % 3 - 1) * torch.arange(len(lp)) + 0.1 * lp.detach()
             )
-            terms.append(plain.weights(lp, s) * (-advantages * lp + lp.mean() ** 2 / 100))
+            whole = plain.distributions(model, s["tokens"])[plain.mask_of(s)]
+            penalty = lp.mean() ** 2 / 100 + 0.5 * (whole.exp() * whole).sum(1)
+            terms.append(plain.weights(lp, s) * (-advantages * lp + penalty))
         return torch.cat(terms).mean()
 
     losses = assert_retrains(run, model_dir, loss)

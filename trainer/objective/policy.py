@@ -121,7 +121,7 @@ def _policy_term(
 
 
 def _metrics(t: Tokens, method: MethodConfig) -> Metrics:
-    metrics: Metrics = {"entropy": t.entropy}
+    metrics: Metrics = {"entropy": t.entropy.detach()}
     if not method.is_supervised:
         blame = (-t.advantages).clamp(min=0)
         metrics |= mismatch_metrics(t) | {"length/blamed": (t.samples.truncated[t.sample], blame)}

@@ -70,7 +70,7 @@ class Tokens(_Columns):
     behaviour: Tensor  # the sampler's log-probs
     old: Tensor  # the learner's, before the batch
     logprobs: Tensor  # the learner's now, with a gradient
-    entropy: Tensor  # without one
+    entropy: Tensor  # with one only for a custom loss
     reference: Tensor
     advantages: Tensor
     weights: Tensor  # in the aggregation

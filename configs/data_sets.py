@@ -1,0 +1,61 @@
+"""The names of a config's evaluation sets, and the reward that scores each."""
+
+import re
+from pathlib import Path
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.paths import user_path
+from offbeat.configs.schema import Config, DataConfig
+
+FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?)(\.gz)?$", re.I)
+
+
+def eval_sources(config: DataConfig) -> dict[str, str | list[str]]:
+    """The sources of each evaluation set, by the set's name."""
+    if isinstance(config.eval, dict):
+        return config.eval
+    sources = _listed(config.eval or [])
+    names = [_short_name(source) for source in sources]
+    return dict(zip(names if len(set(names)) == len(names) else sources, sources, strict=True))
+
+
+def inherited_rewards(config: Config, may_be_unrelated: bool) -> dict[str, str]:
+    """Rewards for the evaluation sets that name none, where the training sets have their own.
+
+    A set takes the reward of the training sets that read the same source, or else that of all of
+    them. With `may_be_unrelated`, one that shares no source keeps `config.reward`.
+    """
+    data, inherited = config.data, {}
+    train = data.train if isinstance(data.train, dict) else {}
+    for name, sources in eval_sources(data).items():
+        if name in data.rewards or name in train:
+            continue
+        alike = [other for other in train if _origins(train[other]) & _origins(sources)]
+        if may_be_unrelated and not alike:
+            continue
+        rewards = sorted({data.rewards.get(other, config.reward) for other in alike or train})
+        if len(rewards) > 1:
+            raise ConfigError(
+                f"The evaluation set {name} has no reward, and the training sets have several: "
+                f"{', '.join(rewards)}. Choose one, as in data.rewards.{name}={rewards[0]}."
+            )
+        if rewards and rewards != [config.reward]:
+            inherited[name] = rewards[0]
+    return inherited
+
+
+def _short_name(source: str) -> str:
+    """What an evaluation set is called when the user gave it no name."""
+    kind, _, rest = source.partition(":")
+    if kind == "reasoning-gym":
+        return rest.partition("?")[0]
+    return FILE_ENDING.sub("", Path(source.removeprefix("builtin:")).name)
+
+
+def _listed(sources: str | list[str]) -> list[str]:
+    return [sources] if isinstance(sources, str) else sources
+
+
+def _origins(sources: str | list[str]) -> set[Path]:
+    """The sources without their splits and options, in one spelling."""
+    return {user_path(re.split(r"[@?]", source)[0]).absolute() for source in _listed(sources)}

@@ -1,0 +1,75 @@
+"""What a config takes from the stored run that it resumes or names.
+
+A default may improve between versions. A run that began under the earlier one keeps what it had.
+"""
+
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec.structs import replace
+
+from offbeat.configs.data_sets import eval_sources, inherited_rewards
+from offbeat.configs.paths import user_path
+from offbeat.configs.schema import Config
+
+_MARKERS = ("run.json", "evaluation.json", "improvement.json")
+_RESULTS = ("metrics.jsonl", "checkpoints", "episodes.jsonl")
+
+
+def as_config(tree: Any) -> Config:
+    """The config of a folder's config.yaml, with the earlier defaults of the keys that it lacks."""
+    config = msgspec.convert(tree, Config)
+    if config.data.eval_fraction and "eval_split" not in tree["data"]:
+        return replace(config, data=replace(config.data, eval_split="sample"))
+    return config
+
+
+def with_stored(
+    config: Config, config_file: Path | None, typed: Collection[str], given: Collection[str]
+) -> Config:
+    """`typed` has the keys of the command line, and `given` those of the file as well."""
+    home = user_path(config_file).absolute().parent if config_file else None
+    beside = _stored_in(home) if home else None
+    if beside and "run.dir" not in typed and config.run.dir == beside.run.dir:
+        # The folder may be a copy, whose file still names the original.
+        config = replace(config, run=replace(config.run, dir=str(home)))
+
+    folder = user_path(config.run.dir) if config.run.dir else None
+    has_begun = folder and any((folder / name).exists() for name in _RESULTS)
+    resumed = _stored_in(folder) if folder and has_begun else None
+    data = config.data
+    if data.eval_fraction and "data.eval_split" not in given:
+        # Another split would evaluate a model on prompts that it was trained on.
+        runs = filter(None, [resumed, beside, _trained_by(config.model.path)])
+        if run := next((run for run in runs if run.data.eval_fraction), None):
+            data = replace(data, eval_split=run.data.eval_split)
+    if "reward" not in given and data.rewards:
+        if resumed and folder and (folder / "run.json").exists():
+            sets = eval_sources(data)
+            more = {name: reward for name, reward in resumed.data.rewards.items() if name in sets}
+        else:
+            more = inherited_rewards(config, "benchmark" in given or "recipe" in given)
+        data = replace(data, rewards=more | data.rewards)
+    return replace(config, data=data)
+
+
+def _stored_in(folder: Path) -> Config | None:
+    """Damage is left for those who open the folder to report."""
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        if any((folder / name).exists() for name in _MARKERS):
+            return as_config(yaml.safe_load((folder / "config.yaml").read_bytes()))
+    return None
+
+
+def _trained_by(model: str | None) -> Config | None:
+    """The run that `model.path` names, or whose model, export or checkpoint it names."""
+    if not model:
+        return None
+    path = user_path(model).absolute()
+    folders = [path, *path.parents[:2]] if os.path.isdir(path) else []  # noqa: PTH112 (never raises)
+    return next(filter(None, map(_stored_in, folders)), None)

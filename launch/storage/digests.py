@@ -1,0 +1,39 @@
+"""Digests of the model files that a run reads and doesn't keep, by which a change is noticed."""
+
+import hashlib
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+
+from offbeat.launch.storage.adapter_files import read_header
+from offbeat.launch.storage.model_files import tokenizer_files
+from offbeat.rollout.files_read import digest, sample
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.checkpoint import locate_tensors
+
+BASE_WEIGHTS = "the weights of model.path"
+MOST_TENSORS, TENSOR_BYTES = 1024, 64 << 10
+
+
+def of_weights(folder: Path, model: Architecture) -> str:
+    """A digest of samples of the tensors, so that at most 64 MiB are read of any model.
+
+    It doesn't depend on the folder's path, its files' times, or how the tensors are sharded.
+    """
+    files, by_file, parts = locate_tensors(folder, model), defaultdict(list), {}
+    for name in sorted(files)[:: math.ceil(len(files) / MOST_TENSORS)]:
+        by_file[files[name]].append(name)
+    for path, names in by_file.items():
+        with path.open("rb") as file:
+            entries, data_start = read_header(file), file.tell()
+            for name in names:
+                start, end = entries[name]["data_offsets"]
+                taken = sample(file, data_start + start, end - start, TENSOR_BYTES)
+                parts[name] = hashlib.sha256(taken).hexdigest()
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def of_tokenizer(folder: Path) -> dict[str, str]:
+    """A digest for each file of the tokenizer and the chat template."""
+    return {f"{path.name} of model.path": digest(path) for path in tokenizer_files(folder)}
