@@ -184,6 +184,8 @@ def test_light_and_dark(runs, browser):
 @pytest.mark.parametrize("steps", [0, 10_000])
 def test_a_page_stays_small_whatever_the_runs_length(runs, browser, tmp_path, steps):
     run = lengthen(Folder(shutil.copytree(runs[0].dir, tmp_path / "run")), steps)
+    shutil.rmtree(run.dir / "checkpoints")  # which, like the result, tells of the real four steps
+    (run.dir / "result.json").unlink()
     report(run.dir)
     assert (run.dir / "report.html").stat().st_size < 1 << 20
     with opened(browser, run.dir / "report.html") as page:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.launch import network
-from offbeat.launch.fleet.engine_support import replayed_routing
+from offbeat.launch.fleet.engine_support import length_keys, replayed_routing
 from offbeat.launch.preflight import Job, check_cache_size
 from offbeat.rollout.engines.client import UNCHANGED_WEIGHTS, EngineClient, RequestFailed
 from offbeat.trainer.model.adapters import adapter_targets

@@ -36,4 +36,6 @@ def of_weights(folder: Path, model: Architecture) -> str:
 
 def of_tokenizer(folder: Path) -> dict[str, str]:
     """A digest for each file of the tokenizer and the chat template."""
-    return {f"{path.name} of model.path": digest(path) for path in tokenizer_files(folder)}
+    files = {"chat_template.jinja": ""}  # if it appears later, it replaces the template
+    files |= {path.name: digest(path) for path in tokenizer_files(folder)}
+    return {f"{name} of model.path": value for name, value in files.items()}
