@@ -1,7 +1,11 @@
 """Folders of tasks in Harbor's format."""
 
+import os
+import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -13,17 +17,51 @@ _SETTINGS = "task.toml"
 _MAX_FILE_BYTES = 16 << 20
 
 
+# Settings that change what a task is or how it is scored, and that our sandboxes can't follow.
+_UNSUPPORTED = (
+    "steps",
+    "verifier.environment",
+    "verifier.collect",
+    "environment.env",
+    "environment.mcp_servers",
+    "environment.skills_dir",
+    "environment.healthcheck",
+    "environment.gpus",
+    "environment.tpu",
+)
+_ONLY_VALUES = {
+    "verifier.environment_mode": ("shared",),
+    "environment.os": ("linux",),
+    "environment.workdir": ("/app", "/app/"),
+    "verifier.user": ("root", 0),
+    "agent.user": ("root", 0),
+}
+_TEMPLATE = re.compile(r"\$\{(?P<name>[^}:]+)(:-(?P<default>.*))?\}")
+
+
 class _Environment(Struct, frozen=True):
     docker_image: str | None = None
 
 
 class _Verifier(Struct, frozen=True):
     timeout_sec: float = 600.0
+    env: dict[str, str] = {}
 
 
 class _Settings(Struct):
     environment: _Environment = _Environment()
-    verifier: _Verifier = _Verifier()
+    verifier: _Verifier = msgspec.field(default_factory=_Verifier)
+
+
+def verifier_env(settings: Mapping[str, str]) -> dict[str, str]:
+    """As in Harbor, a whole value of `${NAME}` or `${NAME:-default}` reads our own environment."""
+    env = dict(settings)
+    for key, text in settings.items():
+        if template := _TEMPLATE.fullmatch(text):
+            if (value := os.environ.get(template["name"], template["default"])) is None:
+                raise DataError(f"verifier.env needs the variable {template['name']}. Set it.")
+            env[key] = value
+    return env
 
 
 def task_folders(folder: Path) -> list[Path]:
@@ -39,9 +77,15 @@ def rows(folders: list[Path]) -> Rows:
 
 def _row(folder: Path) -> Row:
     try:
-        settings = msgspec.convert(tomllib.loads(_text(folder / _SETTINGS)), _Settings)
+        given = tomllib.loads(_text(folder / _SETTINGS))
+        settings = msgspec.convert(given, _Settings)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise DataError(f"Can't read {folder / _SETTINGS}: {error}") from None
+    try:
+        _check_supported(folder, given)
+        verifier_env(settings.verifier.env)
+    except DataError as error:
+        raise DataError(f"{folder / _SETTINGS}: {error}") from None
     if not settings.verifier.timeout_sec > 0:
         raise DataError(f"{folder / _SETTINGS}: verifier.timeout_sec must be above 0.")
     if not (folder / "tests/test.sh").is_file():
@@ -57,7 +101,25 @@ def _row(folder: Path) -> Row:
         "has_dockerfile": (folder / "environment/Dockerfile").exists(),
         "tests_folder": str(folder / "tests"),
         "tests_timeout_s": settings.verifier.timeout_sec,
-    }
+    } | ({"tests_env": settings.verifier.env} if settings.verifier.env else {})
+
+
+def _check_supported(folder: Path, given: dict[str, Any]) -> None:
+    sections = [(name, keys) for name, keys in given.items() if isinstance(keys, dict)]
+    flat = given | {f"{name}.{key}": v for name, keys in sections for key, v in keys.items()}
+    refused = [key for key in _UNSUPPORTED if flat.get(key)]
+    refused += ["verifier.environment"] * (flat.get("verifier.environment") == {})
+    refused += [
+        f"{k}={flat[k]!r}" for k, ok in _ONLY_VALUES.items() if flat.get(k, ok[0]) not in ok
+    ]
+    refused += [
+        f"environment/{path.name}" for path in folder.glob("environment/docker-compose.y*ml")
+    ]
+    if refused:
+        raise DataError(
+            f"offbeat runs the agent and the tests in one sandbox, and can't follow "
+            f"{', '.join(refused)}. Remove that, or leave the task out."
+        )
 
 
 def _text(path: Path) -> str:

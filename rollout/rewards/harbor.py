@@ -7,6 +7,7 @@ from pathlib import Path
 from offbeat.configs.schema import Config
 from offbeat.rollout.agents.api import Episode, Task, evaluator
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox
+from offbeat.rollout.data.harbor import verifier_env
 from offbeat.rollout.rewards.code import seconds_for_tests
 from offbeat.rollout.rewards.values import to_result
 
@@ -27,11 +28,12 @@ async def harbor(
         if path.is_file()
     }
     tests["/tests/test.sh"] = tests["/tests/test.sh"].replace(b"\r\n", b"\n")
+    env = verifier_env(task.get("tests_env") or {})
     with contextlib.suppress(OSError, ValueError, TypeError):
         if (await sandbox.run(_CLEAR)).exit_code == 0:
             for path, content in tests.items():
                 await sandbox.write(path, content)
-            ran = await sandbox.run(_TEST, seconds_for_tests(task["tests_timeout_s"], config))
+            ran = await sandbox.run(_TEST, seconds_for_tests(task["tests_timeout_s"], config), env)
             if not ran.timed_out:
                 result = to_result(await _written(sandbox))
                 return {**result.signals, "reward": result.reward, "no_result": 0}
@@ -39,7 +41,8 @@ async def harbor(
 
 
 async def _written(sandbox: AsyncSandbox) -> object:
+    """As in Harbor, reward.json wins where there are both."""
     try:
-        return float(await sandbox.read("/logs/verifier/reward.txt"))
-    except OSError:
         return json.loads(await sandbox.read("/logs/verifier/reward.json"))
+    except OSError:
+        return float(await sandbox.read("/logs/verifier/reward.txt"))
