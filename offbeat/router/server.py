@@ -13,6 +13,7 @@ from aiohttp import web
 
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.rollout.gateway.server import MAX_BODY_BYTES
+from offbeat.rollout.proxies import proxy_for, without_password
 from offbeat.rollout.web_server import has_key
 from offbeat.router.switch import Choice, Side, Switch, is_down
 
@@ -100,7 +101,7 @@ class RouterServer:
     ) -> web.StreamResponse:
         """Raises _Down only while the client has been sent nothing."""
         upstream = self._sides[side]
-        sent = {"Content-Type": "application/json"}
+        proxy, sent = proxy_for(upstream.url), {"Content-Type": "application/json"}
         sent |= {"Authorization": f"Bearer {upstream.key}"} if upstream.key else {}
         async with contextlib.AsyncExitStack() as stack:
             try:
@@ -110,6 +111,7 @@ class RouterServer:
                         data=msgspec.json.encode(body | {"model": upstream.model}),
                         headers=sent,
                         allow_redirects=False,
+                        proxy=proxy,
                     )
                 )
                 if reply.status == 429:
@@ -119,7 +121,8 @@ class RouterServer:
                 streams = reply.status == 200 and reply.content_type == "text/event-stream"
                 start = await (reply.content.readany() if streams else reply.read())
             except _BROKEN as error:
-                raise _Down(f"{type(error).__name__}: {error}") from None
+                cause = without_password(str(error), proxy)
+                raise _Down(f"{type(error).__name__}: {cause}") from None
             if reply.status == 200 and not start:
                 raise _Down("its reply is empty")
             if reply.status in (401, 403) or 300 <= reply.status < 400:  # which may quote our key

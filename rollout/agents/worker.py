@@ -15,6 +15,7 @@ from offbeat.rollout.agents.api import MARK
 from offbeat.rollout.agents.protocol import Call, Ending
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
 from offbeat.rollout.named_code import load_name
+from offbeat.rollout.proxies import direct_to
 from offbeat.rollout.threads import in_thread
 from offbeat.rollout.workers import process
 from offbeat.rollout.workers.protocol import Hello, Setup
@@ -82,11 +83,7 @@ def _plain(value: Any) -> Any:
 
 
 if __name__ == "__main__":
-    for name in ("no_proxy", "NO_PROXY"):  # a site's proxy can't reach the gateway
-        before = os.environ.get(name) or os.environ.get(name.swapcase())
-        os.environ[name] = (
-            before if before == "*" else ",".join(filter(None, [before, "127.0.0.1"]))
-        )
+    os.environ.update(direct_to("127.0.0.1"))  # a site's proxy can't reach the gateway
     channel, setup, play, _ = process.start(load)
     answer_call = functools.partial(answer, play, setup.config.rollout.timeout_s)
     asyncio.run(process.serve_together(channel, Call, answer_call))

@@ -1,0 +1,35 @@
+"""Which calls take the site's proxy: those to outside services, and none between our own roles."""
+
+import contextlib
+import ipaddress
+import os
+import urllib.request
+from urllib.parse import urlsplit
+
+
+def proxy_for(url: str) -> str | None:
+    """As `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy` say. Loopback takes none."""
+    parts, proxies = urlsplit(url), urllib.request.getproxies_environment()
+    proxy, host = proxies.get(parts.scheme) or proxies.get("all"), parts.hostname or ""
+    place = parts.netloc.rpartition("@")[2]
+    if not proxy or host == "localhost" or urllib.request.proxy_bypass(place):
+        return None
+    for network in ("127.0.0.0/8", "::1", "0.0.0.0", *proxies.get("no", "").split(",")):
+        with contextlib.suppress(ValueError):  # urllib knows no ranges, such as 10.0.0.0/8
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
+                return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    return proxy if proxy.startswith("http") else None  # aiohttp speaks no SOCKS
+
+
+def without_password(text: str, proxy: str | None) -> str:
+    """aiohttp's errors quote the proxy's whole URL."""
+    login, at, _ = urlsplit(proxy or "").netloc.rpartition("@")
+    return text.replace(login + at, "") if at else text
+
+
+def direct_to(*hosts: str) -> dict[str, str]:
+    """The variables that make other programs' clients reach these hosts with no proxy."""
+    before = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    listed = before if before == "*" else ",".join(dict.fromkeys(filter(None, [before, *hosts])))
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), listed)
