@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from offbeat.configs import keys
+from offbeat.configs import keys, references
 from offbeat.configs.agent_rules import check_agent_rules
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.method_schema import MethodConfig, ShapingConfig
@@ -68,8 +68,9 @@ def read_config(overrides: Sequence[str], config_file: Path | None, method: str 
             tree.lora.rank = _TINKER_RANK
         for key, value in settings:
             if key not in keys.GROUPS:
-                _assign(tree, key, value)
+                _override(tree, key, value)
         key = None
+        from_environment = references.read_environment(tree)
         if _has_lora(tree) and not is_lr_settled:
             tree.train.lr = float(f"{tree.train.lr * _LORA_LR_FACTOR:.12g}")
         plain: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
@@ -78,6 +79,8 @@ def read_config(overrides: Sequence[str], config_file: Path | None, method: str 
         raise ConfigError(f"Can't read {key or error.full_key}: {reason}") from None
     except RecursionError:
         raise ConfigError(f"Can't read {key or 'the config'}: it is nested too deeply.") from None
+    for key, reference in from_environment.items():
+        assign(plain, key, reference.value)
     config = msgspec.convert(keys.check_tree(plain), Config)
     if "reward" not in dict(settings) and config.reward == Config().reward:
         config = _with_implied_rewards(config)
@@ -97,7 +100,32 @@ def _with_implied_rewards(config: Config) -> Config:
 
 def to_yaml(config: Config) -> str:
     """The config as a file that `--config` reads back."""
-    return yaml.safe_dump(_plain(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(with_references(config), sort_keys=False, allow_unicode=True)
+
+
+def with_references(config: Config) -> dict[str, Any]:
+    """As nested mappings, with `${oc.env:NAME}` in place of what that gave."""
+    tree = _plain(config)
+    for key, typed in references.restored(references.dotted(tree)).items():
+        assign(tree, key, typed)
+    return tree
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in nested mappings."""
+    *sections, name = key.split(".")
+    functools.reduce(lambda node, s: node.setdefault(s, {}), sections, tree)[name] = value
+
+
+def escaped(value: Any) -> Any:
+    """So that OmegaConf takes each "${" in it as text."""
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [*map(escaped, value)]
+    if isinstance(value, str):
+        return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+    return value
 
 
 def as_dotted_keys(config: Config) -> dict[str, Any]:
@@ -108,8 +136,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """With other values for these dotted keys, checked like any config."""
     tree = _plain(config)
     for key, value in settings.items():
-        *sections, name = key.split(".")
-        functools.reduce(lambda node, s: node.setdefault(s, {}), sections, tree)[name] = value
+        assign(tree, key, value)
     changed = msgspec.convert(keys.check_tree(tree), Config)
     check_rules(changed)
     return changed
@@ -148,10 +175,9 @@ def _has_lora(tree: DictConfig) -> bool:
     return isinstance(tree.lora.rank, int) and tree.lora.rank > 0
 
 
-def _assign(tree: DictConfig, key: str, value: Any) -> None:
+def _override(tree: DictConfig, key: str, value: Any) -> None:
     """A list or mapping replaces the earlier one. `data.eval.NAME` adds to a mapping."""
-    if key in keys.PROSE and isinstance(value, str):
-        value = re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+    value = escaped(value) if key in keys.PROSE else value
     parent = keys.open_parent(key)
     if parent and not isinstance(OmegaConf.select(tree, parent), DictConfig):
         OmegaConf.update(tree, parent, {}, merge=False)

@@ -28,6 +28,7 @@ NAMED_TEXTS = ("data.train", "data.eval", "data.rewards")
 # In these, "${" and commas are only text.
 PROSE = ("data.system_prompt", "data.prompt_template", "harness.command", "judge.rubric")
 COMMA_LISTS = ("engine.urls", "lora.targets", "sandbox.mounts")  # which need no brackets
+PATHS = ("model.path", "data.train", "data.replay", "run.dir")  # that commands derive from others
 # Users choose the names below these.
 _OPEN_KEYS: tuple[str, ...] = (
     *NAMED_TEXTS,
@@ -118,7 +119,8 @@ def _describe(option: kinds.Type) -> str:
     return plain.get(type(option), "a list" if isinstance(option, kinds.ListType) else "a mapping")
 
 
-def _check_value(key: str, value: Any) -> Any:
+def check_value(key: str, value: Any, shown: Any = None) -> Any:
+    """An error quotes `shown` in place of the value, if it is given."""
     try:  # the run has to save it
         json.dumps(value, ensure_ascii=False, skipkeys=True, default=str).encode()
     except ValueError:
@@ -127,7 +129,7 @@ def _check_value(key: str, value: Any) -> Any:
         try:
             value = shlex.split(value)
         except ValueError as error:
-            raise ConfigError(f"engine.args={value!r} can't be split: {error}.") from None
+            raise ConfigError(f"engine.args={shown or value!r} can't be split: {error}.") from None
     elif isinstance(value, str) and key in COMMA_LISTS:
         value = value.split(",")
     elif isinstance(value, list) and key == "engine.args":
@@ -140,11 +142,11 @@ def _check_value(key: str, value: Any) -> Any:
     except msgspec.ValidationError as error:
         if key == "method.correction.gates":
             raise ConfigError(
-                f"{key}={value!r:.200} is not allowed: {error}. Give each gate a name, as in "
-                f"{key}.mine={{statistic:ratio,level:token,max:5}}."
+                f"{key}={shown or value!r:.200} is not allowed: {error}. Give each gate a name, "
+                f"as in {key}.mine={{statistic:ratio,level:token,max:5}}."
             ) from None
         wanted = ", or ".join(_describe(option) for option in _options(key))
-        raise ConfigError(f"{key}={value!r:.200} is not allowed. Give {wanted}.") from None
+        raise ConfigError(f"{key}={shown or value!r:.200} is not allowed. Give {wanted}.") from None
 
 
 def check_tree(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -153,7 +155,7 @@ def check_tree(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key in KEY_TYPES:
-            checked[name] = _check_value(key, value)
+            checked[name] = check_value(key, value)
         elif is_section(key) and isinstance(value, Mapping):
             checked[name] = check_tree(value, key + ".")
         else:

@@ -17,7 +17,8 @@ from offbeat.configs.errors import ConfigError
 
 # An item of a list or mapping ends at a comma outside quotes, inner lists and inner mappings.
 _QUOTED = r"""(?<![^\s:,])(?:"[^"]*"|'[^']*'|\[[^\]]*\]|\{[^{}]*\})"""
-_ITEM = re.compile(rf"(?:{_QUOTED}|[^,])+")
+_REFERENCE = r"\$\{[^{}]*\}"  # such as ${oc.env:NAME,default}
+_ITEM = re.compile(rf"(?:{_QUOTED}|{_REFERENCE}|[^,])+")
 
 
 def read_override(override: str) -> list[tuple[str, Any]]:
@@ -36,7 +37,7 @@ def read_override(override: str) -> list[tuple[str, Any]]:
     keys.check_key(key)
     if text == "null":
         return [(key, None)]
-    return [(key, _text_value(key, text) if keys.holds_text(key) else _other_value(text))]
+    return [(key, _text_value(key, text) if keys.holds_text(key) else other_value(text))]
 
 
 def _enclosed(text: str, brackets: str) -> bool:
@@ -66,7 +67,7 @@ def _text_value(key: str, text: str) -> Any:
     return unquoted(text)
 
 
-def _other_value(text: str) -> Any:
+def other_value(text: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     try:

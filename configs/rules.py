@@ -333,6 +333,8 @@ def check_engine_keys(engine: EngineConfig) -> None:
                 f"engine.args may not hold {flag}. It {_REFUSED_FLAGS[flag]}, and a sync needs "
                 "them as the learner has them. Remove it."
             )
+    if engine.nice and engine.kind != "embedded":
+        raise ConfigError("engine.nice is for the embedded engine. Remove it.")
     if engine.kind == "embedded":
         for name in changed(engine, "tp", "ep", "colocate", "nodes", "python", "urls"):
             raise ConfigError(f"engine.{name} is for SGLang. Add engine=sglang.")

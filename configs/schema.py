@@ -261,6 +261,9 @@ class EngineConfig(Section, frozen=True):
     `--max-running-requests` (256 on a GPU, 64 on a CPU)."""
     max_episodes: Count = 512
     """Episodes in flight on one engine."""
+    nice: Annotated[int, Meta(ge=0, le=19)] = 0
+    """The embedded engine's niceness. Above 0 it gives way to the learner on shared cores, and to
+    other jobs too."""
 
 
 class ParallelConfig(Section, frozen=True):

@@ -2,12 +2,14 @@
 
 import re
 
+from offbeat.configs.hiding import hidden
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Text from data or a model must not drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Text from data or a model must not drive the terminal, or show a variable's value."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], hidden(text))
 
 
 def encodable(text: str) -> str:

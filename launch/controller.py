@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import shutil
 
-from offbeat.configs.compose import to_yaml
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.schema import Config
 from offbeat.launch import rpc
@@ -22,9 +21,9 @@ from offbeat.launch.result import Result, read_result
 from offbeat.launch.stop import Stop
 from offbeat.launch.storage import checkpoints, code_copy, resume, status
 from offbeat.launch.storage.claim import claimed, logging_to
+from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.files import (
-    write_json,
-    write_whole,
+    write_report,
 )
 from offbeat.launch.storage.layout import Layout, write_layout
 from offbeat.launch.storage.run_folder import RunFolder
@@ -65,7 +64,7 @@ def run(
             recorder.last_step,
             recorder.evaluations,
         )
-        write_json(folder.result, result)
+        write_report(folder.result, result)
         if bound := recorder.bottleneck:
             display.say(bound.describe("speed"))
         return result
@@ -120,7 +119,7 @@ def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> R
 def prepare_folder(job: Job, display: Display) -> None:
     folder = job.folder
     folder.create()
-    write_whole(folder.config, to_yaml(job.config).encode())
+    write_config(folder, job.config)
     placement, urls = job.placement, job.config.engine.urls
     engines = len(urls or placement.engines)
     actors, shares_gpus = len(placement.actors), placement.shares_gpus

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from offbeat import ConfigError, DataError, OffbeatError, RunError, cli
 from offbeat.arguments import parse
+from offbeat.configs.hiding import hidden
 
 
 def main(outcome: Path, argv: list[str]) -> None:
@@ -18,7 +19,7 @@ def main(outcome: Path, argv: list[str]) -> None:
         outcome.write_text(json.dumps(result))
     except (OffbeatError, OSError) as error:
         kind = next((k for k in (ConfigError, DataError) if isinstance(error, k)), RunError)
-        outcome.write_text(json.dumps([kind.__name__, str(error)]))
+        outcome.write_text(json.dumps([kind.__name__, hidden(str(error))]))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from offbeat import ConfigError, DataError, OffbeatError
 from offbeat.arguments import parse
+from offbeat.configs import hiding
 from offbeat.configs.text import printable
 from offbeat.launch import stop
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from offbeat.configs.schema import Config
     from offbeat.launch.launchers.ray_cluster import OwnCluster
     from offbeat.planning.hardware import Hardware
+
+_PLACES = ("run_dir", "model_dir", "sweep_dir", "path", "url")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -55,13 +58,13 @@ def run(args: argparse.Namespace, argv: list[str]) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from offbeat.configs.compose import compose, to_yaml
+    from offbeat.configs.compose import compose, to_yaml, with_references
 
     if args.multirun:
         _sweep(args)
     elif args.show_config:
         config = compose(args.overrides, args.config)
-        _print(config, args.json, to_yaml(config).rstrip())
+        _print(with_references(config), args.json, to_yaml(config).rstrip())
     else:
         with stop.listening() as signals:
             train(compose(args.overrides, args.config), args.json, signals)
@@ -246,6 +249,10 @@ def _say(text: str) -> None:
 def _print(result: object, as_json: bool, text: str, file: TextIO | None = None) -> None:
     import msgspec
 
+    if as_json and hiding.table():  # a script needs the real place of a command's output
+        result = msgspec.to_builtins(result)
+        places = {k: result[k] for k in _PLACES if isinstance(result, dict) and k in result}
+        result = hiding.hidden_in(result) | places if places else hiding.hidden_in(result)
     print(
         msgspec.json.encode(result).decode() if as_json else printable(text), file=file, flush=True
     )

@@ -1,8 +1,9 @@
 """Start a child that can't outlive us, even if we get SIGKILL.
 
-The child leads a process group. A shell in that group waits on a pipe that only we hold, and kills
-the group when the pipe closes. It is a process rather than a thread of the child so that it works
-for any program, and while the child is stuck in native code.
+The child leads a process group. A shell in that group waits on a socket that only we hold, and
+kills the group when that closes. It is a process rather than a thread of the child so that it works
+for any program, and while the child is stuck in native code. On Linux, reaper.py stands between us
+and the child, and then kills the descendants that have left the group.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,62 +19,71 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from offbeat.rollout import reaper
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # ask a run to save and stop
 
 _MAX_TEMP_PATH = 20
 _GUARD = (
-    "exec 3<&0 </dev/null; "
+    "exec 3<&0 </dev/null; echo $$ >&3; "
     "(trap '' TERM USR1 USR2; read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & "
     'exec "$@" 3<&-'
 )
-_GUARDED = ("/bin/sh", "-c", _GUARD, "offbeat-lifeline")
+_REAPER = (sys.executable, "-IS", reaper.__file__) if sys.platform == "linux" else ()
+_GUARDED = (*_REAPER, "/bin/sh", "-c", _GUARD, "offbeat-lifeline")
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
-        self.process = process
-        self._lifeline: int | None = lifeline
+    """`process` takes signals for the child and ends as it did. `pid` is the child's own."""
+
+    def __init__(self, process: asyncio.subprocess.Process, lifeline: socket.socket) -> None:
+        self.process, self.pid, self._lifeline = process, process.pid, lifeline
 
     @classmethod
     async def start(cls, command: Sequence[str], **options: Any) -> "Child":
         """`options` go to subprocess.Popen."""
-        theirs, ours = os.pipe()
+        theirs, ours = socket.socketpair()
+        ours.setblocking(False)
         try:
-            process = await asyncio.create_subprocess_exec(
-                *_GUARDED,
-                *command,
-                stdin=theirs,
-                start_new_session=True,
-                **options,
-            )
+            with theirs:
+                process = await asyncio.create_subprocess_exec(
+                    *_GUARDED, *command, stdin=theirs.fileno(), start_new_session=True, **options
+                )
+            child = cls(process, ours)
+            child.pid = int(await asyncio.get_running_loop().sock_recv(ours, 32) or process.pid)
         except BaseException:
-            os.close(ours)
+            ours.close()
             raise
-        finally:
-            os.close(theirs)
-        return cls(process, ours)
+        return child
 
     async def kill(self) -> None:
         """End the child and all that it started."""
-        if self._lifeline is not None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            os.close(self._lifeline)
-            self._lifeline = None
+        if self.process.returncode is None:
+            _kill_group(self.pid)
+        self._lifeline.close()
         await self.process.wait()
 
 
 @contextlib.contextmanager
 def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
     """A child that lasts as long as the block, for code outside an event loop."""
-    with subprocess.Popen(
-        [*_GUARDED, *command], stdin=subprocess.PIPE, start_new_session=True, **options
-    ) as process:
+    theirs, ours = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [*_GUARDED, *command], stdin=theirs.fileno(), start_new_session=True, **options
+        )
+    with process, ours:
+        pid = int(ours.recv(32) or process.pid)
         try:
             yield process
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            if process.poll() is None:
+                _kill_group(pid)
+
+
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 @contextlib.contextmanager
@@ -84,16 +95,15 @@ def short_temporary_folder() -> Iterator[Path]:
     # It is a grandchild, since a Ray worker that loses its node kills its own children.
     script = 'exec 3<&0; (read -r _ <&3; sleep 1; rm -rf -- "$0") & wait'
     command = ["/bin/sh", "-c", script, folder]
-    quiet = subprocess.DEVNULL
+    quiet, env = subprocess.DEVNULL, os.environ | {reaper.SPARED: "1"}
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=env, start_new_session=True
     ) as janitor:
         try:
             yield Path(folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(janitor.pid, signal.SIGKILL)
+            _kill_group(janitor.pid)
 
 
 def describe_exit(code: int) -> str:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from offbeat.rollout import reaper
+
 ROOT = Path(__file__).parents[1]
 REWARDS = ROOT / "tests/rewards.py"
 OFFBEAT = [sys.executable, "-m", "offbeat"]
@@ -70,6 +72,9 @@ def tiny_job(model, tasks):
         "rollout.samples_per_prompt=4",
         "rollout.max_new_tokens=12",
     ]
+
+
+GUARDS = ("sh", reaper.NAME)
 
 
 class Folder:
@@ -168,21 +173,29 @@ class Run(Folder):
         return self.process.children(recursive=True)
 
     def find(self, word):
-        """The process with this word in its command line, not the shell that guards it."""
+        """The process with this word in its command line, not those that guard it."""
         for process in self.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if word in " ".join(process.cmdline()) and process.name() != "sh":
+                if word in " ".join(process.cmdline()) and process.name() not in GUARDS:
                     return process
         raise LookupError(word)
 
     def role(self, name):
         """The process that writes this role's log."""
-        for process in self.descendants():
-            with contextlib.suppress(psutil.NoSuchProcess, OSError):
-                writes_to = Path(f"/proc/{process.pid}/fd/1").readlink()
-                if writes_to.name == f"{name}.log" and process.name() != "sh":
-                    return process
-        raise LookupError(name)
+        return writer_of(self.dir / f"logs/{name}.log", self.descendants())
+
+
+def writer_of(log, processes):
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.cmdline()[-2:] == ["offbeat.launch.log_file", str(log)]:  # under torchrun
+                return process.parent()
+            if process.name() != reaper.NAME:
+                continue
+            own, parents = (p.environ().get("OFFBEAT_LOG") for p in (process, process.parent()))
+            if own == str(log) != parents:  # a worker's has inherited it
+                return next(p for p in process.children() if os.getsid(p.pid) == p.pid)
+    raise LookupError(log)
 
 
 def assert_all_end(processes, timeout_s=10):

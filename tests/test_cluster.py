@@ -16,7 +16,7 @@ import pytest
 from offbeat.cli import main
 from offbeat.launch.launchers import ray_node
 from offbeat.launch.launchers.placement import Machine
-from tests.running import ROOT, Folder, Run, assert_holds_no, tiny_job, wait_until
+from tests.running import ROOT, Folder, Run, assert_holds_no, tiny_job, wait_until, writer_of
 from tests.tiny import change
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
@@ -83,15 +83,7 @@ class Job(Folder):
         return self
 
     def role(self, name):
-        return writer_of(self.dir / f"logs/{name}.log")
-
-
-def writer_of(log):
-    for process in alive():
-        with contextlib.suppress(OSError, psutil.Error):
-            if Path(f"/proc/{process.pid}/fd/1").readlink() == log and process.name() != "sh":
-                return process
-    raise LookupError(log)
+        return writer_of(self.dir / f"logs/{name}.log", alive())
 
 
 def test_two_nodes_train_and_a_job_survives_a_signal_and_a_preemption(
@@ -120,6 +112,18 @@ def test_two_nodes_train_and_a_job_survives_a_signal_and_a_preemption(
     assert len(job.checkpoints) == 2 and job.checkpoints[-1] == len(job.metrics), job.output
     job.finish().assert_whole(60, max_lag=1)
     assert job.field("Restarts") == "2" and job.output.count("resume  from") == 2
+
+
+def test_each_node_of_a_heterogeneous_job_runs_one_task(tmp_path):
+    """A script stands in for Python, and prints what offbeat would read of its place."""
+    (python := tmp_path / "bin/python3").parent.mkdir()
+    python.write_text('#!/bin/sh\necho "task $SLURMD_NODENAME $SLURM_PROCID $SLURM_NNODES"\n')
+    python.chmod(0o755)
+    for first, second, more in ((1, 2, ["--exclusive"]), (2, 1, [])):
+        parts = [["--partition=wide", f"--nodes={count}", *more] for count in (first, second)]
+        job = Job(tmp_path, [*parts[0], ":", *parts[1]], [], {"OFFBEAT_VENV": str(tmp_path)})
+        tasks = re.findall(r"task (\w+) (\d) (\d)", job.finish().output)
+        assert [*map(sorted, zip(*tasks, strict=True))] == [["n1", "n2", "n3"], [*"012"], [*"333"]]
 
 
 def test_how_jobs_end(tmp_path, model_dir, tasks_file):
@@ -196,7 +200,7 @@ def test_a_users_ray_cluster_that_loses_a_node(tmp_path, model_dir, tasks_file, 
         assert "Can't join the Ray cluster" in stranger.finish(code=2).output
         with Run(tmp_path, model_dir, tasks_file, *job) as run:
             run.wait_for_step(4)
-            assert "127.0.0.3" in writer_of(run.dir / "logs/engine-0.log").cmdline()
+            assert "127.0.0.3" in writer_of(run.dir / "logs/engine-0.log", alive()).cmdline()
             second.close()
             run.finish()
         assert "Restart 1" in run.output

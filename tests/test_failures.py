@@ -113,6 +113,7 @@ def test_no_child_outlives_sigkill(tmp_path, model_dir, tasks_file, launcher):
     with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=launcher) as run:
         run.wait_for_step(2)
         everyone = run.descendants()
+        assert run.find("roles.engine").nice() == run.process.nice()
         run.find("roles.engine").suspend()  # not even one that can't act
         run.process.kill()
         assert_all_end(everyone)
@@ -121,7 +122,7 @@ def test_no_child_outlives_sigkill(tmp_path, model_dir, tasks_file, launcher):
 def test_a_killed_controller_is_named_under_torchrun(tmp_path, model_dir, tasks_file):
     with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=UNDER_TORCHRUN) as run:
         run.wait_for_step(2)
-        assert_run_ends_naming(run, run.find("actor-0").parent(), "error: controller on")
+        assert_run_ends_naming(run, run.find("actor-0").parent().parent(), "error: controller on")
 
 
 def test_a_high_failure_rate_stops_the_run_with_the_traceback(

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from offbeat.cli import main
 from offbeat.configs.compose import compose
+from tests.http_stand_ins import serving
 from tests.running import REWARDS, ROOT, Run, lags, read_lines, torchrun
 from tests.servers import KEY, Server
 from tests.tiny import change, load_reference, make_model, reference_logprobs, write_tasks
@@ -312,7 +313,11 @@ def test_a_server_with_weights_that_no_sync_reaches_is_refused(tmp_path, tasks_f
 def test_real_sglang_at_tp2_pp2(tmp_path, model_dir, tasks_file, sglang_python):
     settings = ("engine=sglang", f"engine.python={sglang_python}", "staleness.max_lag=0")
     layout = ("parallel.tp=2", "parallel.pp=2", "sync.bucket_mb=0.01", "sync.verify_every=1")
-    run = Run(tmp_path, model_dir, tasks_file, *settings, *layout).finish()
+    proxied = []
+    with serving(lambda request, body: proxied.append(request.path) or (502, b"{}")) as proxy:
+        env = {"http_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
+        run = Run(tmp_path, model_dir, tasks_file, *settings, *layout, env=env).finish()
+    assert not proxied
     assert_in_step(run)
     computed = re.findall(r"#new-token: (\d+)", (run.dir / "logs/engine-0.log").read_text())
     prompts = sum(line["tokens/total"] - line["tokens/trained"] for line in run.metrics)

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
+from offbeat.configs import hiding
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import TrainConfig
 from offbeat.launch.control.batch import Batch, HeldGroup
@@ -69,7 +70,7 @@ class Learners:
         checkpoint: Checkpoint | None,
         our_address: str,
     ) -> "Learners":
-        placement, env = job.placement, {}
+        placement, env = job.placement, hiding.inherited()
         if placement.device == "cuda" and job.config.parallel.tp > 1:
             env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's TP overlap needs it
 

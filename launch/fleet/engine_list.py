@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from offbeat.configs import hiding
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.rules import check_url
 from offbeat.launch.storage.files import write_whole
@@ -18,14 +19,15 @@ _HEADER = (
 
 
 def write(path: Path, urls: list[str]) -> None:
-    write_whole(path, (_HEADER + "".join(f"{url}\n" for url in urls)).encode())
+    lines = dict.fromkeys(f"{hiding.hidden(url)}\n" for url in urls)  # a variable may hold several
+    write_whole(path, (_HEADER + "".join(lines)).encode())
 
 
 def parse(content: bytes, path: Path) -> list[str]:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES >> 20} MiB.")
     text = content.decode(json.detect_encoding(content), errors="replace")
-    urls = []
+    text, urls = hiding.revealed(text), []
     for number, line in enumerate(text.splitlines(), 1):
         for url in re.findall(r"[^\s,;\"']+", line.partition("#")[0]):
             check_url(url, f"{path}, line {number}")

@@ -20,6 +20,7 @@ from offbeat.launch.storage.model_files import copy_description
 from offbeat.rollout.engines import sglang_server
 from offbeat.rollout.engines.client import DELTA_LOADER
 from offbeat.rollout.lifeline import python_module
+from offbeat.rollout.proxies import direct_to
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.tenants.records import HEAD
 
@@ -81,7 +82,7 @@ def engine_process(
     if job.config.backend == "tinker":
         return [*python_module("offbeat.launch.roles.tinker_engine"), *flags], env
     if engine.kind == "embedded":
-        flags += ["--threads", str(placement.engine_threads)]
+        flags += ["--threads", str(placement.engine_threads), "--nice", str(engine.nice)]
         return [*python_module("offbeat.launch.roles.engine"), *flags, *engine.args], env
 
     flags += ["--tp-size", str(engine.tp), *_expert_flags(job), *_lora_flags(job)]
@@ -107,6 +108,7 @@ def engine_process(
     python = sglang_python(engine)
     # SGLang builds kernels with the ninja of its own environment.
     env["PATH"] = f"{Path(shutil.which(python) or python).absolute().parent}:{os.environ['PATH']}"
+    env |= direct_to(site.host.address, "127.0.0.1", "localhost")  # it calls itself to warm up
     env["SGLANG_HOST_IP"] = site.host.address
     env["TMPDIR"] = site.host.scratch  # it leaves its sockets behind
     if site.meeting:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from offbeat.configs import hiding
 from offbeat.configs.errors import RunError
 from offbeat.launch.launchers.cluster import HostGone, Node
 from offbeat.rollout.lifeline import describe_exit
@@ -84,7 +85,7 @@ class Life:
 
     async def spawn(self, node: Node, command: list[str], env: dict[str, str], log: Path) -> None:
         """Start a process whose exit ends this life."""
-        pid = await node.spawn(command, env, str(log))
+        pid = await node.spawn(command, env | hiding.inherited(), str(log))
         self._processes.append((node, pid))
         where = f"{self.name} on {node.info.name} (pid {pid})"
         self.where = self.where or f"on {node.info.name} (pid {pid})"

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import os
 import subprocess
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from offbeat.configs import hiding
 from offbeat.configs.errors import ConfigError
-from offbeat.launch import network
+from offbeat.launch import log_file, network
 from offbeat.rollout.lifeline import Child, short_temporary_folder
 
 
@@ -28,7 +30,7 @@ class Host:
         self.info = HostInfo(network.host_name(), address, gpus, str(scratch))
         collectives = network.collective_env(address)
         self._env = os.environ | collectives if interface else collectives | os.environ
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, tuple[Child, threading.Thread]] = {}
 
     async def reserve_port(self) -> int:
         return self._stack.enter_context(network.reserve_port(self.info.address)).getsockname()[1]
@@ -41,17 +43,26 @@ class Host:
                 "Put run.dir on a file system that all nodes share."
             )
         env = self._env | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"} | env
-        with Path(log).open("ab") as file:
-            child = await Child.start(command, env=env, stdout=file, stderr=subprocess.STDOUT)
-        self._children[child.process.pid] = child
-        return child.process.pid
+        env[log_file.VARIABLE] = log
+        if hiding.VARIABLE in env:  # on a Ray node, this process has not read the config
+            os.environ[hiding.VARIABLE] = env[hiding.VARIABLE]
+        with log_file.pipe_into(Path(log)) as (output, copier):
+            child = await Child.start(command, env=env, stdout=output, stderr=subprocess.STDOUT)
+        self._children[child.pid] = child, copier
+        return child.pid
 
     async def wait(self, pid: int) -> int:
-        return await self._children[pid].process.wait()
+        """Gives the exit code, once the log has the last of its output."""
+        child, copier = self._children[pid]
+        code = await child.process.wait()
+        await asyncio.to_thread(copier.join, log_file.DRAIN_S)
+        return code
 
     async def kill(self, pid: int) -> None:
-        if child := self._children.get(pid):
+        if pid in self._children:
+            child, copier = self._children[pid]
             await child.kill()
+            await asyncio.to_thread(copier.join, log_file.DRAIN_S)
             self._children.pop(pid, None)
 
     async def aclose(self) -> None:

@@ -119,7 +119,7 @@ async def _rank(argv: list[str]) -> NoReturn:
         learning.result()
     code = await ending
     if code < 0:
-        where = f"controller on {network.host_name()} (pid {controller.process.pid})"
+        where = f"controller on {network.host_name()} (pid {controller.pid})"
         print(f"error: {where} {describe_exit(code)}.", file=terminal, flush=True)
     sys.stdout.flush()
     os._exit(code if code >= 0 else 1)

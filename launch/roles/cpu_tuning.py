@@ -10,7 +10,6 @@ from typing import Any
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _SMALL_MATRIX = 1 << 16  # below this, oneDNN's set-up costs more than it saves
 _FEW_ROWS = 384
-_ENGINE_NICENESS = 8
 _libraries: list[Any] = []  # a torch library's kernels last as long as the object
 
 
@@ -36,14 +35,16 @@ def compute_on_cpu(threads: int) -> None:
             multiply_with_onednn()
 
 
-def give_way() -> None:
-    """For an engine: a step waits on the learner, while most sampling is for later steps."""
+def give_way(niceness: int) -> None:
+    """Lower this process's priority to `engine.nice`. With 0, it keeps what it was given."""
+    if not niceness:
+        return
     with contextlib.suppress(OSError):
         for thread in Path("/proc/self/task").iterdir():  # on Linux, each has its own priority
-            if os.getpriority(os.PRIO_PROCESS, int(thread.name)) < _ENGINE_NICENESS:
-                os.setpriority(os.PRIO_PROCESS, int(thread.name), _ENGINE_NICENESS)
+            if os.getpriority(os.PRIO_PROCESS, int(thread.name)) < niceness:
+                os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
         if os.getsid(0) == os.getpid():  # Linux may also share the cores by session
-            Path("/proc/self/autogroup").write_text(str(_ENGINE_NICENESS))
+            Path("/proc/self/autogroup").write_text(str(niceness))
 
 
 def multiply_with_onednn() -> None:

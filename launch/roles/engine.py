@@ -34,8 +34,7 @@ def _load(args: argparse.Namespace) -> "EmbeddedServer":
         cpu_tuning.compute_on_cpu(args.threads)
     dummy = args.load_format == "dummy"
     model = CachedModel(args.model_path, args.dtype, args.device, args.max_total_tokens, dummy)
-    if args.device == "cpu":
-        cpu_tuning.give_way()
+    cpu_tuning.give_way(args.nice)
     key = os.environ["SGLANG_ADMIN_API_KEY"]
     max_running = args.max_running_requests or _MAX_RUNNING[model.device.type]
     return EmbeddedServer(args.model_path, model, join, key, max_running)
@@ -62,6 +61,7 @@ if __name__ == "__main__":
     parser.add_argument("--load-format", choices=("auto", "dummy"), default="auto")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=_count, default=1)
+    parser.add_argument("--nice", type=int, default=0)
     parser.add_argument("--max-total-tokens", type=_count)
     parser.add_argument("--max-running-requests", type=_count)
     prepare_process()

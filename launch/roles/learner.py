@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch import network
+from offbeat.launch import log_file, network
 from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.process_setup import hidden, long_lived
 from offbeat.launch.roles import cpu_tuning
@@ -115,9 +115,7 @@ class LearnerService(WeightService, TenantService):
         self._sync_host = spec.controller_address if self.host == network.LOOPBACK else self.host
         for name, value in (network.collective_env(self._sync_host) | spec.env).items():
             os.environ.setdefault(name, value)
-        with Path(spec.log_file).open("ab") as file:  # under torchrun, output goes to the terminal
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
+        log_file.redirect_output(Path(spec.log_file))  # under torchrun, it goes to the terminal
 
         @long_lived()
         def open_store() -> tuple[str, int] | None:

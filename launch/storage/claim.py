@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
+from offbeat.launch.log_file import LogFile
 from offbeat.launch.process_setup import LOG_FORMAT
 from offbeat.launch.storage import lock
 from offbeat.launch.storage.files import writing
@@ -51,7 +52,8 @@ def _remove_if_empty(path: Path) -> None:
 
 @contextlib.contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    root, handler = logging.getLogger("offbeat"), logging.FileHandler(path, encoding="utf-8")
+    file = LogFile(path)
+    root, handler = logging.getLogger("offbeat"), logging.StreamHandler(file)
     handler.setFormatter(logging.Formatter(LOG_FORMAT))
     root.addHandler(handler)
     root.setLevel(logging.INFO)
@@ -62,5 +64,4 @@ def logging_to(path: Path) -> Iterator[None]:
         raise
     finally:
         root.removeHandler(handler)
-        with contextlib.suppress(OSError):  # on a full disk, which the run's own error reports
-            handler.close()
+        file.close()

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from offbeat.configs.errors import DataError, RunError
+from offbeat.configs.hiding import hidden_in
 
 T = TypeVar("T")
 
@@ -42,6 +43,11 @@ def write_whole(path: Path, content: bytes) -> None:
 def write_json(path: Path, value: T) -> T:
     write_whole(path, msgspec.json.encode(value))
     return value
+
+
+def write_report(path: Path, value: Any) -> None:
+    """As JSON, with references in place of values from the environment."""
+    write_json(path, hidden_in(msgspec.to_builtins(value)))
 
 
 def read_json(path: Path, kind: type[T], advice: str = "") -> T:

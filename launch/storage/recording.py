@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.method_rules import check_method
 from offbeat.configs.schema import Config
+from offbeat.launch.storage.config_file import saved_config
 from offbeat.launch.storage.files import read_lines, write_whole
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import episode_log
@@ -35,14 +36,11 @@ def check_recording(config: Config) -> tuple[Config, list[int]]:
             )
         if not (path := step_file(source.episodes, step)).is_file():
             raise DataError(f"{path} is missing, so step {step} can't be replayed.")
-    try:
-        recorded = yaml.safe_load(source.config.read_bytes())
-        fixed = {
-            ("rollout", "temperature"): float(recorded["rollout"]["temperature"]),
-            ("staleness", "max_lag"): int(recorded["staleness"]["max_lag"]),
-        }
-    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:
-        raise DataError(f"Can't read {source.config}: {error!r}") from None
+    recorded = saved_config(source)
+    fixed = {
+        ("rollout", "temperature"): recorded.rollout.temperature,
+        ("staleness", "max_lag"): recorded.staleness.max_lag,
+    }
     for (section, name), value in fixed.items():
         given, default = (getattr(getattr(c, section), name) for c in (config, Config()))
         if given not in (value, default):

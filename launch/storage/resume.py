@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
-import yaml
 
-from offbeat.configs.compose import as_dotted_keys
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
-from offbeat.configs.stored import as_config
 from offbeat.launch.storage import checkpoints, model_files
 from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.launch.storage.config_file import differences
+from offbeat.launch.storage.config_file import saved_config as saved_config
 from offbeat.launch.storage.files import (
     read_json,
 )
@@ -78,11 +77,10 @@ def check_config(folder: RunFolder, config: Config) -> None:
 
 def changed_keys(folder: RunFolder, config: Config) -> list[str]:
     """A phrase for each key that differs from the folder's, and may not."""
-    before, now = as_dotted_keys(saved_config(folder)), as_dotted_keys(config)
     return [
-        f"{key} was {before[key]!r:.80} and is now {now[key]!r:.80}"
-        for key in now
-        if before[key] != now[key] and not {key, f"{key.partition('.')[0]}.*"} & {*MAY_CHANGE}
+        phrase
+        for key, phrase in differences(folder, config).items()
+        if not {key, f"{key.partition('.')[0]}.*"} & {*MAY_CHANGE}
     ]
 
 
@@ -162,13 +160,6 @@ def rewind(folder: RunFolder) -> Checkpoint | None:
         if (match := re.match(r"step-(\d+)\.", path.name)) and int(match[1]) > step:
             path.unlink()
     return checkpoint
-
-
-def saved_config(folder: RunFolder) -> Config:
-    try:
-        return as_config(yaml.safe_load(folder.config.read_bytes()))
-    except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
-        raise DataError(f"Can't read {folder.config}: {error}") from None
 
 
 def described_model(folder: RunFolder, config: Config) -> Path | None:

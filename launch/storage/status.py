@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from offbeat.configs.hiding import hidden_in
 from offbeat.configs.text import encodable
 from offbeat.launch.stop import Stopped
 from offbeat.launch.storage.run_folder import RunFolder
@@ -49,7 +50,7 @@ class Status(Struct, frozen=True):
 def write(folder: RunFolder, status: Status) -> None:
     draft = folder.status.with_name(f".{folder.status.name}")
     with contextlib.suppress(OSError):
-        draft.write_bytes(msgspec.json.encode(status))
+        draft.write_bytes(msgspec.json.encode(hidden_in(msgspec.to_builtins(status))))
         draft.replace(folder.status)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from offbeat.configs.extras import require
 from offbeat.configs.schema import Config, LogConfig
+from offbeat.launch import log_file
 from offbeat.launch.storage.files import read_lines
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import lifeline
@@ -55,7 +56,9 @@ def _start(
     command = [*lifeline.python_module("offbeat.launch.watch.sinks"), kind, str(folder.path), *kept]
 
     def wait() -> None:
-        if code := process.wait():
+        code = process.wait()
+        copier.join(log_file.DRAIN_S)
+        if code:
             ending = "did not finish" if code == -signal.SIGKILL else "has failed"
             say(
                 f"warning The {kind} sink {ending}, and the run goes on without it. "
@@ -64,7 +67,7 @@ def _start(
 
     waiter = threading.Thread(target=wait, daemon=True)
     stack.callback(lambda: waiter.join() if waiter.is_alive() else None)
-    with folder.log(kind).open("ab") as log:
+    with log_file.pipe_into(folder.log(kind)) as (log, copier):
         process = stack.enter_context(
             lifeline.running(command, stdout=log, stderr=subprocess.STDOUT)
         )

@@ -13,16 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-import msgspec
 from msgspec import Struct
 
-from offbeat.configs.compose import as_dotted_keys
 from offbeat.configs.schema import Config
+from offbeat.launch.storage.config_file import saved_config, shown_config
 from offbeat.launch.storage.files import (
     read_json,
     write_json,
 )
-from offbeat.launch.storage.resume import saved_config
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.watch.feeding import END_FILE
 
@@ -84,7 +82,7 @@ class WeightsAndBiases:
             id=self.id,
             resume="allow",
             dir=folder.sinks,
-            config=_settings(config),
+            config=shown_config(folder),
             settings=settings,
         )
         self._run.define_metric("*", step_metric="step")  # its own steps may never go back
@@ -104,7 +102,7 @@ class MLflow:
         mlflow.set_experiment(config.log.project)
         self.id = mlflow.start_run(sent.id or None, run_name=folder.path.name).info.run_id
         if not sent.id:  # it refuses to change a parameter
-            mlflow.log_params(_settings(config))
+            mlflow.log_params(shown_config(folder))
 
     def send(self, step: int, values: dict[str, float]) -> None:
         self._mlflow.log_metrics({self._name(name): v for name, v in values.items()}, step)
@@ -124,10 +122,6 @@ _SINKS: dict[str, Callable[[Config, RunFolder, _Sent], Sink]] = {
     "wandb": WeightsAndBiases,
     "mlflow": MLflow,
 }
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    return msgspec.to_builtins(as_dotted_keys(config))
 
 
 class _Tail:

@@ -26,7 +26,7 @@ from offbeat.launch.stop import Stop
 from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.files import (
-    write_json,
+    write_report,
 )
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import files_read
@@ -76,7 +76,7 @@ def evaluate(config: Config, say: Callable[[str], None], stop: Stop) -> Scores:
             stop.check()
         model = weights.name if weights else config.model.path or ""
         scores = score(store.read(), config.eval, str(folder.path), model)
-        write_json(folder.result, scores)
+        write_report(folder.result, scores)
         return scores
 
 

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from offbeat import __version__
-from offbeat.configs.compose import to_yaml
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
+from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.files import (
     cut_torn_line,
     write_whole,
@@ -74,7 +74,7 @@ class Store:
         self.folder.files_read.mkdir(exist_ok=True)
         marker = {"format": FORMAT_VERSION, "offbeat": __version__, "inputs": inputs}
         write_whole(self.marker, json.dumps(marker).encode() + b"\n")
-        write_whole(self.folder.config, to_yaml(config).encode())
+        write_config(self.folder, config)
         self.folder.result.unlink(missing_ok=True)
         self.folder.logs.mkdir(exist_ok=True)
 

@@ -8,10 +8,10 @@ from typing import TypeVar
 from msgspec import Struct
 
 from offbeat import __version__
-from offbeat.configs.compose import to_yaml
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
-from offbeat.launch.storage.files import read_json, write_json, write_whole
+from offbeat.launch.storage.config_file import write_config
+from offbeat.launch.storage.files import read_json, write_json
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
 
@@ -70,7 +70,7 @@ class Folder:
     def open(self, config: Config, fingerprint: str) -> None:
         self.check(config, fingerprint)
         write_json(self.marker, _Marker(FORMAT_VERSION, __version__, fingerprint))
-        write_whole(self.run.config, to_yaml(config).encode())
+        write_config(self.run, config)
         self.run.logs.mkdir(exist_ok=True)
         if not self.feedback.exists():
             shutil.rmtree(self.rounds, ignore_errors=True)

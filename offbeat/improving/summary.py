@@ -8,11 +8,11 @@ from msgspec import Struct
 from offbeat.improving.folder import Folder
 from offbeat.improving.records import Comparison, Paid, Pair, Round
 from offbeat.launch.storage import lock
+from offbeat.launch.storage.config_file import saved_config
 from offbeat.launch.storage.files import (
     read_json,
     read_lines,
 )
-from offbeat.launch.storage.resume import saved_config
 
 
 class Summary(Struct, frozen=True):
@@ -50,7 +50,10 @@ class Summary(Struct, frozen=True):
 def summarise(path: Path) -> Summary:
     folder = Folder(path)
     folder.read_marker()
-    config, verdicts = saved_config(folder.run), map(folder.verdict, itertools.count(1))
+    config, verdicts = (
+        saved_config(folder.run, is_for_show=True),
+        map(folder.verdict, itertools.count(1)),
+    )
     rounds = [read_json(verdict, Round) for verdict in itertools.takewhile(Path.exists, verdicts)]
     *_, kept = Pair(), *(result.challenger for result in rounds if not result.objection)
     test = read_json(folder.test, Comparison) if folder.test.exists() else None

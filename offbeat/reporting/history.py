@@ -8,8 +8,9 @@ from offbeat.configs.errors import DataError
 from offbeat.configs.schema import Config
 from offbeat.launch.control.evaluation import Evaluation, read_evaluations
 from offbeat.launch.storage import lock, status
+from offbeat.launch.storage.config_file import saved_config
 from offbeat.launch.storage.layout import read_layout
-from offbeat.launch.storage.resume import describe_missing, missing_steps, saved_config
+from offbeat.launch.storage.resume import describe_missing, missing_steps
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.launch.storage.status import Status
 from offbeat.launch.watch.diagnosis import Finding, Watch
@@ -55,7 +56,7 @@ def read_history(path: Path) -> History:
     folder.check_readable()
     if not folder.config.exists():
         raise DataError(f"The run in {folder.path} has not started yet.")
-    config, (state, current) = saved_config(folder), _state(folder)
+    config, (state, current) = saved_config(folder, is_for_show=True), _state(folder)
     lines, evaluations = read_metrics(folder), read_evaluations(folder)
     watch = Watch(config, evaluations, read_layout(folder))
     for line in lines:

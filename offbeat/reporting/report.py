@@ -17,6 +17,7 @@ from offbeat import __version__
 from offbeat.configs.compose import as_dotted_keys
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
+from offbeat.launch.storage.config_file import shown_config
 from offbeat.launch.storage.files import write_whole
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.reporting.episodes import sampled_episodes
@@ -68,7 +69,7 @@ def _shown(run: History, root: str, episode_bytes: int) -> dict[str, Any]:
         "error": run.status and run.status.error,
         "step": run.step,
         "steps": run.steps,
-        "config": as_dotted_keys(run.config),
+        "config": shown_config(run.folder),
         "since": [bucket[0]["step"] for bucket in buckets],
         "at": [bucket[-1]["step"] for bucket in buckets],
         "series": {name: [_mean(bucket, name) for bucket in buckets] for name in sorted(names)},

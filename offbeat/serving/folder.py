@@ -7,7 +7,9 @@ from typing import Any
 from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.hiding import hidden
 from offbeat.configs.schema import Config
+from offbeat.launch.storage.config_file import digest
 from offbeat.launch.storage.digests import of_weights
 from offbeat.launch.storage.files import (
     read_json,
@@ -46,13 +48,16 @@ def prepare(base: BaseModel) -> None:
     """An adapter means nothing on another base model, so a folder keeps to the first one."""
     folder, path = base.job.folder, base.job.folder.path / _MARKER
     shapes = {name: list(shape) for name, shape in tensor_shapes(base.job.architecture).items()}
+    name = hidden(base.name)
+    name += "" if name == base.name else f" ({digest(base.name, _MARKER)})"
     ours = _Marker(
-        FORMAT_VERSION, base.name, shapes, of_weights(base.job.model_dir, base.job.architecture)
+        FORMAT_VERSION, name, shapes, of_weights(base.job.model_dir, base.job.architecture)
     )
     if path.exists():
         found = read_json(path, _Marker)
         if found.format != FORMAT_VERSION:
             raise DataError(f"{folder.path} has format {found.format}. Upgrade offbeat to read it.")
+        found.model = name if found.model == base.name else found.model
         found.weights = found.weights or ours.weights
         if found != ours and any((folder.path / SAVED).glob("*")):
             raise ConfigError(

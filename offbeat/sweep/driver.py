@@ -15,10 +15,11 @@ from hydra._internal.callbacks import Callbacks
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
+from msgspec.structs import replace
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from offbeat.configs import sweeps
+from offbeat.configs import references, sweeps
 from offbeat.configs.compose import our_hydra
 from offbeat.configs.errors import ConfigError, OffbeatError
 from offbeat.configs.extras import require
@@ -28,7 +29,7 @@ from offbeat.configs.user_file import read_user_file
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.sweep.outcome import Outcome
 from offbeat.sweep.submission import CheckingLauncher
-from offbeat.sweep.trial import RunTrial, Trial
+from offbeat.sweep.trial import RunTrial, Trial, folder_name
 
 MAX_TRIALS = 10_000
 _REQUEUES = 1000  # a trial stops by itself when it makes no progress
@@ -41,11 +42,11 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
     is_grid = choices.get("hydra/sweeper", "basic") == "basic"
     if is_grid and not 0 < sweeps.grid_size(parts.swept, MAX_TRIALS) <= MAX_TRIALS:
         raise ConfigError(f"A sweep may have from 1 to {MAX_TRIALS:,} trials.")
-    folder = _folder(parts, choices, config_file)
+    folder, typed = _folder(parts, choices, config_file)
     records = folder / ".sweeps" / secrets.token_hex(4)
     in_slurm = choices.get("hydra/launcher") == "submitit_slurm"
     job_name = choices.get("hydra.launcher.name", f"offbeat-{records.name}")
-    settings = [*_defaults(choices, job_name), *parts.hydra, f"hydra.sweep.dir={_quoted(folder)}"]
+    settings = [*_defaults(choices, job_name), *parts.hydra, f"hydra.sweep.dir={_quoted(typed)}"]
     records.mkdir(parents=True)
     if config_file:  # a trial may start long after the user has edited it
         config_file = Path(shutil.copyfile(user_path(config_file), records / "shared.yaml"))
@@ -53,7 +54,9 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
     trouble = None
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            _multirun(RunTrial(parts.shared, config_file, folder, records), settings, parts.swept)
+            _multirun(
+                RunTrial(parts.shared, config_file, folder, typed, records), settings, parts.swept
+            )
     except OffbeatError:
         raise
     except KeyboardInterrupt:
@@ -65,6 +68,7 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
         if in_slurm:  # the launcher gives up at the first job that was killed
             _wait_for_jobs(job_name)
     trials = [msgspec.json.decode(p.read_bytes(), type=Trial) for p in records.glob("*.json")]
+    trials = [replace(t, run_dir=str(folder / folder_name(t.overrides))) for t in trials]
     if trouble and all(trial.exit_code is None for trial in trials):
         raise ConfigError(f"Hydra could not run the sweep. {trouble}")
     return Outcome.of(str(folder), trials, trouble)
@@ -87,17 +91,24 @@ def _multirun(task: RunTrial, settings: list[str], swept: list[str]) -> None:
     callbacks.on_multirun_end(config=config, config_name="train")
 
 
-def _folder(parts: sweeps.SweepOverrides, choices: dict[str, str], file: Path | None) -> Path:
+def _folder(
+    parts: sweeps.SweepOverrides, choices: dict[str, str], file: Path | None
+) -> tuple[Path, str]:
+    """The sweep's folder, and its name for files, which keeps a reference to the environment."""
     settings = read_user_file(file) if file else []
     settings += [setting for override in parts.shared for setting in read_override(override)]
     named = choices.get("hydra.sweep.dir") or dict(settings).get("run.dir")
     try:
-        folder = RunFolder.named(named and OmegaConf.create({"dir": str(named)})["dir"])
+        tree = OmegaConf.create({"run": {"dir": named and str(named)}})
+        references.read_environment(tree)
+        folder = RunFolder.named(tree.run.dir)
     except OmegaConfBaseException:
         raise ConfigError(f"A sweep's run.dir={named} may refer to no other key.") from None
     if folder.config.exists() and folder.logs.exists():
         raise ConfigError(f"run.dir={folder.path} holds a single run. Choose another for a sweep.")
-    return folder.path
+    return folder.path, references.restored({"run.dir": str(folder.path)}).get(
+        "run.dir", str(folder.path)
+    )
 
 
 def _defaults(choices: dict[str, str], job_name: str) -> list[str]:
@@ -132,5 +143,5 @@ def _wait_for_jobs(name: str) -> None:
         time.sleep(_QUEUE_POLL_S)
 
 
-def _quoted(path: Path) -> str:
-    return QuotedString(str(path), Quote.single).with_quotes()
+def _quoted(path: str) -> str:
+    return QuotedString(path, Quote.single).with_quotes()

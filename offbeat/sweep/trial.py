@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from msgspec import Struct
+from msgspec.structs import replace
 
 from offbeat.configs.sweeps import from_hydra
 from offbeat.launch import stop
@@ -47,16 +48,23 @@ class RunTrial:
     shared: list[str]  # overrides
     config_file: Path | None
     folder: Path
+    typed_folder: str  # the same, with any reference to the environment
     records: Path  # a file for each trial of this sweep
 
     def trial(self, overrides: list[str]) -> Trial:
         return Trial(overrides, str(self.folder / folder_name(overrides)))
 
     def overrides(self, trial: Trial) -> list[str]:
-        return [*self.shared, *trial.overrides, f"run.dir={trial.run_dir}"]
+        return [*self.shared, *trial.overrides, f"run.dir={self._typed_dir(trial)}"]
 
     def record(self, trial: Trial) -> None:
-        write_json(self.records / f"{Path(trial.run_dir).name}.json", trial)
+        write_json(
+            self.records / f"{Path(trial.run_dir).name}.json",
+            replace(trial, run_dir=self._typed_dir(trial)),
+        )
+
+    def _typed_dir(self, trial: Trial) -> str:
+        return f"{self.typed_folder}/{Path(trial.run_dir).name}"
 
     def __call__(self, config: object) -> float | None:
         """The trial's score, for the sweeper. A failure is no error, so that the others go on."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from offbeat.configs.schema import Config
 from offbeat.rollout.agents.api import LLM, Episode, Task, evaluator
-from offbeat.rollout.agents.harnesses import Json, OutOfBudget, complete
+from offbeat.rollout.agents.harnesses import Json, OutOfBudget, complete, last_text
 from offbeat.rollout.agents.sandbox_client import Sandbox
 from offbeat.rollout.agents.skyrl import SkyRL
 from offbeat.rollout.rewards.values import to_result
@@ -45,7 +45,9 @@ def play(task: Task, llm: LLM, sandbox: Sandbox, kind: Any, config: Config) -> d
         with contextlib.suppress(OutOfBudget):
             while not is_done:
                 message = complete(llm, messages)
-                observation, reward, is_done = _outcome(call(env.step, message["content"]))
+                # SkyRL gives an environment the whole reply, and some score its reasoning's format.
+                text = last_text(llm) if isinstance(env, SkyRL) else message["content"]
+                observation, reward, is_done = _outcome(call(env.step, text))
                 result = to_result(reward)
                 sums.update({**result.signals, "reward": result.reward})
                 messages += [message, *_as_messages(observation)]

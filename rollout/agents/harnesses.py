@@ -41,6 +41,11 @@ def complete(llm: LLM, messages: list[Json], **options: Any) -> Json:
     return reply["choices"][0]["message"]
 
 
+def last_text(llm: LLM) -> str:
+    """The last reply as the model wrote it, with its reasoning."""
+    return msgspec.json.decode(post(f"{llm.base_url}/last_text", llm.api_key, b"{}")[1])["text"]
+
+
 def chat(task: Task, llm: LLM, config: Config, copies: str | None) -> str:
     """One call. It shows the row's tools, and a call of one stays in the text for the reward."""
     tools: Json = {"tools": task.tools, "tool_choice": "none"} if task.tools else {}

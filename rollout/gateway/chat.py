@@ -126,6 +126,7 @@ class Reply(Struct, frozen=True):
     completion_tokens: int
     cached_tokens: int = 0
     stop: str | None = None  # the stop string that ended it
+    text: str | None = None  # as it was sampled, with its reasoning and tool calls
 
 
 class Model(Protocol):

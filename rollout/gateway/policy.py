@@ -17,6 +17,7 @@ from offbeat.rollout.engines.client import Completion
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal, Reply
 from offbeat.rollout.gateway.dialect import Dialect, opens_reasoning
 from offbeat.rollout.gateway.token_tree import Context, TokenTree
+from offbeat.rollout.rewards.builtin import THINK_START
 
 Generate = Callable[[list[int], int, list[str]], Awaitable[Completion]]  # ids, most tokens, stops
 
@@ -103,7 +104,8 @@ class Policy:
         elif self._speaker.keeps_reasoning or not message.reasoning:
             history.then(message).anchor = anchor
         content = message.content.removeprefix(ask.prefill)
-        return replace(reply, message=replace(message, content=content))
+        text = THINK_START * context.in_reasoning + text
+        return replace(reply, message=replace(message, content=content), text=text)
 
     async def _context(self, ask: Ask, anchor: _Anchor | None, new: list[Message]) -> Context:
         text = self._dialect.after_reply(new, self._dialect.kwargs(ask)) if anchor else None

@@ -10,9 +10,12 @@ import aiohttp
 import msgspec
 from msgspec import Meta, Struct
 
+from offbeat.configs.hiding import hidden
 from offbeat.rollout.engines.client import RequestFailed
 from offbeat.rollout.gateway.apis.openai_chat import read_messages
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply
+from offbeat.rollout.proxies import proxy_for, without_password
+from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
 
 _ATTEMPTS, _FIRST_WAIT_S, _LONGEST_WAIT_S = 6, 0.5, 60
 _PASSING = (408, 409, 429, 500, 502, 503, 504, 529)
@@ -44,12 +47,17 @@ class RemoteModel:
         key_variable: str,
         temperature: float = 0.0,
         top_p: float = 1.0,
+        may_omit_temperature: bool = False,
     ) -> None:
-        """`url` is a client's base URL. The key is in the environment, so that no file has it."""
+        """`url` is a client's base URL. The key is in the environment, so that no file has it.
+
+        Reasoning models refuse a temperature. A judge may do without, but it is part of a score.
+        """
         self._session, self._url, self._key_variable = session, url.rstrip("/"), key_variable
         self._settings: Json = {"model": model, "temperature": temperature}
         self._settings |= {"top_p": top_p} if top_p < 1 else {}
-        self._limit_name = "max_tokens"
+        self._limit_name, self._proxy = "max_tokens", proxy_for(url)
+        self._may_omit_temperature = may_omit_temperature
 
     async def reply(self, role: str, ask: Ask, max_tokens: int) -> Reply:
         body = self._settings | ({"stop": ask.stop} if ask.stop else {})
@@ -73,7 +81,9 @@ class RemoteModel:
         said = {"role": "assistant", "content": choice.text} | (choice.message or {})
         message = read_messages([said])[-1]
         is_cut = choice.finish_reason == "length"
-        return Reply(message, is_cut, usage.prompt_tokens, usage.completion_tokens)
+        thought = message.reasoning and f"{THINK_START}{message.reasoning}{THINK_END}"
+        sizes = usage.prompt_tokens, usage.completion_tokens
+        return Reply(message, is_cut, *sizes, text=thought + message.content)
 
     async def count_tokens(self, text: str) -> int:
         return 0  # its tokenizer is unknown
@@ -85,34 +95,46 @@ class RemoteModel:
         url, key = self._url + route, os.environ.get(self._key_variable, "").strip()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         for attempt in range(_ATTEMPTS):
+            limit_name = self._limit_name
             wait_s = _FIRST_WAIT_S * 2**attempt * random.uniform(0.5, 1)
             try:
                 async with self._session.post(
                     url,
-                    json=body | ({self._limit_name: max_tokens} if max_tokens else {}),
+                    json=body | ({limit_name: max_tokens} if max_tokens else {}),
                     headers=headers,
                     allow_redirects=False,
+                    proxy=self._proxy,
                 ) as response:
                     raw, status = await response.read(), response.status
                 if status == 200:
                     return msgspec.json.decode(raw, type=_Response)
             except aiohttp.ClientError as error:
-                problem = f"{url} can't be reached: {error}"
+                way = " through the proxy (see no_proxy)" if self._proxy else ""
+                problem = hidden(
+                    without_password(f"{url} can't be reached{way}: {error}", self._proxy)
+                )
             except msgspec.DecodeError as error:
-                raise RequestFailed(f"{url} gave no OpenAI-style reply: {error}") from None
+                raise RequestFailed(f"{hidden(url)} gave no OpenAI-style reply: {error}") from None
             else:
                 text = raw.decode(errors="replace")
-                text = (text.replace(key, "KEY") if key else text)[:500]
-                problem = f"{url} answered HTTP {status}: {text}"
-                if status == 400 and "max_completion_tokens" in text and not attempt:
+                text = hidden(text.replace(key, "KEY") if key else text)[:500]
+                problem = f"{hidden(url)} answered HTTP {status}: {text}"
+                if status == 400 and "max_completion_tokens" in text and limit_name == "max_tokens":
                     self._limit_name = "max_completion_tokens"  # as OpenAI's newer models ask
                 elif status == 400 and _TOO_LONG.search(text):
                     if not max_tokens:
                         raise Refusal(problem, "length")
                     # Servers also refuse a budget that is more than the context has left.
                     return await self._post(route, body, None)
+                elif status in (400, 422) and self._may_omit_temperature and "temperature" in body:
+                    rest = {name: value for name, value in body.items() if name != "temperature"}
+                    answer = await self._post(route, rest, max_tokens)
+                    self._settings.pop("temperature", None)  # so that was what it refused
+                    return answer
                 elif status not in _PASSING:
                     hint = f" Set {self._key_variable}." if status in (401, 403) else ""
+                    if "temperature" in text and "temperature" in body:
+                        hint += " Set eval.temperature to one that it takes, such as 1."
                     raise RequestFailed(problem + hint)
                 elif (asked := response.headers.get("Retry-After", "")).isdecimal():
                     wait_s = min(int(asked), _LONGEST_WAIT_S)

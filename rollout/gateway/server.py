@@ -39,6 +39,10 @@ async def _catalog(body: bytes, session: Session, role: str) -> Answer:
     return Answer({"tokens": await session.note_catalog(role, told.text, told.in_place_of)})
 
 
+async def _last_text(body: bytes, session: Session, role: str) -> Answer:
+    return Answer({"text": session.last_text})
+
+
 _APIS: dict[str, Callable[[bytes, Session, str], Awaitable[Answer]]] = {
     "chat/completions": openai_chat.chat,
     "completions": openai_chat.completion,
@@ -47,6 +51,7 @@ _APIS: dict[str, Callable[[bytes, Session, str], Awaitable[Answer]]] = {
     "messages": anthropic_messages.message,
     "messages/count_tokens": anthropic_messages.count_tokens,
     "catalog": _catalog,
+    "last_text": _last_text,
 }
 # Anthropic's SDK adds /v1 to a base URL, and OpenAI's doesn't.
 _PATH = re.compile(r"(?:/roles/(?P<role>[^/]+))?(?:/v1){0,2}/(?P<api>.*)", re.S)

@@ -21,6 +21,7 @@ class Session:
         self.fault: EngineError | None = None
         self.refusal: str | None = None  # the last one
         self.last_reply = ""
+        self.last_text = ""  # that reply as it was sampled, with its reasoning
         self.stored: dict[str, list[Message]] = {}  # for `previous_response_id`
         self.turns = 0  # that were answered
         self._model, self._max_tokens, self._max_turns = model, max_tokens, max_turns
@@ -53,6 +54,7 @@ class Session:
         is_own_cut = reply.completion_tokens == ask.max_tokens and self._sampled < self._max_tokens
         self.limit = "length" if reply.is_cut and not is_own_cut else None
         self.last_reply = ask.prefill + reply.message.content
+        self.last_text = reply.text or self.last_reply
         # Messages that were sent before are kept once.
         for index, (old, new) in enumerate(
             zip(self._chats.get(role, ()), ask.messages, strict=False)

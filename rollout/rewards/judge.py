@@ -41,4 +41,5 @@ async def judge(task: Task, episode: Episode, config: Config) -> float:
 
 @functools.cache
 def _model(config: JudgeConfig) -> RemoteModel:
-    return RemoteModel(new_session(), config.url or "", config.model or "", KEY_VARIABLE)
+    url, name = config.url or "", config.model or ""
+    return RemoteModel(new_session(), url, name, KEY_VARIABLE, may_omit_temperature=True)

@@ -22,7 +22,7 @@ from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, THINK_START, withou
 from offbeat.rollout.rewards.protocol import Call, Result
 from offbeat.rollout.rewards.values import to_result
 from offbeat.rollout.workers import process
-from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup, frame
+from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup
 
 _BATCH_S = 0.05  # the calls that are left by then go to other workers
 
@@ -93,7 +93,7 @@ def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
             results.append(score(call))
             if time.perf_counter() - start > _BATCH_S:
                 break
-        channel.sendall(frame(Reply(request.number, results, time.perf_counter() - start)))
+        process.send(channel, Reply(request.number, results, time.perf_counter() - start))
 
 
 async def score_async(scorer: Scorer, timeout_s: float, call: Call) -> Result:

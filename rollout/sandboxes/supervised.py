@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.configs.schema import SandboxConfig
+from offbeat.rollout import reaper
 from offbeat.rollout.sandboxes.forwarder import forward
 from offbeat.rollout.sandboxes.interface import MAX_FILE_BYTES, CommandResult, SandboxError
 
@@ -164,7 +165,7 @@ async def spawn(
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs.fileno(),
                 stderr=errors,
-                env=env,
+                env={**(os.environ if env is None else env), reaper.SPARED: "1"},
                 cwd="/",
                 start_new_session=True,
             )

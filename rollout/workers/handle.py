@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import socket
 from typing import Any, Generic, TypeVar
 
@@ -32,7 +33,9 @@ class Worker(Generic[R]):
         ours, theirs = socket.socketpair()
         with theirs:
             command = python_module(f"offbeat.rollout.{self._kind}s.worker")
-            self._child = await Child.start(command, stdout=theirs)
+            # reasoning-gym's scorer makes each task again, and that depends on the hash seed.
+            env = os.environ | ({"PYTHONHASHSEED": "0"} if setup.name == "reasoning_gym" else {})
+            self._child = await Child.start(command, stdout=theirs, env=env)
         reader, self._writer = await asyncio.open_connection(sock=ours)
         self._writer.write(frame(setup))
         try:
@@ -73,9 +76,8 @@ class Worker(Generic[R]):
             finally:
                 del self._waiting[number]
         if reply is None:
-            process = self._child.process
-            ending = describe_exit(await process.wait())
-            raise WorkerLost(f"the {self._kind}'s process (pid {process.pid}) {ending}")
+            ending = describe_exit(await self._child.process.wait())
+            raise WorkerLost(f"the {self._kind}'s process (pid {self._child.pid}) {ending}")
         return reply
 
     async def close(self) -> None:

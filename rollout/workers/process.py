@@ -1,16 +1,18 @@
 """What every worker's process does: load a function, and answer calls of it."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
+from offbeat.configs import hiding
 from offbeat.configs.text import encodable
 from offbeat.rollout.agents import api
 from offbeat.rollout.data.rows import unpack_row
@@ -28,20 +30,41 @@ def start(load: Callable[[Setup], tuple[T, Hello]]) -> tuple[socket.socket, Setu
     # The channel arrives as stdout. What the user's code prints belongs in the log.
     channel = socket.socket(fileno=os.dup(1))
     os.dup2(2, 1)
+    for stream in ("stdout", "stderr"):  # in an evaluation, they go to the terminal
+        hiding.filter_stream(stream)
     setup = next(messages(channel, Setup))
     try:
         loaded, hello = load(setup)
     except (Exception, SystemExit):
-        channel.sendall(frame(Hello(failure=last_traceback())))
+        send(channel, Hello(failure=last_traceback()))
         raise SystemExit from None
-    channel.sendall(frame(hello))
+    send(channel, hello)
     return channel, setup, loaded, hello
 
 
 def messages(channel: socket.socket, kind: type[T]) -> Iterator[T]:
-    with channel.makefile("rb") as reader:
+    """The process exits when the channel closes."""
+    with contextlib.suppress(OSError), channel.makefile("rb") as reader:
         while header := reader.read(8):
-            yield msgspec.msgpack.decode(reader.read(int.from_bytes(header, "big")), type=kind)
+            size = int.from_bytes(header, "big")
+            if len(body := reader.read(size)) < size:
+                break
+            yield msgspec.msgpack.decode(body, type=kind)
+    _leave()
+
+
+def send(channel: socket.socket, message: Any) -> None:
+    try:
+        channel.sendall(frame(message))
+    except OSError:
+        _leave()
+
+
+def _leave() -> NoReturn:
+    """The actor is done with this worker. The user's open calls and threads are not waited for."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(0)
 
 
 async def serve_together(
@@ -55,7 +78,10 @@ async def serve_together(
 
     async with asyncio.TaskGroup() as calls:
         while True:
-            request = await receive(reader, request_type)
+            try:
+                request = await receive(reader, request_type)
+            except (EOFError, OSError):
+                _leave()
             calls.create_task(reply(request.number, *request.calls))
 
 
@@ -72,4 +98,5 @@ def last_traceback() -> str:
     worker = trace and trace.tb_frame.f_globals
     while trace and trace.tb_next and trace.tb_frame.f_globals is worker:
         trace = trace.tb_next
-    return encodable("".join(traceback.format_exception(None, error, trace))[-_TRACEBACK_CHARS:])
+    text = hiding.hidden("".join(traceback.format_exception(None, error, trace)))
+    return encodable(text[-_TRACEBACK_CHARS:])
