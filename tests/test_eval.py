@@ -13,7 +13,7 @@ from offbeat import cli
 from offbeat.evaluation.scores import interval
 from offbeat.evaluation.transcripts import CLOSE, OPEN
 from offbeat.rollout.rewards.choice import chosen_letter
-from offbeat.rollout.rewards.code import code_in
+from offbeat.rollout.rewards.code_blocks import code_in
 from tests.http_stand_ins import PaidModel, serving
 from tests.running import OFFBEAT, ROOT, assert_holds_no, read_lines
 from tests.tiny import make_scripted_model

@@ -31,7 +31,7 @@ def call(completion, answer="1", in_reasoning=False, **row):
     ("reward", "completion", "answer", "expected"),
     [
         ("number", "Of 59, 63 and 15 it is 63.", "63", True),
-        ("number", "63, not 59", "63", False),
+        ("number", "63, not 59", "59", False),
         ("number", "59,63", 63, True),
         ("number", "It costs $1,200.00!", "Add 5 and 7.\n#### 1,200", True),
         ("number", r"\boxed{1{,}200}", 1200.0, True),
@@ -107,7 +107,10 @@ def test_rewards_and_answers_are_checked_up_front(tmp_path):
 def test_an_answer_for_number_must_mean_its_number():
     for answer in ("$1,200.50", "-3", "12%", "5 km/h", r"$\boxed{7}$", "x = 4", "The answer is 4."):
         check_answers("number", call("", answer).task)
-    for answer in ("#DIV/0!", "(7)", "7-", r"\sqrt{2}", r"2\pi", "3 million", "5k", "1½", "1/2"):
+    for answer, reply in [("3 million", "3,000,000"), ("1½", "1.5"), ("1/2", "0.5")]:
+        check_answers("number", call("", answer).task)
+        assert load("number")[0](call(reply, answer))
+    for answer in ("#DIV/0!", "(7)", "7-", r"\sqrt{2}", r"2\pi", "5k", "5m", "1/0", [1, 2]):
         with pytest.raises(DataError, match="one number"):
             check_answers("number", call("", answer).task)
 

@@ -1,9 +1,9 @@
 """The options of a multiple-choice row, in the columns of MMLU or GPQA."""
 
-import itertools
+import math
 import random
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from offbeat.configs.errors import DataError
@@ -14,8 +14,8 @@ LETTERS = string.ascii_uppercase
 def lettered(column: Callable[[str], Any], answer: Any, place: str) -> tuple[str, str]:
     """The options as lines of text, and the right one's letter. A missing column is None."""
 
-    def filled(names: Any) -> list[Any]:
-        return [*itertools.takewhile(lambda cell: cell not in (None, ""), map(column, names))]
+    def filled(names: Iterable[str]) -> list[Any]:
+        return [cell for cell in map(column, names) if not _is_empty(cell)]
 
     if wrong := filled(f"incorrect_answer_{number}" for number in range(1, len(LETTERS))):
         options = filled(["correct_answer"]) + wrong
@@ -25,15 +25,33 @@ def lettered(column: Callable[[str], Any], answer: Any, place: str) -> tuple[str
         order = random.Random(repr(options)).sample(range(len(options)), len(options))
         options, right = [options[index] for index in order], order.index(0)
     else:
-        options = column("choices") or column("options") or filled(LETTERS)
-        if not (isinstance(options, list) and 2 <= len(options) <= len(LETTERS)):
+        options = column("choices") or column("options") or _in_columns(column)
+        count = sum(not _is_empty(option) for option in options) if isinstance(options, list) else 0
+        if count < 2 or len(options) > len(LETTERS):
             raise DataError(
                 f"{place} needs 2 to 26 options: a list named choices or options, columns A, B "
                 "and so on, or Correct Answer with Incorrect Answer 1, 2 and so on."
             )
         right = _index(answer, [str(option).strip() for option in options], place)
-    lines = (f"{LETTERS[n]}. {str(option).strip()}" for n, option in enumerate(options))
-    return "\n".join(lines), LETTERS[right]
+        if _is_empty(options[right]):
+            raise DataError(f"{place}: the answer is {LETTERS[right]}, and that option is empty.")
+    # An empty option is left out. The others keep their letters, which the answer refers to.
+    shown = ((n, option) for n, option in enumerate(options) if not _is_empty(option))
+    return "\n".join(f"{LETTERS[n]}. {str(option).strip()}" for n, option in shown), LETTERS[right]
+
+
+def _is_empty(cell: Any) -> bool:
+    """pandas writes an empty cell as NaN."""
+    return cell is None or not str(cell).strip() or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _in_columns(column: Callable[[str], Any]) -> list[Any]:
+    """Columns A, B and so on. Past J, a gap ends them, so that a column Q or X is no option."""
+    cells = [*map(column, LETTERS), None]
+    cells = cells[: cells.index(None, LETTERS.index("J"))]
+    while cells and _is_empty(cells[-1]):
+        cells.pop()
+    return cells
 
 
 def _index(answer: Any, options: list[str], place: str) -> int:

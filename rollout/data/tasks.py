@@ -235,14 +235,21 @@ def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> 
 
 
 def _answers(answer: Any) -> list[str]:
+    """A list of texts holds alternatives. A list of numbers or of lists is one answer."""
     if isinstance(answer, str) and re.match(r"""\[\s*["']""", answer):
         answer = from_cell(answer) or answer
     options = answer if isinstance(answer, list) else [answer]
+    options = [option for option in options if option is not None]
+    if len(options) > 1 and not any(isinstance(option, str | dict) for option in options):
+        options = [options]
     return [text for option in options if (text := answer_text(option)).strip()]
 
 
 def answer_text(value: Any) -> str:
     """A float is written as a person would: 4 and 0.00001, not 4.0 and 1e-05."""
+    if isinstance(value, list) and value:
+        items = (repr(item) if isinstance(item, str) else answer_text(item) for item in value)
+        return f"[{', '.join(items)}]"
     if not isinstance(value, float):
         return str(value) if isinstance(value, str | int | decimal.Decimal) else ""
     if not math.isfinite(value):  # a NaN is how pandas writes an empty cell

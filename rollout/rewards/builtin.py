@@ -1,21 +1,18 @@
 """The built-in rewards. Each compares the reply, without its reasoning, with one answer."""
 
+import functools
 import re
 from collections.abc import Callable
-from decimal import Decimal
+
+from offbeat.rollout.rewards.expressions import EXPRESSIONS, SHORT_UNIT, WORDS, bare, plain
+from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, final_answers, has_box
+from offbeat.rollout.rewards.quantities import Quantity, quantity, same_quantity
 
 THINK_START, THINK_END = "<think>", "</think>"
 
-# A minus sign after a digit or letter is a dash, and a comma groups thousands only in threes.
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])-\\?[$€£]?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"
-)
-_BEFORE = re.compile(r"(?:[A-Za-z ]+[ :=])? ?\\?[+$€£¥]? ?")
-_AFTER = re.compile(r" ?(?:\\?[%°$€£¥])?[A-Za-z /]*\.?")
-_MULTIPLIER = re.compile(r"(?:[kmb]| ?(?:hundred|thousand|[mb]illion|trillion|bn|pi))\b", re.I)
-_LONGEST_ANSWER = 1000
+_ABOUT = re.compile(r"≈|\\approx")
+_JOINED_UNIT = re.compile(rf"(?<=\d){SHORT_UNIT}\Z")
+_WORD = re.compile("[A-Z][a-z]+|yes|no|true|false")
 
 
 def without_reasoning(completion: str) -> str:
@@ -28,34 +25,21 @@ def final_answer(answer: str) -> str:
     return answer.rpartition("####")[2].strip()
 
 
-def _plain(text: str) -> str:
-    """Typographic minus signs and LaTeX's thousands separators, in ASCII."""
-    text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text)
-    return re.sub(r"(?<=\d)(\{,\}|,?\\[,!])(?=\d{3})", ",", text)
-
-
-def is_one_number(answer: str) -> bool:
-    """Words, a currency or a unit may stand around it, but nothing that changes its value."""
-    text = re.sub(r"\\(?:boxed|text)\{(.*)\}", r"\1", _plain(answer)[:_LONGEST_ANSWER].strip("$"))
-    match = _NUMBER.search(text)
-    return bool(
-        match
-        and len(answer) <= _LONGEST_ANSWER
-        and _BEFORE.fullmatch(text[: match.start()])
-        and _AFTER.fullmatch(text[match.end() :])
-        and not _MULTIPLIER.match(text[match.end() :])
-    )
-
-
-def numbers_in(text: str) -> list[Decimal]:
-    return [
-        Decimal(("-" if minus else "") + digits.replace(",", "") + exponent)
-        for minus, digits, exponent in _NUMBER.findall(_plain(text))
-    ]
+@functools.lru_cache(maxsize=256)
+def expected_number(answer: str) -> Quantity | None:
+    """A row's answer as a number. Words, a currency or a unit may stand around it."""
+    if len(answer := final_answer(answer)) > LONGEST_ANSWER:
+        return None
+    text = re.sub(r"\A[A-Za-z ]+[ :=] ?", "", bare(plain(answer)))
+    return quantity(text) or (None if text.endswith("m") else quantity(_JOINED_UNIT.sub("", text)))
 
 
 def number(reply: str, answer: str) -> bool:
-    return numbers_in(reply)[-1:] == numbers_in(final_answer(answer))
+    if (expected := expected_number(answer)) is None:
+        return False
+    offered = final_answers(plain(reply), EXPRESSIONS)
+    given = [quantity(_JOINED_UNIT.sub("", _result(bare(text)))) for text in offered]
+    return bool(given) and all(one and same_quantity(one, expected) for one in given)
 
 
 def exact(reply: str, answer: str) -> bool:
@@ -63,15 +47,50 @@ def exact(reply: str, answer: str) -> bool:
 
 
 def math(reply: str, answer: str) -> bool:
-    from math_verify import parse, verify
+    gold = plain(final_answer(answer))
+    is_worked = has_box(gold) or len(gold) > LONGEST_ANSWER
+    parts = final_answers(gold, EXPRESSIONS) if is_worked else EXPRESSIONS.enclosed(gold)
+    if not (expected := ", ".join(dict.fromkeys(map(bare, parts)))):
+        raise ValueError(f"reward=math can't read the answer {answer!r:.200}")
+    is_word = _WORD.fullmatch(expected) or (
+        "\\text" in gold and re.fullmatch("[a-z]{2,}", expected)
+    )
+    offered = final_answers(plain(reply), WORDS if is_word else EXPRESSIONS)
+    given = [*dict.fromkeys(map(bare, offered))]
+    if not given or len(together := ", ".join(given)) > LONGEST_ANSWER:
+        return False
+    # Several values are right together if the answer is a list, such as an equation's roots.
+    if len(given) > 1 and re.search(r",|\\pm|\\cup", expected) and _same(together, expected):
+        return True
+    return all(_same(one, expected) for one in given)
 
-    answer = final_answer(answer)
-    # math-verify finds LaTeX only between delimiters, and data sets often give it bare.
-    delimited = re.search(r"\\boxed|(?<!\\)\$.*\$|\\\[|\\\(", answer)
-    expected = parse(answer if delimited else f"${answer}$")
-    if not expected:
-        raise ValueError(f"math-verify can't read the answer {answer!r}")
-    return bool(verify(expected, parse(reply)))
+
+def _same(given: str, expected: str) -> bool:
+    if _spelling(given) == _spelling(expected):
+        return True
+    gold = quantity(expected)
+    if len(sides := _ABOUT.split(given)) > 1:  # an exact value, and then a rounded one
+        wants_digits = re.fullmatch(r"[-\d.,]+", expected) or not re.search(r"\d|\\", sides[0])
+        given = sides[-1 if wants_digits else 0].strip()
+    if gold and (guess := quantity(_result(given))):
+        return same_quantity(guess, gold)
+    from offbeat.rollout.rewards.formulas import same_formula  # it loads math-verify and SymPy
+
+    return same_formula(given, expected)
+
+
+def _result(text: str) -> str:
+    """The last side of an equation. Several equations, such as "x=1, y=2", stay whole."""
+    if re.search(r"[=≈].*(?:, |;|,\D).*=|[<>!]=", text):
+        return text
+    side = re.split(r"=|≈|\\approx", text)[-1].strip()
+    return side[1:-1] if re.fullmatch(r"\([^(),]*\)|\{[^{},]*\}", side) else side
+
+
+def _spelling(text: str) -> str:
+    """Spaces don't count, nor do the case of a word and the brackets of an option."""
+    text = re.sub(r"(?<!\d) | (?!\d)", "", text)
+    return re.sub(r"\A\(([A-Z])\)\Z", r"\1", text.lower() if text.isalpha() and text[1:] else text)
 
 
 def none(completion: str, task: object) -> float:

@@ -1,14 +1,44 @@
 """`reward=choice`: the letter that a reply settles on."""
 
 import re
+import unicodedata
 
 from offbeat.rollout.agents.api import Episode, Task, evaluator
+from offbeat.rollout.rewards.final_answer import (
+    LONGEST_ANSWER,
+    Notation,
+    Span,
+    final_answers,
+    marks,
+)
 
-# "The answer is A bit unclear" and "I think" name no option.
-_LETTER = r"(?:\\(?:text|textbf|mathrm)\{|[\s*_$(\[])*([A-Z])(?![\w'-])"
-_LETTER += r"(?!(?<=[AI]) (?!(?:because|since|as|is|and|but|so|which|with|for)\b)[a-z])"
-_STATED = re.compile(rf"(?:(?i:answer)[\s*_]*(?::|(?i:is):?)(?: (?i:option))?|\\boxed\{{){_LETTER}")
-_ALONE = re.compile(r"[\s*_(\[]*([A-Z])(?:[.):\]*]|\s*$)")
+# "A bit unclear" and "I think" name no option. A small letter needs a bracket or a line's end.
+_LETTER = re.compile(
+    r"(?<![A-Za-z\d'\u2019\\°-])(?<!\d )(?:[B-HJ-Z]|[AI](?! (?!(?:because|since|as|is|and|or"
+    r"|but|so|which|with|for|seems|fits)\b)[a-z]))(?![A-Za-z\d'\u2019]|-\w|\.[A-Za-z]\.)"
+    r"|(?<![^\s(*{])[a-j](?=\)|[.*}]*[ \t]*(?:\n|\Z)| or [a-j]\b)"
+)
+_FONT = re.compile(r"\\(?:text[a-z]*|math[a-z]+|boldsymbol|bf|rm)\b ?")
+_STATEMENTS = (
+    r"|(?P<option>\b(?:correct|right|best|final|my|closest|most \w{1,15}) "
+    r"(?:option|choice|letter|one|statement|response|match)[ *]{0,3}(?::|(?:is|would be)\b)"
+    r"|\b(?:I|we)(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b"
+    r"|\b(?:matches|corresponds to|is) (?=[*]{0,2}(?:option|choice)\b)|[故应]选)"
+    r"|(?<![\w'])(?-i:(?P<verdict>[A-Z]))[)*]{0,3}(?: \([^()\n]{1,60}\))? "
+    r"(?:is|must be|seems) (?:the )?(?:only )?(?:correct|right|best|answer)\b"
+    r"(?! (?:only|if|but|when|about|in|for)\b|,? but|\?)"
+)
+_OPTION_LINE = re.compile(
+    r"^[ \t*_(\[#>$-]{0,9}(?:(?:Option|Choice) \(?)?([A-Z]|[a-j](?=[.)]?\s*\Z|\)))"
+    r"(?:[):\]*$]|\.(?![A-Za-z]\.)|,| - |[ \t]*$)",
+    re.M,
+)
+_CONCLUDED = re.compile(
+    r"(?:\b(?i:so|thus|therefore|hence|it is|it's|must be|leaves|leaving|left with|option|choice)"
+    r"[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])(?:[.)*]{0,4}|[.):][^.\n]{1,80}\.?\*{0,2})\Z"
+)
+_TICKED = re.compile(r"(?i)(?:.*[.:(—-])?[ *]*(?:this is )?correct\b|.*[✓✔✅]")
+_REJECTED = re.compile(r"(?i)\b(?:wrong|incorrect|false|not)\b")
 
 
 @evaluator
@@ -17,7 +47,46 @@ def choice(task: Task, episode: Episode) -> bool:
 
 
 def chosen_letter(reply: str) -> str | None:
-    """The last one that is called the answer, or else the one that the reply starts with."""
-    if stated := _STATED.findall(reply):
-        return stated[-1]
-    return match[1] if (match := _ALONE.match(reply)) else None
+    """None if the reply names no option, or several."""
+    text = _FONT.sub("", unicodedata.normalize("NFKC", reply))
+    letters = {letter.upper() for letter in final_answers(text, _LETTERS)}
+    return letters.pop() if len(letters) == 1 else None
+
+
+def _letters(text: str) -> list[Span]:
+    return [match.span() for match in _LETTER.finditer(text)]
+
+
+def _enclosed(content: str) -> list[str]:
+    """A leading letter may have its option's text after it. Otherwise every letter counts."""
+    content = re.sub(r"[{}]|\\[ ,;]", " ", content).strip()
+    if re.match(r"\W*[A-Za-z] *[.):] +(?![A-Z]\b|\()", content):
+        return final_answers(f"Answer: {content}", _LETTERS)
+    return [content[start:end] for start, end in _letters(content)]
+
+
+def _conclusion(text: str) -> Span | None:
+    """The one option that is ticked, the letter that ends the reply, or a lone option's line."""
+    text = text.rstrip()
+    lines = list(_OPTION_LINE.finditer(text))
+    last_line = text.rfind("\n") + 1
+    is_listed = len({line[1] for line in lines}) > 1
+    ticked = [line for line in lines if _TICKED.match(text, line.end(), line.end() + 200)]
+    if is_listed and len(ticked) == 1:
+        return ticked[0].span(1)
+    if lines and lines[-1].start() == last_line and is_listed:
+        # After a list of the options, one of them is named again.
+        is_repeated = lines[-1][1] in [line[1] for line in lines[:-1]]
+        return lines[-1].span(1) if is_repeated else None
+    end = _CONCLUDED.search(text, max(last_line, len(text) - LONGEST_ANSWER))
+    if end and not _REJECTED.search(text, max(last_line, end.start() - 8)):
+        return end.span(1)
+    if not lines or is_listed:
+        return None
+    line = lines[0]
+    is_at_an_end = not text[: line.start()].strip() or line.start() == last_line
+    is_rejected = re.match(r"\W*is (?:wrong|incorrect|not)", text[line.end() : line.end() + 20])
+    return line.span(1) if is_at_an_end and not is_rejected else None
+
+
+_LETTERS = Notation(_letters, _enclosed, _conclusion, marks(_STATEMENTS))

@@ -1,65 +1,80 @@
 """`reward=humaneval` and `reward=mbpp`: the reply's code must get through the row's tests."""
 
+import ast
+import builtins
+import functools
 import json
-import re
 import secrets
 import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 from offbeat.configs.schema import Config
 from offbeat.rollout.agents.api import Episode, Task, evaluator
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox
+from offbeat.rollout.rewards.code_blocks import code_in, parsed
 
-_BLOCK = re.compile(r"```[\w+ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
-_DEFINED = re.compile(r"\bdef (\w+)")
 _NO_SUCH_PROGRAM = 127
 _SHARE_FOR_TESTS = 0.8  # of the reward's time, so that slow code gets a score and is no failure
-# Code can exit with 0 before any test has run. So a pass is a word that is printed after the last.
-_RUNNER = """\
-import json, os, sys, types
-def run(parts, word, write=os.write, out=os.dup(1), leave=os._exit):
-    write(out, b"started\\n")
-    module = sys.modules["solution"] = types.ModuleType("solution")
-    for part in parts:
-        exec(part, vars(module))
-    write(out, word.encode())
-    leave(0)
-run(*json.load(sys.stdin))"""
+# The checker comes first on the input. The working folder leaves the path, since a model may
+# have written to it.
+_START = (
+    "import os, sys; sys.path[:] = filter(None, sys.path); code = b''\n"
+    "while len(code) < {0}: code += os.read(0, {0} - len(code)) or sys.exit(1)\n"
+    "exec(code)"
+)
 
 
 @evaluator
 async def humaneval(task: Task, episode: Episode, sandbox: AsyncSandbox, config: Config) -> bool:
     """The reply may be the whole function, or its body."""
-    code = code_in(episode.reply, [task["entry_point"]])
-    is_body = code.lstrip("\r\n")[:1].isspace()
-    solution = [task["prompt"] + code] if is_body else [task["prompt"], code]
-    tests = [task["test"], f"check({task['entry_point']})"]
-    return await passes(solution + tests, sandbox, config)
+    prompt, name = task["prompt"], task["entry_point"]
+    code = code_in(episode.reply, [name])
+    # The tests get the prompt's own helpers, whatever the reply makes of them.
+    given = next((text for text in (prompt, f"{prompt}\n    pass") if parsed(text)), "")
+    solution = [prompt + code] if code.lstrip("\r\n")[:1].isspace() else [given, code]
+    tests, timeout_s = [task["test"], f"check({name})"], _seconds(config)
+    return await failure_of(solution, tests, sandbox, timeout_s, [name], given) is None
 
 
 @evaluator
 async def mbpp(task: Task, episode: Episode, sandbox: AsyncSandbox, config: Config) -> bool:
-    setup = [*(task.get("test_imports") or []), task.get("test_setup_code") or ""]
-    code = code_in(episode.reply, re.findall(r"\w+", " ".join(task["test_list"])))
-    return await passes([code, *setup, *task["test_list"]], sandbox, config)
+    imports = "\n".join(task.get("test_imports") or [])
+    tests = [imports, task.get("test_setup_code") or "", *task["test_list"]]
+    names = tested_names(tests)
+    solution = [imports, code_in(episode.reply, names)]
+    return await failure_of(solution, tests, sandbox, _seconds(config), names) is None
 
 
-def code_in(reply: str, names: list[str]) -> str:
-    """The last block that defines one of the names, since one after it is often an example."""
-    blocks = _BLOCK.findall(reply) or [reply]
-    return ([block for block in blocks if {*names} & {*_DEFINED.findall(block)}] or blocks)[-1]
-
-
-async def passes(parts: list[str], sandbox: AsyncSandbox, config: Config) -> bool:
-    timeout_s = seconds_for_tests(config.sandbox.timeout_s, config)
-    return await failure_of(parts, sandbox, timeout_s) is None
+def tested_names(tests: list[str]) -> list[str]:
+    """What the tests use and don't define. A built-in counts only if there is nothing else."""
+    nodes = [node for test in tests if (tree := parsed(test)) for node in ast.walk(tree)]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    defined = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    defined |= {getattr(node, key, "") for node in nodes for key in ("name", "asname", "arg")}
+    owners = {getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Attribute)}
+    used = {name.id for name in names} - defined - (owners & sys.stdlib_module_names)
+    return sorted(used - {*dir(builtins)} or used)
 
 
 async def failure_of(
-    parts: list[str], sandbox: AsyncSandbox, timeout_s: float | None
+    solution: list[str],
+    tests: list[str],
+    sandbox: AsyncSandbox,
+    timeout_s: float | None,
+    names: Sequence[str] = (),
+    given: str = "",
 ) -> str | None:
-    """What went wrong, if the parts didn't all run to their end."""
-    word, command = secrets.token_hex(16), shlex.join(["python3", "-c", _RUNNER])
-    result = await sandbox.run(command, timeout_s, stdin=json.dumps([parts, word]))
+    """What went wrong, if the tests didn't all run to their end.
+
+    The tests take `names` from the solution, and any other name that is neither built in nor
+    defined by the trusted code in `given`.
+    """
+    word, checker = secrets.token_hex(16), _checker()
+    job = {"solution": solution, "tests": tests, "names": names, "given": given, "word": word}
+    command = shlex.join(["python3", "-c", _START.format(len(checker.encode()))])
+    result = await sandbox.run(command, timeout_s, stdin=checker + json.dumps(job))
     if result.exit_code == _NO_SUCH_PROGRAM and not result.stdout:
         raise RuntimeError(f"The sandbox's image has no python3: {result.stderr[-500:]}")
     if result.exit_code == 0 and word in result.stdout:
@@ -69,3 +84,12 @@ async def failure_of(
 
 def seconds_for_tests(wanted_s: float, config: Config) -> float:
     return min(wanted_s, _SHARE_FOR_TESTS * config.rollout.reward_timeout_s)
+
+
+def _seconds(config: Config) -> float:
+    return seconds_for_tests(config.sandbox.timeout_s, config)
+
+
+@functools.cache
+def _checker() -> str:
+    return Path(__file__).with_name("code_checker.py").read_text()

@@ -6,7 +6,7 @@ from offbeat.configs.errors import DataError
 from offbeat.configs.schema import Config
 from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.data.tasks import ANSWER_KEYS, Task
-from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, final_answer, is_one_number
+from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, expected_number, final_answer
 
 _AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _LETTER = re.compile(r"\s*[A-Za-z]\s*")
@@ -74,8 +74,8 @@ def check_answers(reward: str, task: Task) -> None:
                 f"{task.place}: in a file with semicolons, {answer} may be a whole number or a "
                 "decimal. Write it without a thousands mark, or save the file with commas."
             )
-        if reward == "number" and not is_one_number(final_answer(answer)):
+        if reward == "number" and expected_number(answer) is None:
             raise DataError(
                 f"{task.place}: reward=number needs one number as the answer, written like 1200, "
-                f"1,200 or 3.5, not {final_answer(answer)[-60:]!r}. Or use reward=math or exact."
+                f"3.5 or 1/2, not {final_answer(answer)[-60:]!r}. Or use reward=math or exact."
             )

@@ -37,7 +37,7 @@ def load(setup: Setup) -> tuple[Scorer, Hello]:
             return any(matches(reply, answer) for answer in call.task.answers)
 
         if setup.name == "math":
-            importlib.import_module("math_verify")  # slow, so not on a call's clock
+            importlib.import_module("offbeat.rollout.rewards.formulas")  # slow: on no call's clock
         return builtin, Hello()
 
     function = load_name("reward", setup.name, setup.config, setup.copies)

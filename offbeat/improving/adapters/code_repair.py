@@ -4,7 +4,8 @@ import re
 
 from offbeat.improving.api import Adapter, Feedback, Row
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox
-from offbeat.rollout.rewards.code import code_in, failure_of
+from offbeat.rollout.rewards.code import failure_of, tested_names
+from offbeat.rollout.rewards.code_blocks import code_in
 
 
 class CodeRepair(Adapter):
@@ -26,7 +27,10 @@ class CodeRepair(Adapter):
     async def evaluate(
         self, task: dict[str, str], path: list[str], action: str, sandbox: AsyncSandbox
     ) -> Feedback:
-        if (failure := await failure_of([action, task["test"]], sandbox, None)) is None:
+        tests = [task["test"]]
+        if (
+            failure := await failure_of([action], tests, sandbox, None, tested_names(tests))
+        ) is None:
             return Feedback("The tests pass.", 1.0, done=True)
         error = failure.splitlines()[-1][:500]
         return Feedback(error, 0.0, f"{self.start(task | {'code': action})}\nIts error: {error}")
