@@ -4,6 +4,7 @@ A Config holds the values. This module remembers what was typed for each such ke
 and messages can hold that in its place.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,10 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from offbeat.configs import hiding, keys
+from offbeat.configs.errors import ConfigError
 from offbeat.configs.overrides import other_value
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?([^\s,'"${}]*)""")
@@ -88,6 +91,23 @@ def restored(values: Mapping[str, Any]) -> dict[str, Any]:
     # It may also have copied a value to another key.
     rest = {key: value for key, value in values.items() if key in keys.PATHS and key not in found}
     return found | {key: hiding.hidden_in(v) for key, v in rest.items() if hiding.hidden_in(v) != v}
+
+
+def with_numbers(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A stored config with references only in its text. Other keys are read, or left out."""
+    plain = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if keys.is_section(key) and isinstance(value, Mapping):
+            plain[name] = with_numbers(value, f"{key}.")
+        elif key not in keys.KEY_TYPES or "${" not in str(value):
+            plain[name] = value
+        else:
+            with contextlib.suppress(OmegaConfBaseException, ConfigError):
+                if not keys.holds_text(key):
+                    value = read(key, value, OmegaConf.create([value])[0]).value
+                plain[name] = keys.check_value(key, value)
+    return plain
 
 
 def texts_to_hide(found: Mapping[str, Reference]) -> dict[str, str]:

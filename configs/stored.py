@@ -13,6 +13,7 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
+from offbeat.configs import references
 from offbeat.configs.data_sets import eval_sources, inherited_rewards
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
@@ -35,7 +36,8 @@ def with_stored(
     """`typed` has the keys of the command line, and `given` those of the file as well."""
     home = user_path(config_file).absolute().parent if config_file else None
     beside = _stored_in(home) if home else None
-    if beside and "run.dir" not in typed and config.run.dir == beside.run.dir:
+    as_stored = references.restored({"run.dir": config.run.dir}).get("run.dir", config.run.dir)
+    if beside and "run.dir" not in typed and as_stored == beside.run.dir:
         # The folder may be a copy, whose file still names the original.
         config = replace(config, run=replace(config.run, dir=str(home)))
 
@@ -62,7 +64,8 @@ def _stored_in(folder: Path) -> Config | None:
     """Damage is left for those who open the folder to report."""
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         if any((folder / name).exists() for name in _MARKERS):
-            return as_config(yaml.safe_load((folder / "config.yaml").read_bytes()))
+            tree = yaml.safe_load((folder / "config.yaml").read_bytes())
+            return as_config(references.with_numbers(msgspec.convert(tree, dict[str, Any])))
     return None
 
 

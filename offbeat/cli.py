@@ -114,11 +114,15 @@ def _serve(args: argparse.Namespace) -> None:
 def _improve(args: argparse.Namespace) -> None:
     from offbeat.configs.compose import read_config
     from offbeat.improving import command
+    from offbeat.rollout.lifeline import ending_new_children
 
     config = read_config(args.overrides, args.config, method="sft")
     with stop.listening() as signals, contextlib.redirect_stdout(sys.stderr):  # an adapter's prints
         stop.shield_children()
-        outcome = command.plan(config) if args.dry_run else command.improve(config, _say, signals)
+        with ending_new_children():
+            outcome = (
+                command.plan(config) if args.dry_run else command.improve(config, _say, signals)
+            )
     _print(outcome, args.json, outcome.describe())
 
 

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import offbeat
+from offbeat.configs.hiding import hidden, revealed
 
 FOLDER = "files-read"
 MAX_FILES = 10_000  # that one process looks at
@@ -47,11 +48,11 @@ def changed(run_dir: Path, home: Path, forgets: bool = False) -> list[Path]:
             name, before = json.loads(record.read_bytes())
         except (OSError, ValueError):  # its worker is writing it, or was killed
             continue
-        now = None
+        now, path = None, home / revealed(name)
         with contextlib.suppress(OSError):
-            now = digest(home / name)
+            now = digest(path)
         if now != before and not record.with_suffix(".written").exists():
-            found.append(home / name)
+            found.append(path)
             if forgets:
                 record.unlink()  # it may be a hard link into the original of a copied run
                 record.write_text(json.dumps([name, now]))
@@ -110,6 +111,7 @@ class _Watcher:
         elif not writes and stat.S_ISREG((facts := path.stat()).st_mode):
             is_temporary = facts.st_ctime > self._started and not path.is_relative_to(self._home)
             if not is_temporary and (str(path), True) not in self._seen:
-                content = json.dumps([name, digest(path)])
+                is_exact = Path(revealed(hidden(name))) == Path(name)
+                content = json.dumps([hidden(name) if is_exact else name, digest(path)])
                 with record.open("x") as file:
                     file.write(content)

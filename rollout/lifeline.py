@@ -81,6 +81,22 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
                 _kill_group(pid)
 
 
+@contextlib.contextmanager
+def ending_new_children() -> Iterator[None]:
+    """For a user's code that runs in the command's own process, which has no reaper above it."""
+    import psutil
+
+    before = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        for child in set(psutil.Process().children()) - before:
+            with contextlib.suppress(psutil.Error):
+                for process in [*child.children(recursive=True), child]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+
+
 def _kill_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)

@@ -39,6 +39,13 @@ def test_a_daemon_ends_with_the_child_that_started_it(ending):
         parent.kill()
 
 
+def test_only_the_children_that_a_block_started_end_with_it():
+    with lifeline.running(["sleep", "60"]) as older:
+        with lifeline.ending_new_children():
+            child = subprocess.Popen(["sleep", "60"], start_new_session=True)
+        assert (child.wait(30), older.poll()) == (-signal.SIGKILL, None)
+
+
 def test_a_child_gets_our_signals_and_its_ending_is_ours():
     with lifeline.running(["sleep", "60"]) as process:
         process.send_signal(signal.SIGUSR1)

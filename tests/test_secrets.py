@@ -83,6 +83,14 @@ def test_show_config_prints_the_reference(flags, capsys):
     assert yaml.safe_load(capsys.readouterr().out)["run"]["dir"] == REFERENCE
 
 
+def test_a_copied_run_with_references_goes_on_in_the_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("X", str(tmp_path / "original"))
+    monkeypatch.setenv("N", "5")
+    (copy := RunFolder(tmp_path / "copy")).create()
+    write_config(copy, read_config([f"run.dir={REFERENCE}", "train.seed=${oc.env:N}"], None))
+    assert read_config([], copy.config).run.dir == str(copy.path)
+
+
 def test_a_default_after_a_comma_is_no_sweep():
     assert not sweeps.split(["judge.model=${oc.env:X,small}"]).swept
 

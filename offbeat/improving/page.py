@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
+from offbeat.configs.hiding import hidden
 from offbeat.improving.folder import Folder
 from offbeat.improving.records import Round
 from offbeat.improving.summary import Summary, guidance_of, summarise
@@ -36,7 +37,7 @@ def _section(run: Summary) -> str:
     facts = "".join(_row(row) for row in run.rows())
     rounds = _row(_HEADS, "th") + "".join(_row(_cells(result)) for result in run.rounds)
     tables = (f'<div class="card scrolls"><table>{rows}</table></div>' for rows in (rounds, facts))
-    return f"<h2>{html.escape(Path(run.run_dir).name)}</h2>{'<br>'.join(tables)}"
+    return f"<h2>{html.escape(hidden(Path(run.run_dir).name))}</h2>{'<br>'.join(tables)}"
 
 
 def _cells(result: Round) -> list[str]:
@@ -54,4 +55,4 @@ def _cells(result: Round) -> list[str]:
 
 
 def _row(cells: Iterable[str], tag: str = "td") -> str:
-    return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{html.escape(hidden(cell))}</{tag}>' for cell in cells)}</tr>"

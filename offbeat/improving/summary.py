@@ -50,10 +50,8 @@ class Summary(Struct, frozen=True):
 def summarise(path: Path) -> Summary:
     folder = Folder(path)
     folder.read_marker()
-    config, verdicts = (
-        saved_config(folder.run, is_for_show=True),
-        map(folder.verdict, itertools.count(1)),
-    )
+    config = saved_config(folder.run, is_for_show=True)
+    verdicts = map(folder.verdict, itertools.count(1))
     rounds = [read_json(verdict, Round) for verdict in itertools.takewhile(Path.exists, verdicts)]
     *_, kept = Pair(), *(result.challenger for result in rounds if not result.objection)
     test = read_json(folder.test, Comparison) if folder.test.exists() else None
