@@ -7,6 +7,7 @@ log-probs and entropy go through torch.compile.
 """
 
 import functools
+import gc
 import math
 import os
 import resource
@@ -241,6 +242,7 @@ class Side:
     def __init__(self, prepare: Callable[[Work, bool], Trainer], work: Work, share: bool) -> None:
         if work.device.type == "cpu":
             _tune_cpu()
+        gc.collect()  # a model that this process saved must not count in the peak
         with long_lived():
             self.trainer = prepare(work, share)
         self.work, self.share = work, share

@@ -19,6 +19,7 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -139,9 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: list[str] | None = None) -> int:
+def main() -> int:
     parser = _parser()
-    args = parser.parse_intermixed_args(arguments)
+    args = parser.parse_intermixed_args()
     names = [*dict.fromkeys(args.sections.split(","))]
     if unknown := [name for name in names if name not in SECTIONS]:
         parser.error(f"--sections has no {unknown[0]!r}. Choose from {','.join(SECTIONS)}.")
@@ -166,6 +167,8 @@ def main(arguments: list[str] | None = None) -> int:
     if "train" in names and (message := training.missing_packages()):
         print(message, file=sys.stderr)
 
+    # Unwind at a `timeout` too, so that gigabytes of random weights are removed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.closing(Worker(Path(scratch), device.type == "cuda")) as worker,
@@ -182,7 +185,9 @@ def main(arguments: list[str] | None = None) -> int:
         for name in names:
             run_section(name, bench, report)
     for name, used in report.kernels["in_use"].items():
-        print(f"{name}: {used}", report.kernels["failures"].get(name, ""))
+        print(f"kernel {name}: {used}")
+    for name, reason in report.kernels["failures"].items():
+        print(f"kernel {name} failed its check: {reason}")
     print(f"{report.verdict.capitalize()}. The results are in {args.out}.")
     return int(report.verdict != "passed")
 

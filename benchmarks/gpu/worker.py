@@ -25,6 +25,7 @@ def _serve(pipe: Connection, stack_file: Path) -> None:
         faulthandler.enable(stacks)
         with long_lived():
             import transformers.modeling_utils  # noqa: F401
+        pipe.send(None)
         while True:
             try:
                 function, args, deadline = pipe.recv()
@@ -53,12 +54,17 @@ class _Process:
         theirs.close()
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], deadline: float) -> Any:
-        self.is_used = True
-        try:
-            self._pipe.send((function, args, deadline))
+        def receive() -> Any:
             if not self._pipe.poll(max(deadline - time.monotonic(), 0) + _GRACE_S):
                 raise EOFError
-            result, error = self._pipe.recv()
+            return self._pipe.recv()
+
+        try:
+            if not self.is_used:
+                receive()  # until its imports are done, a large message would block us
+                self.is_used = True
+            self._pipe.send((function, args, deadline))
+            result, error = receive()
         except (EOFError, ConnectionError):
             is_late = time.monotonic() >= deadline
             self._process.join(0 if is_late else _GRACE_S)
