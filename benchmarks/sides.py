@@ -6,6 +6,7 @@ uses SDPA and grouped products for experts, and computes logits only for the ans
 log-probs and entropy go through torch.compile.
 """
 
+import atexit
 import functools
 import gc
 import math
@@ -243,6 +244,7 @@ class Side:
         if work.device.type == "cpu":
             _tune_cpu()
         gc.collect()  # a model that this process saved must not count in the peak
+        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
         with long_lived():
             self.trainer = prepare(work, share)
         self.work, self.share = work, share

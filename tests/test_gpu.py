@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.02}
 SHAPES = {"qwen3": SHAPE, "qwen3_moe": SHAPE | {"moe_intermediate_size": 128}}
 LEAN = "train.recompute=true train.offload_optimizer=true"
+PLAIN = "train.plain_kernels=[attention,logprobs,swiglu,rotary,experts]"
 
 
 def needs(gpus):
@@ -52,6 +53,7 @@ def learn(tmp_path, tasks_file):
         run = Run(tmp_path, model, tasks_file, *settings, env=first_gpus(gpus))
         run.finish(timeout_s=1500)  # SGLang compiles kernels at its first start
         assert "on cuda" in run.output and "bfloat16" in run.output
+        assert "failed its check" not in run.output  # a tuned kernel that fell back
         assert all(line["mismatch/kl"] < most_kl for line in run.metrics)
         rewards = [line["reward/mean"] for line in run.metrics]
         assert sum(rewards[-2:]) > sum(rewards[:2])
@@ -67,6 +69,7 @@ def learn(tmp_path, tasks_file):
     ("gpus", "family", "overrides"),
     [
         case("one-shared-gpu", 1),
+        case("plain-kernels", 1, PLAIN, "qwen3_moe"),
         case("lora", 1, "lora.rank=16"),
         case("moe-recompute-offload", 1, LEAN, "qwen3_moe"),
         case("critic-and-reference", 1, "method=[vapo,kl_k3,aent,high_entropy_tokens]"),

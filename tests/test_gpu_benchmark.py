@@ -52,6 +52,7 @@ def test_every_section_passes_with_few_packages(tmp_path):
         assert figures["mfu"] > 0 and figures["times_transformers"] > 0
         assert figures["offbeat_profile"]["microbatch"]["top_kernels"]
     assert len(train["metrics"]) == 6
+    assert any(line.startswith("kernels") and "Triton" in line for line in train["output"])
     for shape, kernel in [("dense", "logprobs"), ("shared", "attention"), ("moe", "experts")]:
         assert kernels[f"{shape}_without_{kernel}"]["setup"]["in_use"][kernel] == "plain"
 

@@ -101,6 +101,7 @@ def run_section(name: str, bench: Bench, report: Report) -> None:
     start, figures = time.monotonic(), {}
     section = report.sections[name] = {"verdict": "unfinished", "seconds": None, "figures": figures}
     bench.restart_deadline()
+    report.write()
     try:
         for key, value in SECTIONS[name](bench):
             figures[key] = value
