@@ -17,7 +17,6 @@ from offbeat.rollout import examples
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.data.files import ColumnarRow, read_rows
 from offbeat.rollout.data.prompts import Prompter
-from offbeat.rollout.data.reply_format import HERMES
 from offbeat.rollout.data.tasks import make_task
 from offbeat.rollout.gateway.apis.openai_chat import read_messages
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal
@@ -131,7 +130,9 @@ def trained(speaker, row, is_pair=False):
 def reference(tokenizer, count, tools):
     """transformers' text for the chat's first messages. Empty if it loses a part, or fails."""
     needed = ["What now?", "Tromsø", "4 degrees", *["Look up the weather."] * bool(tools)]
-    for messages in (CHAT, CHAT_WITH_TEXT):
+    for given in (CHAT, CHAT_WITH_TEXT):
+        # Newer versions of transformers copy the reasoning to this key themselves.
+        messages = [m | {"thinking": r} if (r := m.get("reasoning_content")) else m for m in given]
         with contextlib.suppress(Exception):
             ids = tokenizer.apply_chat_template(
                 messages[:count], tools=tools, add_generation_prompt=count == 3, return_dict=False
@@ -397,18 +398,18 @@ def test_mistrals_reasoning_and_required_calls(speaker_of):
 
 def test_a_tokenizers_own_response_template_is_used(speaker_of):
     template = (
-        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}<do>"
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "<do {{ c.function.name }}>"
         "{% for k, v in c.function.arguments.items() %}{{ k }}: {{ v }}\n{% endfor %}"
-        "</do {{ c.function.name }}>{% endfor %};{% endfor %}"
+        "</do>{% endfor %};{% endfor %}"
     )
     with pytest.raises(Refusal, match="response_template"):
         speaker_of(template).dialect.opening(Ask(messages=[], tools=TOOLS), "")
     speaker, transform = speaker_of(template), {"name": "{name}", "arguments": "{content}"}
-    field = {"open": "<do>", "close_pattern": r"</do (?P<name>\w+)>", "content": "kv-lines"}
+    field = {"open_pattern": r"<do (?P<name>\w+)>", "close": "</do>", "content": "kv-lines"}
     own = {"fields": {"tool_calls": field | {"transform": transform}}}
     speaker.prompter._tokenizer.response_template = own
-    assert read(speaker, "<do>days: 2\n</do weather>") == ("", [("weather", {"days": 2})])
-    assert speaker.prompter.chat.replies.calls is not HERMES
+    assert read(speaker, "<do weather>days: 2\n</do>") == ("", [("weather", {"days": 2})])
 
 
 @pytest.mark.parametrize(("effort", "thinks"), [(None, True), ("none", False), ("high", True)])

@@ -78,6 +78,7 @@ FORMS = {
     "pretty-rows.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "plain.csv": table(),
+    "fenced.csv": f"```csv\n{table()}```\n",
     "excel.csv": "\ufeffsep=;\r\n" + table(separator=";") + ";\r\n",
     "titled.csv": "Questions\nMade in May, by us\n\n"
     + table().replace("prompt,answer", "Prompt , ANSWER"),

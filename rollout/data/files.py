@@ -162,7 +162,7 @@ def _table(text: IO[str], path: Path, is_header: IsHeader, is_tsv: bool) -> Rows
         for cells in reader:
             written = [*itertools.islice(unparsed, skipped + reader.line_num + 1 - line)]
             place, line = f"{path}, line {line}", line + len(written)
-            if not any(cell.strip() for cell in cells):
+            if "".join(cells).strip() in ("", "```"):  # a table from a chat has a fence around it
                 continue
             if not names:
                 names = _column_names(cells, place)
