@@ -114,6 +114,7 @@ CONFIGS = {
         "vocab_size": 129280,
     },
 }
+PROMPT_TOKENS = 1024  # the longest that figures for the recipes allow for
 # Each GPU recipe, with its nodes, the GPUs of each, their GB, and its billions of parameters.
 RECIPES = [
     ("qwen3-0.6b-lora", 1, 1, 24, 0.6),

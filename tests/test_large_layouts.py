@@ -1,4 +1,4 @@
-"""At each recipe's real layout, a sync covers what transformers would save, each tensor once."""
+"""At each recipe's real layout: what a sync covers, and the memory that the learner takes."""
 
 import json
 import subprocess
@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from offbeat.configs.compose import compose
+from offbeat.launch.launchers.memory import OFFLOAD_STAGING_BYTES
+from offbeat.trainer import offload
 from tests.published import CONFIGS
 from tests.running import ROOT
 
@@ -23,6 +25,12 @@ RECIPES = [
     "qwen3-235b-a22b",
     "deepseek-v3",
 ]
+# For the terms of the planner's memory that no recipe needs.
+VARIANTS = [
+    "qwen3-8b train.microbatch_tokens=null parallel.sp=false train.recompute=selective",
+    "qwen3-8b parallel.tp=1 parallel.pp=1 parallel.dp=8 train.recompute=true",
+    "qwen3-8b parallel.vpp=2 parallel.cp=2 train.plain_kernels=[swiglu,logprobs]",
+]
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +38,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def traces(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
-    subprocess.run(
-        [sys.executable, "-m", "tests.layout_worker", folder, *RECIPES], cwd=ROOT, check=True
-    )
+    worker = [sys.executable, "-m", "tests.layout_worker", folder, *RECIPES, *VARIANTS]
+    subprocess.run(worker, cwd=ROOT, check=True)
     return folder
 
 
@@ -67,3 +74,16 @@ def test_a_sync_covers_every_tensor_once(traces, recipe):
         for sender in senders:
             expected[str(sender)].append(name)
     assert all(rank["sent"] == expected[number] for number, rank in ranks.items())
+
+
+@pytest.mark.parametrize("job", RECIPES + VARIANTS)
+def test_the_planned_memory_is_just_above_the_tracked_peak(traces, job):
+    for stage, figures in json.loads((traces / "memory.json").read_text())[job].items():
+        planned, peak, state = figures.pop("planned"), max(figures.values()), figures["state"]
+        print(f"stage {stage}: {peak / 1e9:.2f} GB tracked, and {planned / peak - 1:+.1%} planned")
+        assert peak <= planned <= 1.15 * peak
+        assert planned - state <= 1.25 * (peak - state), "the exact state must not hide an error"
+
+
+def test_the_planner_knows_the_staging_of_offloaded_moments():
+    assert OFFLOAD_STAGING_BYTES == offload._STREAMS * offload._BUCKET_BYTES

@@ -21,12 +21,11 @@ from offbeat.launch.launchers.recompute import choose_recompute
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.checkpoint import parameter_count
 from offbeat.trainer.model.splits import check_engine, check_learner
-from tests.published import RECIPES, architecture
+from tests.published import PROMPT_TOKENS, RECIPES, architecture
 from tests.running import ROOT
 
 GB = 10**9
 BF16 = 2
-PROMPT_TOKENS = 1024
 
 
 @pytest.mark.parametrize(("recipe", "nodes", "gpus", "gpu_gb", "billions"), RECIPES)

@@ -18,7 +18,7 @@ MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # unless train.microbatch_token
 LOGITS_BYTES = {"cpu": 10 << 24, "cuda": 2 << 30}  # that a chunk of a microbatch's logits may take
 
 _BLOCK_TOKENS = 128  # shorter branches share an attention call, under a mask
-_KEYS_PER_ROW = 16  # plain attention copies the ancestors of each branch, so those count too
+KEYS_PER_ROW = 16  # plain attention copies the ancestors of each branch, so those count too
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Packer:
             if costs and span.start == span.stop:
                 continue
             rows, keys = rows + span.stop - span.start, keys + span.stop * self._copies_keys
-            is_full = max(rows, keys / _KEYS_PER_ROW) > max_tokens
+            is_full = max(rows, keys / KEYS_PER_ROW) > max_tokens
             if not costs or is_full or costs[first] + more > budget:
                 first, rows, keys, costs[place] = (
                     place,

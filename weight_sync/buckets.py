@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+BUCKET_MB = {"cpu": 64, "cuda": 512}  # unless sync.bucket_mb is set
 BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
 
 Shapes = dict[str, list[int]]  # by Hugging Face name, in order

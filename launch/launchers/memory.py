@@ -1,4 +1,4 @@
-"""The memory that a layout needs on each GPU. Only the activations are an estimate."""
+"""The memory that a layout needs on each GPU, and the room that its roles have there."""
 
 import functools
 import math
@@ -9,17 +9,19 @@ from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config, Recompute
-from offbeat.launch.launchers.activations import Activations
+from offbeat.launch.launchers.activations import activations
 from offbeat.launch.launchers.placement import Placement
-from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.adapters import adapter_parameter_count, adapter_targets
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import ROUTING_BIAS, layer_shapes, parameter_count
 from offbeat.trainer.model.splits import chunk_layers
+from offbeat.weight_sync.buckets import BUCKET_MB
 
 _FLOAT32 = 4
+OFFLOAD_STAGING_BYTES = 3 << 26  # a bucket of moments for each stream of trainer/offload.py
 # Allowances for what no count of tensors can show. All three are assumptions.
 _OUTSIDE_TENSORS = 0.1  # of a GPU: the CUDA context, and the buffers of NCCL, cuBLAS and DeepEP
-_SLACK = 1.15  # on activations, for fragmentation and for Transformer Engine's own layers
+_SLACK = 1.15  # on activations: fragmentation, kernels' workspaces, Transformer Engine's layers
 _UNEVEN_EXPERTS = 2  # the tokens that a rank's experts get, over an even share
 # What SGLang takes of a GPU, for weights and cache.
 _SHARE_ALONE = 0.85  # about what it chooses by itself
@@ -142,27 +144,44 @@ class LearnerMemory:
         self, config: Config, model: Architecture, dp: int, longest: int, weight_bytes: int
     ) -> None:
         self.config, self.model, self.longest = config, model, longest
-        self._states = _states(config, model, dp, weight_bytes)
-        self._weight_bytes = weight_bytes
-        load = _UNEVEN_EXPERTS if config.parallel.ep > 1 else 1
-        self._uneven = Activations(config, model, longest, weight_bytes, load)
+        states = _states(config, model, dp, weight_bytes)
+        self._kept = [_kept(config, state) for state in states]
+        # For FP8 products, a weight has one copy by row and one by column.
+        self._fp8_copies = [state.weights * bool(config.train.fp8) for state in states]
+        self._activations = functools.partial(activations, config, model, longest, weight_bytes)
+        self._uneven = self._activations(_UNEVEN_EXPERTS if config.parallel.ep > 1 else 1)
+        # Microbatches, the optimizer's step and a sync take turns, so only the largest counts.
+        staging = OFFLOAD_STAGING_BYTES * config.train.offload_optimizer
+        self._between_steps = max(staging, _sync_bytes(config, model, weight_bytes))
+
+    def peaks(self, recompute: Recompute) -> list[float]:
+        """Of each stage's live tensors, if all experts get equal numbers of tokens."""
+        stages = zip(self._kept, self._activations().by_stage(recompute), strict=True)
+        return [kept + max(passing, self._between_steps) for kept, passing in stages]
 
     def peak(self, recompute: Recompute) -> float:
-        """Of the learner's live tensors, if all experts get equal numbers of tokens."""
-        even = Activations(self.config, self.model, self.longest, self._weight_bytes)
-        return max(
-            _kept(self.config, state) + even.of_stage(stage, recompute)
-            for stage, state in enumerate(self._states)
-        )
+        return max(self.peaks(recompute))
 
     def needed(self, recompute: Recompute) -> float:
         """The peak with allowances for what it leaves out. This must fit in `training_room`."""
+        stages = zip(self._kept, self._fp8_copies, self._uneven.by_stage(recompute), strict=True)
         return max(
-            _kept(self.config, state)
-            + _SLACK * self._uneven.of_stage(stage, recompute)
-            + state.weights * bool(self.config.train.fp8)  # one copy by row and one by column
-            for stage, state in enumerate(self._states)
+            kept + copies + max(_SLACK * passing, self._between_steps)
+            for kept, copies, passing in stages
         )
+
+
+def _sync_bytes(config: Config, model: Architecture, weight_bytes: int) -> float:
+    """On a stage's first rank: shards that have arrived, their joined copy, and a bucket in flight.
+
+    A tensor that is larger than a bucket goes whole. The vocabulary's shards need no joining.
+    """
+    if config.lora.rank:
+        return 2 * adapter_parameter_count(model, config.lora) * weight_bytes
+    bucket = (config.sync.bucket_mb or BUCKET_MB["cuda"]) * 2**20
+    row = model.hidden_size * weight_bytes * (config.parallel.tp > 1)  # or nothing is gathered
+    joined = max(bucket, 2 * model.intermediate_size * row)
+    return max(2 * joined, model.vocab_size * row + joined) + bucket
 
 
 def learner_bytes(config: Config, model: Architecture, dp: int, weight_bytes: int) -> int:

@@ -26,6 +26,8 @@ def choose_recompute(memory: LearnerMemory, room: float) -> Recompute:
 
     if fits(False):
         return False
+    if not fits(True):
+        return True
     most = max(chunk_layers(model, config.parallel))
     layers = bisect.bisect_left(range(most), True, lo=1, key=fits)
     # Sequences are taken to be half as long as the longest, and a token sees half of its own.

@@ -20,7 +20,7 @@ from offbeat.launch.roles.service import Service
 from offbeat.launch.rpc import remote
 from offbeat.launch.storage.model_files import tensor_dtype
 from offbeat.trainer.model.checkpoint import tensor_shapes
-from offbeat.weight_sync.buckets import Bucket, plan_buckets
+from offbeat.weight_sync.buckets import BUCKET_MB, Bucket, plan_buckets
 from offbeat.weight_sync.engine_layout import EngineLayout
 
 if TYPE_CHECKING:
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Tensors = Iterator[tuple[str, "torch.Tensor"]]
-
-_BUCKET_MB = {"cpu": 64, "cuda": 512}
 
 
 class Verify(Struct, frozen=True):
@@ -66,7 +64,7 @@ class WeightService(Service):
         import torch
 
         self._job, self._position, self._weights, self._sync_host = spec, position, weights, host
-        self._bucket_bytes = int((spec.config.sync.bucket_mb or _BUCKET_MB[spec.device]) * 2**20)
+        self._bucket_bytes = int((spec.config.sync.bucket_mb or BUCKET_MB[spec.device]) * 2**20)
         dtype_of = functools.partial(tensor_dtype, run_dtype=spec.dtype)
         self._buckets = plan_buckets(weights.shapes(), dtype_of, self._bucket_bytes)
         self._senders: dict[str, Sender] = {}

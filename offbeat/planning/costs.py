@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from offbeat.configs.schema import Config, Recompute
+from offbeat.configs.schema import Config, Kernel, Recompute
 from offbeat.launch.fleet.engine_support import context_limit
 from offbeat.launch.launchers import memory
 from offbeat.launch.launchers.recompute import choose_recompute, mlp_share, recomputed_share
@@ -15,10 +15,11 @@ from offbeat.launch.preflight import dtype_on
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.workload import Workload
 from offbeat.trainer.gpus import GB
+from offbeat.trainer.kernels.choice import suitable_kernels
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import active_weights, parameter_count
-from offbeat.trainer.packing import MICROBATCH_TOKENS
+from offbeat.trainer.packing import LOGITS_BYTES, MICROBATCH_TOKENS
 from offbeat.weight_sync.buckets import BYTES_PER_ELEMENT
 
 # Shares of the maker's peak.
@@ -29,6 +30,9 @@ _TRAFFIC_OF_A_LAYER = 100  # for each token and hidden unit, the numbers that ke
 # For each layer, whatever its size.
 _TRAINING_S, _DECODING_S = {"cuda": 1e-3, "cpu": 3e-3}, {"cuda": 60e-6, "cpu": 1e-3}
 _ALL_REDUCE_S, _ACROSS_NODES = 15e-6, 4
+_PLAIN_EXPERT_LAUNCHES = 0.25  # for each expert in a loop, as a share of a dense layer's
+# Counted: the bytes that are moved for each logit, and the work with waits for experts over work.
+_LOGIT_TRAFFIC, _PLAIN_LOGIT_TRAFFIC, _EXPERT_WAITS = 14, 100, 1.05
 _OPTIMIZER_TRAFFIC, _OFFLOAD_BYTES_PER_S, _DISK_BYTES_PER_S = 3, 20 * GB, 2 * GB
 _EMBEDDED_CPU_REQUESTS = 64
 
@@ -123,6 +127,14 @@ class Setup:
         return self.cache_tokens >= episodes * self.longest
 
     @cached_property
+    def kernels(self) -> frozenset[Kernel]:
+        """The tuned ones that suit the job. DeepEP is taken to be installed."""
+        config, device, is_bfloat16 = self.config, self.hardware.device, self.weight_bytes == 2
+        return suitable_kernels(
+            self.model, config.train, config.parallel, device, is_bfloat16, with_engine=False
+        )
+
+    @cached_property
     def flops(self) -> float:
         is_slow = self.hardware.device == "cuda" and self.weight_bytes == 4
         return self.hardware.gpu.tflops * 1e12 / (_SLOW_FLOAT32 if is_slow else 1)
@@ -160,21 +172,24 @@ class LearnerCosts:
         self._capacity = train.microbatch_tokens or MICROBATCH_TOKENS[device]
         backward = 1 if config.lora.rank else 2
         scorings = (train.minibatches > 1) + method.has_reference + method.has_critic
-        again = recomputed_share(config, setup.model, setup.recompute)
-        if setup.recompute == "selective":
-            again = mlp_share(setup.model, work.context_tokens)
-        self._passes = (1 + backward + again) * (1 + method.has_critic) + scorings
         ranks, model = parallel.tp * parallel.cp * parallel.pp, setup.model
+        # Selective recompute repeats the MLPs and the messages of experts, but no attention.
+        again = rest_again = recomputed_share(config, model, setup.recompute)
+        if setup.recompute == "selective":
+            rest_again = mlp_share(model, keys=0)
+        models = 1 + method.has_critic
+        passes = (1 + backward + rest_again) * models + scorings
         moved = _TRAFFIC_OF_A_LAYER / 3 * model.hidden_size * model.num_hidden_layers
-        layers_s = setup.forward_s + setup.attention_s(work.context_tokens)
-        layers_s += moved * setup.weight_bytes / setup.memory_bytes_per_s
-        self._token_s = self._passes * (layers_s / ranks + self._messages_s() / parallel.pp)
-        # The last stage alone has the output layer, and computes its logits again going back.
-        self._logits_s = (2 + backward + scorings) * setup.logits_s / (parallel.tp * parallel.cp)
+        layers_s = setup.forward_s + moved * setup.weight_bytes / setup.memory_bytes_per_s
+        self._token_s = passes * (layers_s / ranks + self._messages_s() / parallel.pp)
+        # Attention has no weights, so LoRA spares it nothing.
+        attention_s = setup.attention_s(work.context_tokens) / ranks
+        self._token_s += ((3 + again) * models + scorings) * attention_s
+        if parallel.ep > parallel.tp * parallel.cp:  # replicas wait for the dearest microbatch
+            self._token_s *= _EXPERT_WAITS
+        self._logits_s = self._output_layer_s(backward, scorings)
         self._state = memory.fullest_state(config, model, setup.dp, setup.weight_bytes)
-        launches = (
-            self._passes / 3 * model.num_hidden_layers / parallel.pp * (2 if model.experts else 1)
-        )
+        launches = passes / 3 * model.num_hidden_layers / parallel.pp * self._launches_of_a_layer()
         traffic = 2 * self._state.weights + 3 * self._state.gradients
         self._microbatch_s = launches * _TRAINING_S[device] + traffic / setup.memory_bytes_per_s
 
@@ -203,8 +218,8 @@ class LearnerCosts:
         if (replicas := setup.dp * config.parallel.cp) > 1:
             speed = _LINKS * setup.hardware.bytes_per_s(replicas * config.parallel.tp)
             seconds += 1.5 * state.gradients * (1 - 1 / replicas) / speed
-        if config.train.offload_optimizer:  # two moments go each way
-            seconds += 4 * state.optimizer / _OFFLOAD_BYTES_PER_S
+        if config.train.offload_optimizer:  # two moments go up while two come down
+            seconds += 2 * state.optimizer / _OFFLOAD_BYTES_PER_S
         return self._slowness * seconds * config.train.minibatches * (1 + config.method.has_critic)
 
     def whole_batch_s(self) -> float:
@@ -215,7 +230,7 @@ class LearnerCosts:
     def _messages_s(self) -> float:
         """For one token of a replica, going forward through all layers."""
         setup, model, parallel = self._setup, self._setup.model, self._setup.config.parallel
-        tp, cp, ep, layers = parallel.tp, parallel.cp, parallel.ep, model.num_hidden_layers
+        tp, cp, layers = parallel.tp, parallel.cp, model.num_hidden_layers
 
         def exchange_s(numbers: float, size: int, span: int) -> float:
             speed = _LINKS * setup.hardware.bytes_per_s(span)
@@ -225,9 +240,41 @@ class LearnerCosts:
         seconds = exchange_s(4 * layers * model.hidden_size / cp, tp, tp)
         seconds += exchange_s(layers * heads / (tp * cp), cp, tp * cp)
         if experts := model.experts:
-            routed = 2 * len(experts.layers) * experts.per_token * model.hidden_size
-            seconds += exchange_s(routed / (tp * cp), ep, ep)
+            sent = 2 * len(experts.layers) * model.hidden_size * setup.weight_bytes / (tp * cp)
+            seconds += sent * self._dispatch_s(experts.per_token)
         return seconds
+
+    def _dispatch_s(self, per_token: int) -> float:
+        """To take one byte of a token to its experts, which are taken to be chosen at random."""
+        setup, ep = self._setup, self._setup.config.parallel.ep
+
+        def copies(places: int) -> float:
+            """An all-to-all sends one for each expert, and DeepEP one for each node or rank."""
+            reached = places * (1 - (1 - 1 / places) ** per_token)
+            return (reached if "deepep" in setup.kernels else per_token) * (1 - 1 / places)
+
+        hardware, nodes = setup.hardware, math.ceil(ep / setup.hardware.per_node)
+        slower = max(copies(ep) / hardware.bytes_per_s(1), copies(nodes) / hardware.bytes_per_s(ep))
+        return slower / _LINKS
+
+    def _output_layer_s(self, backward: int, scorings: int) -> float:
+        """For one scored token. The last stage alone has this work."""
+        setup, parallel = self._setup, self._setup.config.parallel
+        ranks, vocab_size = parallel.tp * parallel.cp, setup.model.vocab_size
+        # The backward pass computes the logits again, but for the chunk that it has kept.
+        logits_bytes = self._capacity * vocab_size * setup.weight_bytes / ranks
+        again = max(0, 1 - LOGITS_BYTES[setup.hardware.device] / logits_bytes)
+        traffic = _LOGIT_TRAFFIC if "logprobs" in setup.kernels else _PLAIN_LOGIT_TRAFFIC
+        moving_s = (1 + scorings / 3) * traffic * vocab_size / setup.memory_bytes_per_s
+        return ((1 + again + backward + scorings) * setup.logits_s + moving_s) / ranks
+
+    def _launches_of_a_layer(self) -> float:
+        """Over those of a dense layer."""
+        setup, experts = self._setup, self._setup.model.experts
+        if not experts:
+            return 1
+        in_a_loop = 0 if "experts" in setup.kernels else experts.count / setup.config.parallel.ep
+        return 2 + in_a_loop * _PLAIN_EXPERT_LAUNCHES
 
 
 class EngineCosts:
