@@ -163,3 +163,7 @@ def test_a_servers_client_resumes_and_exports(stored, warm):
         trainer.optim_step(ADAM)
         resumed = server.export(trainer, stored / "resumed")
     torch.testing.assert_close(tensors(resumed), tensors(released), atol=1e-4, rtol=0)
+    shutil.copy(next(stored.glob("full/model/*.safetensors")), "model/model.safetensors")
+    job = ["model.path=model", "run.dir=served", f"serve.model_name={server.name}", "serve.port=0"]
+    other = subprocess.run([*warm, "serve", *job], capture_output=True, text=True, timeout=100)
+    assert other.returncode == 2 and "checkpoints of another model" in other.stderr
