@@ -73,6 +73,9 @@ class Learners:
         placement, env = job.placement, hiding.inherited()
         if placement.device == "cuda" and job.config.parallel.tp > 1:
             env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's TP overlap needs it
+            env["CUDA_DEVICE_MAX_COPY_CONNECTIONS"] = (
+                "8"  # or offload's copies would share one queue
+            )
 
         def spec(peer: Peer) -> LearnerSpec:
             return LearnerSpec(

@@ -119,6 +119,11 @@ def test_answers_that_open_alike_need_no_further_calls():
     assert len(own.keys.index) < 1.01 * len(pack.tokens) and shared.keys.run == slice(0, 4096)
 
 
+def test_a_prompt_is_not_copied_however_long_the_answers_are():
+    own, shared = flash_calls(pack := group(100, [[answer] * 8000 for answer in range(1, 9)]), CPU)
+    assert (own.keys.run, shared.keys.run) == (slice(0, len(pack.tokens)), slice(0, 100))
+
+
 def bytes_moved(calls):
     """Each kernel reads its inputs and writes its outputs once. An index touches few elements."""
     moved = 0

@@ -44,6 +44,8 @@ def admitted_kernels(
                 tuned -= {name}
             if reason:
                 failures[name] = reason
+        if flash == "FlashAttention 3" and "attention" not in tuned:
+            attention.restore_flash_attention_impl()
     summary = describe(tuned, model, train, with_engine, flash)
     return Kernels(tuned, with_engine, train.fused_attention, summary, failures)
 

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
-from megatron.core.transformer.moe.token_dispatcher import MoEFlexTokenDispatcher
 from torch import Tensor
 
 from offbeat.configs.schema import Kernel
@@ -90,12 +89,18 @@ def check_attention(trial: Trial) -> None:
     (pack,) = Packer(sequences, share=True).packs(max_tokens=4096)
     rows, sharing = len(pack.tokens), min(4, model.num_attention_heads // model.num_key_value_heads)
     size, value_size = model.head_dim, model.latent.value_dim if model.latent else model.head_dim
-    plan, scale = AttentionPlan(pack, trial.device, torch.float32), size**-0.5
-    compare(
-        lambda q, k, v: attend_by_flash(q, k, v, plan, scale),
-        lambda q, k, v: attend_by_blocks(q, k, v, plan.blocks, None, scale),
-        trial.random((rows, 2 * sharing, size), (rows, 2, size), (rows, 2, value_size)),
-    )
+    inputs = trial.random((rows, 2 * sharing, size), (rows, 2, size), (rows, 2, value_size))
+
+    def by_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend_by_flash(q, k, v, AttentionPlan(pack, q.device, q.dtype), size**-0.5)
+
+    def by_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        plan = AttentionPlan(pack, q.device, q.dtype).blocks
+        return attend_by_blocks(q, k, v, plan, None, size**-0.5)
+
+    compare(by_flash, by_blocks, inputs)
+    if any(model.windows):  # such layers go by blocks, where FlashAttention 3 takes over too
+        compare(by_blocks, by_blocks, inputs)
 
 
 def check_logprobs(trial: Trial) -> None:
@@ -175,6 +180,8 @@ def check_experts(trial: Trial) -> None:
 
 def check_deepep(trial: Trial) -> None:
     """A round trip over the job's own ranks, in which expert n multiplies a token by n + 1."""
+    from offbeat.trainer.model.dispatchers import DeepEPDispatcher
+
     size, experts, groups = (
         trial.model.hidden_size,
         trial.model.experts,
@@ -189,14 +196,10 @@ def check_deepep(trial: Trial) -> None:
         moe_ffn_hidden_size=experts.width,
         moe_router_topk=experts.per_token,
         moe_router_pre_softmax=True,
-        moe_router_dtype="fp32",
-        moe_token_dispatcher_type="flex",
-        moe_flex_dispatcher_backend="deepep",
-        add_bias_linear=False,
     )
     share, rank = experts.count // trial.expert_ranks, groups.ep.rank()
     mine = range(rank * share, (rank + 1) * share)
-    dispatcher = MoEFlexTokenDispatcher(share, [*mine], config, groups)
+    dispatcher = DeepEPDispatcher(config, groups)
     tokens, scores = trial.random((_ROWS + rank, 1, size), (_ROWS + rank, experts.count))
     top = scores.float().topk(experts.per_token).indices
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, top, True)

@@ -18,8 +18,8 @@ from offbeat.trainer.packing import Pack
 from offbeat.trainer.uploads import upload
 
 # Answers often open with the same few tokens. A level for those would pass over all of the answers'
-# queries once more. So a segment this many times shorter than its chains joins their own keys.
-_SHORT = 4
+# queries once more. So such a segment joins its chains' own keys, if that adds little to them.
+_SHORT_TOKENS, _SHORT_SHARE = 32, 0.25
 
 _Sequence = tuple[range, list[range]]  # of a call: its queries, and its keys
 
@@ -86,7 +86,7 @@ def _levels(pack: Pack) -> list[list[_Sequence]]:
         for segment in segments:
             below = descendants[segment]  # in depth-first order, these lie side by side
             queries = range(below[0].start, below[-1].stop)
-            if _SHORT * len(segment) * len(below) <= len(queries):
+            if len(segment) <= min(_SHORT_TOKENS, _SHORT_SHARE * len(queries) / len(below)):
                 short.append(segment)
             else:
                 levels[next(depths)][segment] = queries

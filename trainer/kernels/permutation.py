@@ -19,10 +19,13 @@ class Permutation:
     places: Tensor  # [tokens, experts of each]: where each copy went
 
     @classmethod
-    def by_expert(cls, experts: Tensor) -> "Permutation":
+    def by_expert(cls, experts: Tensor, kept: int | None = None) -> "Permutation":
+        """With `kept`, only the first so many of the sorted copies are made."""
         order = experts.flatten().argsort(stable=True)
         ranks = torch.arange(len(order), device=order.device)
-        return cls(order, torch.empty_like(order).scatter_(0, order, ranks).view(experts.shape))
+        return cls(
+            order[:kept], torch.empty_like(order).scatter_(0, order, ranks).view(experts.shape)
+        )
 
     def permute(self, tokens: Tensor) -> Tensor:
         """From [tokens, size] to [copies, size]."""
@@ -43,7 +46,9 @@ class _Move(torch.autograd.Function):
         if is_outward:
             return rows.index_select(0, permutation.order // each)
         out = rows.new_empty(tokens, size)
-        tiles.launch(_add_copies, tokens, size, rows.contiguous(), permutation.places, out, each)
+        tiles.launch(
+            _add_copies, tokens, size, rows.contiguous(), permutation.places, out, len(rows), each
+        )
         return out
 
     @staticmethod
@@ -56,6 +61,7 @@ def _add_copies(
     copies: tl.tensor,
     places: tl.tensor,
     out: tl.tensor,
+    kept: tl.tensor,
     EACH: tl.constexpr,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -66,5 +72,7 @@ def _add_copies(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for copy in tl.static_range(EACH):
         place = tl.load(places + row * EACH + copy, row < rows, 0)
-        total += tl.load(copies + place * columns + column, exists, 0).to(tl.float32)
+        total += tl.load(copies + place * columns + column, exists & (place < kept), 0).to(
+            tl.float32
+        )
     tl.store(out + row * columns + column, total, exists)

@@ -18,9 +18,9 @@ def column_tiles(columns: int) -> int:
 def kernel(function: Any) -> Any:
     """Compile a function whose last arguments are `rows`, `columns`, `HEIGHT` and `WIDTH`.
 
-    Each microbatch has another number of rows, and that must not make Triton compile it again.
+    `rows` and any `kept` change with each microbatch, which must not make Triton compile again.
     """
-    return triton.jit(function, do_not_specialize=["rows"])
+    return triton.jit(function, do_not_specialize=["rows", "kept"])
 
 
 def launch(function: Any, rows: int, columns: int, *arguments: Any) -> None:

@@ -10,6 +10,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
@@ -70,10 +71,7 @@ class PolicyModel(GPTModel):
         for index, layer in zip(layers, self.decoder.layers, strict=True):
             if experts := model.experts_in(index):
                 Router(config, experts, index).attach(layer)
-                if "experts" in kernels.tuned:
-                    from offbeat.trainer.model.experts import group_experts
-
-                    group_experts(layer.mlp, device, has_deepep="deepep" in kernels.tuned)
+                _tune_experts(layer.mlp, kernels, device)
         if "swiglu" in kernels.tuned:
             from offbeat.trainer.kernels.swiglu import swiglu
 
@@ -105,6 +103,21 @@ class PolicyModel(GPTModel):
         if self.share_embeddings_and_output_weights:
             return self.shared_embedding_or_output_weight()
         return self.output_layer.weight
+
+
+def _tune_experts(layer: Any, kernels: Kernels, device: torch.device) -> None:
+    """Put our experts and dispatcher in the place of those in one of Megatron's MoE layers."""
+    if not {"experts", "deepep"} & kernels.tuned:
+        return
+    from offbeat.trainer.model.dispatchers import DeepEPDispatcher, SortingDispatcher
+    from offbeat.trainer.model.experts import GroupedExperts
+
+    config = layer.config
+    dispatcher = DeepEPDispatcher if "deepep" in kernels.tuned else SortingDispatcher
+    layer.token_dispatcher = dispatcher(config, get_default_pg_collection())
+    if "experts" in kernels.tuned:
+        sizes = (layer.num_local_experts, config.hidden_size, config.moe_ffn_hidden_size)
+        layer.experts = GroupedExperts(*sizes, config.params_dtype, device)
 
 
 def _layer_spec(

@@ -33,8 +33,6 @@ def transformer_config(
     if kernels.transformer_engine:
         options |= {"apply_rope_fusion": True, "bias_activation_fusion": True}
         options |= dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion"), bool(model.experts))
-    if "deepep" in kernels.tuned:
-        options |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
     # With this, an MLP hands the gate and the up projection to its `activation_func` together.
     options["use_te_activation_func"] = "swiglu" in kernels.tuned
     if train.fp8:
