@@ -45,7 +45,7 @@ def check_kernels_and_syncs(case, seen):
         assert (kernels["experts"], kernels["dispatch"]) == ("grouped", "DeepEP")
         assert {place.split()[-1] for place in places} == {"deepep_stand_in.py"}, places
     else:  # an all-to-all between experts needs its sizes on the host, and nothing else waits
-        assert places == ({"tolist at experts.py"} if "ep:2" in case else set()), (
+        assert places == ({"tolist at dispatchers.py"} if "ep:2" in case else set()), (
             case,
             seen["syncs in microbatches"][:9],
         )

@@ -1,4 +1,4 @@
-"""A rank's experts as two grouped products. Without Transformer Engine, Megatron loops over them."""
+"""A rank's experts as two grouped products. Megatron needs Transformer Engine for that."""
 
 import torch
 from torch import Tensor, nn
