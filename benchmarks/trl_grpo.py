@@ -1,7 +1,6 @@
 """The TRL side of against_trl.py. It writes step times and scores as offbeat does."""
 
 import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -10,14 +9,12 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from offbeat.rollout.rewards.builtin import number as is_right
+
 _EVAL_BATCH = 50
 
 
-def is_right(text, answer):
-    return re.findall(r"\d+", text)[-1:] == [answer]
-
-
-def last_number_matches(completions, answer, **_):
+def number_matches(completions, answer, **_):
     pairs = zip(completions, answer, strict=True)
     return [float(is_right(messages[0]["content"], want)) for messages, want in pairs]
 
@@ -84,7 +81,7 @@ def main(model, data, seed, steps, eval_every, out):
     )
     GRPOTrainer(
         model=model,
-        reward_funcs=last_number_matches,
+        reward_funcs=number_matches,
         args=config,
         train_dataset=Dataset.from_list(read_chats(Path(data, "train.jsonl"))),
         callbacks=[Log(Path(out), read_chats(Path(data, "test.jsonl")), int(eval_every))],

@@ -18,8 +18,8 @@ log-probs:
 loss:
   replicas' tokens are miscounted in the denominator:
     file: trainer/optimizer.py
-    right: finalize_model_grads(self.chunks, tokens)
-    wrong: finalize_model_grads(self.chunks, tokens.mul_(1 + torch.distributed.get_rank()))
+    right: torch.full((), tokens,
+    wrong: torch.full((), tokens * (1 + dist.get_rank()),
     test: tests/test_parity.py -k cpu-qwen2-dp2
 
 weights:
@@ -58,8 +58,8 @@ resume:
     test: tests/test_ledger.py
   Adam starts its count again:
     file: trainer/optimizer.py
-    right: new_tensor(float(self.updates))
-    wrong: new_tensor(0.0)
+    right: new_full((), updates)
+    wrong: new_full((), 0)
     test: tests/test_parity.py -k cpu-llama-adam
 
 checkpoints:
@@ -72,8 +72,8 @@ checkpoints:
 nan:
   a step with a NaN is applied:
     file: trainer/optimizer.py
-    right: tokens > 0 and math.isfinite(norm)
-    wrong: tokens > 0
+    right: total > 0 and math.isfinite(norm)
+    wrong: total > 0
     test: tests/test_parity.py -k cpu-llama-adam
   a ratio overflows:
     file: trainer/objective/tokens.py

@@ -82,7 +82,8 @@ class RayCluster:
         alive = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] in free]
         alive.sort(key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"]))
         self._node_ids = [node["NodeID"] for node in alive]
-        gpu_bytes = this_machine().gpu_bytes if self._own else 0
+        # Ray doesn't know a GPU's size. This node's stands for all, and is 0 if it has none.
+        gpu_bytes = this_machine().gpu_bytes
         machines = [
             Machine(int(free[id].get("GPU", 0)), free[id].get("CPU", 0), gpu_bytes)
             for id in self._node_ids
