@@ -244,6 +244,7 @@ def check_reading(got):
     if "read by sgd" in reads:
         assert reads.pop("read by sgd") < 1.2 / 3  # it takes no moments
         assert all("No such file" in rank["damage"] for rank in got.ranks)
+    assert all("checksum is wrong" in rank["flipped"] for rank in got.ranks if "flipped" in rank)
     assert all(0.4 < read <= 1.2 for read in reads.values()), reads
 
 

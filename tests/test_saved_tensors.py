@@ -1,11 +1,13 @@
 """Reading boxes of tensors that torch's own writer stored."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from offbeat.trainer.saved_tensors import SavedTensors, UnreadableCheckpoint
+from offbeat.trainer.saved_tensors import SavedTensors, UnreadableCheckpoint, check_parts
 from tests.direct import bytes_read
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -33,6 +35,28 @@ def test_a_box_is_read_and_little_else(tmp_path, tensors):
         saved.read(key, corner, got)
         assert inside.nbytes <= bytes_read() - before < inside.nbytes + 1500
         assert got.equal(wanted)
+
+
+def test_a_flipped_bit_is_found_however_the_readers_share_a_tensor(tmp_path, tensors):
+    saved, rng = SavedTensors(tmp_path), np.random.default_rng(0)
+    whole = (file := next(tmp_path.glob("*.distcp"))).read_bytes()
+
+    def read_in_boxes(key, edges):
+        parts = []
+        for box in itertools.product(*map(itertools.pairwise, edges)):
+            first, end = np.transpose(box)
+            parts += saved.read(key, first, torch.empty((end - first).tolist()))
+        check_parts(parts + parts[:1])  # as for tied embeddings
+
+    for key, tensor in [*tensors.items()] * 10:
+        edges = [sorted({0, n, *rng.integers(n, size=rng.integers(3))}) for n in tensor.shape]
+        file.write_bytes(whole)
+        read_in_boxes(key, edges)
+        flipped = bytearray(whole)
+        flipped[whole.index(tensor.numpy().tobytes()) + rng.integers(tensor.nbytes)] ^= 1
+        file.write_bytes(flipped)
+        with pytest.raises(UnreadableCheckpoint, match=f"{key} in .*distcp is damaged"):
+            read_in_boxes(key, edges)
 
 
 @pytest.mark.parametrize(

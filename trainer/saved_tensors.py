@@ -1,17 +1,23 @@
 """Read any box of a tensor from a torch distributed checkpoint, and no other values.
 
 torch's own reader loads all of each stored chunk that a request touches. A chunk is a `torch.save`
-archive, whose one storage is not compressed, so its rows can be read in place.
+archive, whose one storage is not compressed, so its rows can be read in place. They are checked
+against the archive's CRC-32, also where several ranks each read a part.
 """
 
 import contextlib
+import functools
 import io
 import math
+import operator
 import os
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +26,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # a signature, and the lengths of two fields that follow
+_ZEROS = memoryview(bytes(1 << 20))
 
 
 class UnreadableCheckpoint(Exception):
@@ -43,6 +50,29 @@ def reading() -> Iterator[None]:
         raise UnreadableCheckpoint(first_cause(error)) from None
 
 
+class Part(NamedTuple):
+    """A box that was read of a stored chunk. The CRC-32 of a chunk is the XOR of its parts'."""
+
+    chunk: tuple[str, str, int]  # the tensor's key, and the chunk's file and place in that
+    chunk_bytes: int
+    chunk_crc: int
+    first_byte: int
+    nbytes: int
+    crc: int
+
+
+def check_parts(parts: Iterable[Part]) -> None:
+    """Check each chunk that these parts cover. Two ranks may have read the same part."""
+    by_chunk = defaultdict(set)
+    for part in parts:
+        by_chunk[part.chunk, part.chunk_bytes, part.chunk_crc].add(part)
+    for ((key, file, _), nbytes, stored), own in by_chunk.items():
+        crc = functools.reduce(operator.xor, (part.crc for part in own))
+        # torch can be told to compute no CRC, and then stores 0.
+        if sum(part.nbytes for part in own) == nbytes and stored not in (crc, 0):
+            raise UnreadableCheckpoint(f"{key} in {file} is damaged: its checksum is wrong")
+
+
 class SavedTensors:
     """The index of a checkpoint's tensors. It can be pickled, so one rank can read it for all."""
 
@@ -64,9 +94,12 @@ class SavedTensors:
             raise UnreadableCheckpoint(f"it has no tensor {key}")
         return tuple(self._entries[key].size)
 
-    def read(self, key: str, corner: Sequence[int], into: Tensor) -> None:
-        """Fill `into` with the box at `corner`. Any part beyond the tensor's end is left alone."""
-        entry = self._entries[key]
+    def read(self, key: str, corner: Sequence[int], into: Tensor) -> list[Part]:
+        """Fill `into` with the box at `corner`. Any part beyond the tensor's end is left alone.
+
+        Whole chunks are checked at once. It gives the parts of the others, for `check_parts`.
+        """
+        entry, parts = self._entries[key], []
         for chunk in entry.chunks:
             first = np.maximum(corner, chunk.offsets)
             end = np.minimum(np.add(corner, into.shape), np.add(chunk.offsets, chunk.sizes))
@@ -77,8 +110,11 @@ class SavedTensors:
                 place = self._places[MetadataIndex(key, chunk.offsets)]
                 with (self._folder / place.relative_path).open("rb", buffering=0) as file:
                     archive = _Archive(file, place.offset, place.length)
-                    archive.read_box(chunk.sizes, first - chunk.offsets, box)
+                    name = key, place.relative_path, place.offset
+                    parts.append(archive.read_box(name, chunk.sizes, first - chunk.offsets, box))
             into[tuple(map(slice, first - corner, end - corner))] = box
+        check_parts(parts)
+        return [part for part in parts if part.nbytes < part.chunk_bytes]
 
 
 class _Archive(io.RawIOBase):
@@ -97,25 +133,44 @@ class _Archive(io.RawIOBase):
         left = self._end - self._file.tell()
         return self._file.read(left if size < 0 else min(size, left))
 
-    def read_box(self, shape: Sequence[int], corner: np.ndarray, box: Tensor) -> None:
+    def read_box(
+        self, name: tuple[str, str, int], shape: Sequence[int], corner: np.ndarray, box: Tensor
+    ) -> Part:
         """`shape` is the chunk's. It takes one read for each run of adjacent values."""
-        values_at = self._find_values(math.prod(shape) * box.itemsize)
+        values_at, stored_crc = self._find_values(nbytes := math.prod(shape) * box.itemsize)
         last_cut = max((dim for dim, size in enumerate(shape) if box.shape[dim] < size), default=0)
         steps = (np.arange(size if dim < last_cut else 1) for dim, size in enumerate(box.shape))
         starts = np.ravel_multi_index(np.ix_(*map(np.add, corner, steps)), shape).ravel()
         runs = box.view(len(starts), -1).view(torch.uint8).numpy()
-        for start, run in zip(starts.tolist(), runs, strict=True):
-            self.seek(values_at + start * box.itemsize)
+        places = (starts * box.itemsize).tolist()
+        for place, run in zip(places, runs, strict=True):
+            self.seek(values_at + place)
             while len(run):  # one read gives at most 2 GB
                 if not (count := self._file.readinto(run)):
                     raise EOFError("a file was cut short while it was read")
                 run = run[count:]
+        return Part(name, nbytes, stored_crc, places[0], box.nbytes, _crc(places, runs, nbytes))
 
-    def _find_values(self, nbytes: int) -> int:
+    def _find_values(self, nbytes: int) -> tuple[int, int]:
+        """Where they start, and their stored CRC-32."""
         with zipfile.ZipFile(self) as archive:
             (entry,) = (e for e in archive.infolist() if e.filename.endswith("/data/0"))
         self.seek(entry.header_offset)
         signature, *lengths = _ZIP_ENTRY.unpack(self.read(_ZIP_ENTRY.size))
         if signature != b"PK\x03\x04" or not entry.file_size == entry.compress_size == nbytes:
             raise ValueError(f"{Path(str(self._file.name)).name} does not match the index")
-        return entry.header_offset + _ZIP_ENTRY.size + sum(lengths)
+        return entry.header_offset + _ZIP_ENTRY.size + sum(lengths), entry.CRC
+
+
+def _crc(places: list[int], runs: np.ndarray, nbytes: int) -> int:
+    """Of a chunk that has these runs of bytes, and zeros elsewhere.
+
+    CRC-32 is linear but for a constant, which only the part with the chunk's first byte carries.
+    """
+    mask = 0xFFFFFFFF if places[0] else 0
+    crc = mask
+    for place, run, following in zip(places, runs, [*places[1:], nbytes], strict=True):
+        crc = zlib.crc32(run, crc)
+        for at in range(place + len(run), following, len(_ZEROS)):
+            crc = zlib.crc32(_ZEROS[: following - at], crc)
+    return crc ^ mask

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import errno
 import io
+import itertools
 import os
 import shutil
 from collections import defaultdict, deque
@@ -32,7 +33,14 @@ from offbeat.configs.errors import RunError
 from offbeat.trainer.model.layouts import Vocabulary
 from offbeat.trainer.model.mapping import Binding
 from offbeat.trainer.optimizer import Optimizer, Slice
-from offbeat.trainer.saved_tensors import SavedTensors, UnreadableCheckpoint, first_cause, reading
+from offbeat.trainer.saved_tensors import (
+    Part,
+    SavedTensors,
+    UnreadableCheckpoint,
+    check_parts,
+    first_cause,
+    reading,
+)
 from offbeat.trainer.saved_weights import OPTIMIZER_PREFIX
 
 _WEIGHTS = "weights"
@@ -121,11 +129,12 @@ class TrainingState:
         elements = sum(weight.numel() for weight, _ in self._weights)
         rounds = torch.tensor(-(-elements // _ROUND_ELEMENTS), device=device)
         dist.all_reduce(rounds, dist.ReduceOp.MAX)
+        parts: list[Part] = []
         for turn in range(count := int(rounds)):
             shares = self._shares(self._weights[turn::count])
             items = [(share, kind) for share in shares for kind in self._kinds(share.weight)]
             with _failing_together():
-                read = deque(self._read(saved, *item) for item in items if item[0].is_mine)
+                read = deque(self._read(saved, *item, parts) for item in items if item[0].is_mine)
             for share, kind in items:
                 whole = torch.empty(share.weight.shape, device=device)
                 if share.is_mine:
@@ -139,6 +148,9 @@ class TrainingState:
                 if part := slices.get(share.weight):
                     for piece, values in _pieces(part, kind, whole):
                         piece.copy_(values)
+        of_all: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(of_all, parts)
+        check_parts(itertools.chain(*of_all))
 
     def _shares(self, weights: list[tuple[Tensor, Binding]]) -> Iterator[_Share]:
         """Each weight goes to the replica that has the fewest elements so far."""
@@ -154,13 +166,17 @@ class TrainingState:
                 load[owner] += weight.numel()
             yield _Share(weight, binding, groups[binding.is_expert], owner)
 
-    def _read(self, saved: SavedTensors, share: _Share, kind: str) -> Tensor:
+    def _read(self, saved: SavedTensors, share: _Share, kind: str, parts: list[Part]) -> Tensor:
+        """It adds to `parts` what can be checked only together with other ranks' reads."""
         values = torch.zeros(share.weight.shape)  # a vocabulary's padding may not be stored
         for shard in self._shards(share.binding, kind, values):
             stored, wanted = saved.shape(shard.key), tuple(shard.global_shape)
             if stored[shard.allow_shape_mismatch :] != wanted[shard.allow_shape_mismatch :]:
                 raise UnreadableCheckpoint(f"{shard.key} has the shape {stored}, not {wanted}")
-            saved.read(shard.key, shard.global_offset, shard.data)
+            parts += saved.read(shard.key, shard.global_offset, shard.data)
+            if shard.global_offset[0] + len(shard.data) == wanted[0] < stored[0]:
+                padding = torch.empty(stored[0] - wanted[0], *stored[1:])  # the checksum covers it
+                parts += saved.read(shard.key, [wanted[0], *[0] * (len(stored) - 1)], padding)
         return values
 
     def _slices(self) -> dict[Tensor, Slice]:

@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import yaml
 from msgspec.structs import replace
 from torch.utils.flop_counter import FlopCounterMode
@@ -245,12 +246,29 @@ class Trial:
                 resumed.wake()
                 self.step(resumed, [self.groups[2:]], ADAM_LR)
                 yield f"{name} {dtype}", gathered(resumed)
+                if name == "moved":
+                    yield "flipped", self.flipped(resumed, source)
         if self.parallel.dp:  # SGD's replicas each hold all the master weights
             plain = self.learner(dtype, folder, optimizer="sgd")
             yield "read by sgd", self.bytes_read(plain, folder)
             self.step(plain, [self.groups[:2]], lr=0)  # which copies them to the weights
             yield f"sgd {dtype}", gathered(plain)
             yield "damage", self.damage(plain, folder)
+
+    def flipped(self, learner, folder):
+        """What a load says when one bit of another layout's largest chunk is wrong."""
+        copy = self.out / f"{self.case.name}-flipped"
+        if dist.get_rank() == 0:
+            shutil.copytree(folder, copy)
+            places = dcp.FileSystemReader(copy).read_metadata().storage_data.values()
+            place = max(places, key=lambda place: place.length)
+            content = bytearray((file := copy / place.relative_path).read_bytes())
+            content[place.offset + place.length // 2] ^= 1
+            file.write_bytes(content)
+        try:
+            return learner.state.load(copy)
+        except UnreadableCheckpoint as error:
+            return str(error)
 
     def damage(self, learner, folder):
         """What a load says when one rank's file is lost."""
