@@ -119,6 +119,7 @@ def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> R
 def prepare_folder(job: Job, display: Display) -> None:
     folder = job.folder
     folder.create()
+    resume.part_from_original(folder, job.config)
     write_config(folder, job.config)
     placement, urls = job.placement, job.config.engine.urls
     engines = len(urls or placement.engines)

@@ -207,6 +207,7 @@ def serve(
     stop.shield_children()
     from offbeat.configs.extras import require
     from offbeat.launch.process_setup import collect_garbage_rarely, hidden
+    from offbeat.launch.storage.files import make_output_private
 
     for package in ("tinker", "pyrage"):
         require(package, "`offbeat serve`")
@@ -214,6 +215,8 @@ def serve(
         from offbeat.serving import command
 
     def announce(serving: command.Serving) -> None:
+        if serving.api_key:
+            make_output_private()
         _print(serving, as_json, serving.describe())
 
     collect_garbage_rarely()

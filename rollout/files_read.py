@@ -72,7 +72,8 @@ def watch(run_dir: Path, home: Path) -> None:
 class _Watcher:
     def __init__(self, run_dir: Path, home: Path) -> None:
         self._records, self._home, self._started = run_dir / FOLDER, home, time.time()
-        self._seen: set[tuple[str, bool]] = set()
+        self._read: set[str] = set()
+        self._written: set[str] = set()
         ours = [*offbeat.__path__, Path(__file__).parent, sysconfig.get_path("stdlib")]
         ours += [run_dir / "code", self._records] if home.is_relative_to(run_dir) else [run_dir]
         self._ignored = tuple(f"{folder}/" for folder in (*ours, *_SYSTEM))
@@ -81,36 +82,40 @@ class _Watcher:
     def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             name, writes = arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-        elif event in ("os.rename", "os.remove"):
+        elif event in ("os.rename", "os.remove") and arguments[-1] == -1:  # rmtree gives a dir_fd
             name, writes = arguments[event == "os.rename"], True
         else:
             return
         # An error here would be raised from the user's own call.
         with contextlib.suppress(OSError, TypeError, ValueError):
             path = os.path.abspath(os.fsdecode(name))  # noqa: PTH100
-            if self._is_new_input(path, writes):
-                self._seen.add((path, writes))
+            if self._is_input(path) and (writes or self._is_unseen(path)):
                 self._note(Path(path), writes)
 
-    def _is_new_input(self, path: str, writes: bool) -> bool:
-        if (path, writes) in self._seen or len(self._seen) >= MAX_FILES:
-            return False
+    def _is_unseen(self, path: str) -> bool:
+        return path not in self._read and len(self._read) < MAX_FILES
+
+    def _is_input(self, path: str) -> bool:
         is_installed = "/site-packages/" in path or "/dist-packages/" in path
         is_setting = path.startswith(self._settings) and not path.startswith(f"{self._home}/")
         return not (is_installed or is_setting or path.startswith(self._ignored))
 
     def _note(self, path: Path, writes: bool) -> None:
-        if path.suffix == ".pyc":  # Python reads this in place of an unchanged module
-            path = path if writes else Path(importlib.util.source_from_cache(str(path)))
-            self._seen.add((str(path), writes))
+        if path.suffix == ".pyc" and not writes:  # Python reads it in place of an unchanged module
+            path = Path(importlib.util.source_from_cache(str(path)))
+        seen = self._written if writes else self._read
+        is_new = str(path) not in seen and len(seen) < MAX_FILES
+        if is_new:
+            seen.add(str(path))
         name = str(path.relative_to(self._home) if path.is_relative_to(self._home) else path)
         record = self._records / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:32]}.json"
-        if record.exists():
-            if writes:  # so it is the code's own cache or log
+        if writes:  # so it is the code's own cache or log, which another worker may yet read
+            is_beside_code = path.is_relative_to(self._home) and "__pycache__" not in path.parts
+            if record.exists() or (is_new and is_beside_code):
                 record.with_suffix(".written").touch()
-        elif not writes and stat.S_ISREG((facts := path.stat()).st_mode):
+        elif not record.exists() and stat.S_ISREG((facts := path.stat()).st_mode):
             is_temporary = facts.st_ctime > self._started and not path.is_relative_to(self._home)
-            if not is_temporary and (str(path), True) not in self._seen:
+            if not is_temporary and str(path) not in self._written:
                 is_exact = Path(revealed(hidden(name))) == Path(name)
                 content = json.dumps([hidden(name) if is_exact else name, digest(path)])
                 with record.open("x") as file:

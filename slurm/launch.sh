@@ -12,6 +12,9 @@
 set -u
 : "${SLURM_JOB_ID:?Submit this script with sbatch.}"
 
+# The server prints the key that it makes, so only you may read the job's output.
+[[ ${1:-} == serve && ! ${TINKER_API_KEY:-} && -f /dev/stdout ]] && chmod go= /dev/stdout
+
 unset SLURM_NTASKS SLURM_NPROCS  # or each part of a heterogeneous job gets the first one's count
 step=(srun --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=0 --wait=0 --export=ALL)
 [[ ${SLURM_HET_SIZE:-} ]] && step+=("--het-group=0-$((SLURM_HET_SIZE - 1))")

@@ -9,17 +9,23 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from offbeat import ConfigError, DataError, cli
 from offbeat import export as exporting
+from offbeat.configs import hiding
 from offbeat.configs.compose import compose
 from offbeat.configs.schema import DataConfig
 from offbeat.evaluation import models
-from offbeat.launch.storage import code_copy, digests
+from offbeat.launch import preflight
+from offbeat.launch.storage import checkpoints, code_copy, digests, resume
 from offbeat.launch.storage.claim import claimed
+from offbeat.launch.storage.config_file import write_config
+from offbeat.launch.storage.files import write_json
 from offbeat.launch.storage.recording import check_recording
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout import files_read
 from offbeat.rollout.data.dataset import TaskLimits, load_dataset
 from offbeat.rollout.rewards.values import to_result
 from offbeat.trainer.model.architecture import read_architecture
@@ -196,6 +202,8 @@ def test_a_run_knows_its_inputs_and_a_copy_leaves_it_alone(stored, warm, capsys)
             assert "the weights of model.path changed" in capsys.readouterr().err
         (stored / file).write_bytes(original)
 
+    (stored / "run/sinks").mkdir(exist_ok=True)
+    (stored / "run/sinks/wandb.json").write_text('{"id": "original"}')
     before = contents(stored / "run")
     shutil.copytree("run", "copy", copy_function=os.link)
     (stored / "copy/metrics.jsonl").unlink()
@@ -204,6 +212,93 @@ def test_a_run_knows_its_inputs_and_a_copy_leaves_it_alone(stored, warm, capsys)
     output = train("--config", "copy/config.yaml", "train.steps=3")
     assert output.count("rubric.txt has changed") == 1 and "steps 1 and 2 are missing" in output
     assert Folder(stored / "copy").checkpoints == [2, 3] and contents(stored / "run") == before
+    assert not (stored / "copy/sinks/wandb.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "named"),
+    [("method.kl.coef=0.1", "model.path"), ("method=distill", "method.teacher.path")],
+)
+def test_other_weights_for_a_reference_or_a_teacher_are_refused(stored, method, named):
+    teaches = named != "model.path"
+    config = compose([*JOB, method, "run.dir=full", *["method.teacher.path=model"] * teaches])
+    model = read_architecture(first := stored / "model")
+
+    def inputs(folder):
+        teacher = preflight.TeacherModel(folder, model) if teaches else None
+        return preflight.checked_inputs(config, first if teaches else folder, model, None, teacher)
+
+    last = checkpoints.latest(RunFolder(stored / "full"))
+    write_json(last.progress_file, replace(last.progress(), inputs=inputs(first)))
+    inputs(shutil.copytree(first, stored / "the same"))
+    with pytest.raises(DataError, match=f"the weights of {named} changed"):
+        inputs(stored / "full/model")
+
+
+@pytest.mark.parametrize("typed", ["{}", "${{oc.env:PLACE}}"])
+@pytest.mark.parametrize("how", ["copied", "moved", "linked", "resumed"])
+def test_a_copy_forgets_what_its_original_owns_at_a_service(tmp_path, monkeypatch, how, typed):
+    def config(place):
+        monkeypatch.setenv("PLACE", str(place))
+        return compose([*JOB, f"run.dir={typed.format(place)}"])
+
+    monkeypatch.setenv(hiding.VARIABLE, "{}")  # so that it is put back
+    first, second = tmp_path / "first", tmp_path / ("first" if how == "resumed" else "second")
+    owned = ["sinks/wandb.json", "sinks/mlflow.json", "checkpoints/tinker-states.txt"]
+    for name in owned:
+        (first / name).parent.mkdir(parents=True, exist_ok=True)
+        (first / name).touch()
+    write_config(RunFolder(first), config(first))
+    ways = {"copied": shutil.copytree, "moved": os.rename, "linked": os.symlink}
+    ways.get(how, os.rename)(first, second)
+    resume.part_from_original(RunFolder(second), config(second))
+    is_known_as_the_same = how == "resumed" or (how != "copied" and typed == "{}")
+    assert [(second / name).exists() for name in owned] == [is_known_as_the_same] * 3
+    assert how != "copied" or all((first / name).exists() for name in owned)
+
+
+def test_only_a_file_that_the_code_never_writes_counts_as_changed(tmp_path):
+    """One worker reads what another writes, and removes a temporary copy of the rubric."""
+    (run := tmp_path / "run" / files_read.FOLDER).mkdir(parents=True)
+    (home := tmp_path / "code").mkdir()
+    (home / "rubric.txt").write_text("a")
+
+    def work(code):
+        start = "import pathlib, shutil, sys, tempfile; from offbeat.rollout import files_read\n"
+        start += "files_read.watch(*map(pathlib.Path, sys.argv[1:]))\n"
+        subprocess.run([sys.executable, "-c", start + code, run.parent, home], cwd=home, check=True)
+
+    work("open('log.txt', 'a')")
+    work("open('log.txt'); shutil.copy('rubric.txt', t := tempfile.mkdtemp()); shutil.rmtree(t)")
+    for name in ("log.txt", "rubric.txt"):
+        (home / name).write_text("b")
+    assert files_read.changed(run.parent, home) == [home / "rubric.txt"]
+
+
+def test_an_improvement_knows_its_baseline_and_its_adapter(stored, capsys):
+    def improve():
+        return cli.main(["improve", "--config", "improve/config.yaml"]), capsys.readouterr().err
+
+    assert improve() == (0, "")
+    config = resume.saved_config(RunFolder(stored / "improve"))
+    with (stored / config.improve.adapter.rpartition(":")[0]).open("a") as file:
+        file.write("MENDED = True\n")
+    code, said = improve()
+    assert code == 0 and f"{config.improve.adapter} has changed" in said
+    weights = load_file(path := stored / config.model.path / "model.safetensors")
+    save_file({name: tensor + 1 for name, tensor in weights.items()}, path)
+    code, said = improve()
+    assert code == 2 and "the weights of model.path changed" in said
+
+
+def test_an_export_refuses_a_flipped_bit(stored, capsys):
+    norm = load_file(next((stored / "full/model").glob("*.safetensors")))["model.norm.weight"]
+    (file,) = (stored / "full/checkpoints/step-000004/learner").glob("*.distcp")
+    content = bytearray(file.read_bytes())
+    content[content.index(norm.numpy().tobytes())] ^= 1
+    file.write_bytes(content)
+    assert cli.main(["export", "full"]) == 2
+    assert "checksum is wrong" in (said := capsys.readouterr().err) and "before it" in said
 
 
 def test_a_copy_made_of_hard_links_gets_its_own_logs(stored):

@@ -10,7 +10,9 @@ import pytest
 from tests.running import ROOT
 
 
-def launch(folder, code=0, state="RUNNING", **env):
+def launch(
+    folder, code=0, state="RUNNING", argument="data.system_prompt=a $b *", stdout=None, **env
+):
     tools = folder / "tools"
     tools.mkdir()
     # As on Slurm, a requeue sends the script SIGTERM.
@@ -19,8 +21,8 @@ def launch(folder, code=0, state="RUNNING", **env):
         (tools / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >{name}.args\n{body}')
         (tools / name).chmod(0o755)
     env |= {"PATH": f"{tools}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
-    command = ["bash", ROOT / "slurm/launch.sh", "data.system_prompt=a $b *"]
-    assert subprocess.run(command, cwd=folder, env=env).returncode == code
+    command = ["bash", ROOT / "slurm/launch.sh", argument]
+    assert subprocess.run(command, cwd=folder, env=env, stdout=stdout).returncode == code
     assert not list(folder.glob(".offbeat-*"))
     return {path.stem: path.read_text().splitlines() for path in folder.glob("*.args")}
 
@@ -47,6 +49,15 @@ def test_where_python_comes_from(tmp_path, env, wanted):
     arguments = launch(tmp_path, **env)["srun"]
     assert f"|{wanted}|-P|-m|offbeat.slurm|" in "|".join(arguments).replace(str(tmp_path), "PWD")
     assert arguments[-1] == "data.system_prompt=a $b *"
+
+
+@pytest.mark.parametrize(("key", "mode"), [("", 0o600), ("tml-mine", 0o644)])
+def test_an_output_that_will_hold_the_servers_key_is_private(tmp_path, key, mode):
+    (output := tmp_path / "slurm-7.out").touch()
+    output.chmod(0o644)
+    with output.open("a") as file:
+        launch(tmp_path, argument="serve", stdout=file, TINKER_API_KEY=key)
+    assert output.stat().st_mode & 0o777 == mode
 
 
 @pytest.mark.parametrize(

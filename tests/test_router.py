@@ -132,6 +132,18 @@ def test_two_evaluations_are_joined_by_prompt(route, evaluate, tmp_path):  # noq
     assert route("fit", "--weak", "w", "--strong", "s")["apgr"] > 0.75
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_failed_episode_counts_against_its_side(evaluate, tmp_path, samples):  # noqa: F811
+    (file := tmp_path / "r.py").write_text("def r(text, task): return 1 / int(text)")
+    rows, replies = [{"prompt": f"q{n}"} for n in range(20)], iter("01")
+    job = rows, f"reward={file}:r", f"eval.samples_per_prompt={samples}"
+    evaluate(lambda asked: next(replies) if last_text(asked) == "q3" else "1", *job, folder="w")
+    evaluate(lambda asked: "1", *job, folder="s")
+    outcomes = read_outcomes(None, tmp_path / "w", tmp_path / "s", pytest.fail)
+    wanted = {row["prompt"]: 1 for row in rows} | {"q3": 1 - 1 / samples}
+    assert dict(zip(outcomes.prompts, outcomes.weak, strict=True)) == wanted
+
+
 def test_the_prompt_of_an_agent_is_the_request_without_examples_or_a_catalog(evaluate, tmp_path):  # noqa: F811
     def write(asked):
         return "1" if asked["messages"][-1]["role"] == "tool" else tool_call("shout", text="a")

@@ -17,7 +17,7 @@ import pytest
 
 import offbeat
 from offbeat.launch import network
-from tests.running import OFFBEAT, ROOT, is_running, tiny_job
+from tests.running import OFFBEAT, ROOT, is_running, tiny_job, wait_until
 from tests.tiny import write_tasks
 
 SHORT, LONG = "Hi", "word " * 200  # either side of router-length-0.5
@@ -67,14 +67,17 @@ def stop(server):
 
 
 @pytest.fixture
-def served(sides):
+def served(sides, tmp_path):
     flags = ["--weak-url", sides.weak.url, "--weak-model", "small", "--port", "0", "--json"]
     flags += ["--strong-url", sides.strong.url, "--strong-model", "large"]
     env = os.environ | {"OFFBEAT_STRONG_API_KEY": "paid"}
     command = [*OFFBEAT, "route", "serve", "length", "random", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
+    output = tmp_path / "output.json"
+    with output.open("w") as file, subprocess.Popen(command, stdout=file, env=env) as process:
         try:
-            about = json.loads(process.stdout.readline())
+            wait_until(lambda: output.read_text().endswith("\n"), 60, "the router")
+            about = json.loads(output.read_text())
+            assert output.stat().st_mode & 0o077 == 0  # since it holds the key
             yield openai.OpenAI(base_url=about["url"], api_key=about["api_key"], max_retries=0)
         finally:
             process.terminate()

@@ -91,6 +91,13 @@ def test_a_copied_run_with_references_goes_on_in_the_copy(tmp_path, monkeypatch)
     assert read_config([], copy.config).run.dir == str(copy.path)
 
 
+def test_a_config_that_was_made_private_stays_so_on_a_resume(tmp_path):
+    write_config(folder := RunFolder(tmp_path), compose(BASE))
+    folder.config.chmod(0o600)
+    write_config(folder, compose([*BASE, "train.steps=9"]))
+    assert folder.config.stat().st_mode & 0o777 == 0o600 and saved_config(folder).train.steps == 9
+
+
 def test_a_default_after_a_comma_is_no_sweep():
     assert not sweeps.split(["judge.model=${oc.env:X,small}"]).swept
 

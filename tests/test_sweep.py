@@ -111,6 +111,15 @@ def test_a_mistake_shows_before_any_trial(
     assert not list(tmp_path.glob("*/metrics.jsonl"))
 
 
+def test_a_sweeps_copy_of_a_private_config_is_private(tmp_path, model_dir, tasks_file):
+    (file := tmp_path / "mine.yaml").write_text("train: {lr: 0.001}")
+    file.chmod(0o600)
+    job = [*tiny_job(model_dir, tasks_file), f"run.dir={tmp_path}/sweep", "parallel.tp=3,5"]
+    main(["train", "-m", "--config", str(file), *job])
+    (copy,) = tmp_path.glob("sweep/.sweeps/*/shared.yaml")
+    assert copy.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_sweep_shows_hydras_notes_and_no_other_librarys(tmp_path, model_dir, tasks_file):
     main(
         ["train", "-m", *tiny_job(model_dir, tasks_file), f"run.dir={tmp_path}", "parallel.tp=3,5"]

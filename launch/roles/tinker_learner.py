@@ -22,7 +22,6 @@ from offbeat.launch.storage.run_folder import RunFolder
 
 T = TypeVar("T")
 
-_STATES_FILE = "tinker-states.txt"
 _LEFTOVER_TTL_S = 86_400  # of weights that only this run needs, in case it can't delete them
 
 
@@ -95,7 +94,7 @@ class TinkerLearnerService(LearnerService):
 
     async def _delete_pruned_states(self, newest: set[str]) -> None:
         """The list of those at the service is a file, so that a resumed run deletes them too."""
-        listed = self._folder.checkpoints / _STATES_FILE
+        listed = self._folder.checkpoints / tinker_files.STATES_FILE
         known = set(listed.read_text().split()) if listed.exists() else set()
         kept = {tinker_files.read(saved.learner) for saved in checkpoints.saved(self._folder)}
         await self._delete(known - kept)

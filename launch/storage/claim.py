@@ -38,6 +38,7 @@ def claimed(folder: RunFolder, say: Callable[[str], None]) -> Iterator[None]:
 def _unshare(folder: RunFolder) -> None:
     """Give a copy that `cp -al` made its own version of each file that is changed in place."""
     paths = [*(folder.path / name for name in _CHANGED_IN_PLACE), *folder.logs.glob("*")]
+    paths += folder.path.glob("rounds/*/proposed-*.jsonl")
     for path in paths:
         if path.is_file() and path.stat().st_nlink > 1:
             with writing(path):

@@ -7,6 +7,8 @@ import json
 import math
 import os
 import secrets
+import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,11 +31,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, even after a crash."""
+    """Readers see the old content or the new, even after a crash. The file keeps its mode."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     with writing(path):
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as file:
+                with contextlib.suppress(OSError):  # it is new, or the file system has no modes
+                    shutil.copymode(path, partial)
+                file.write(content)
             flush_to_disk(partial)
             partial.replace(path)
         finally:
@@ -48,6 +53,13 @@ def write_json(path: Path, value: T) -> T:
 def write_report(path: Path, value: Any) -> None:
     """As JSON, with references in place of values from the environment."""
     write_json(path, hidden_in(msgspec.to_builtins(value)))
+
+
+def make_output_private() -> None:
+    """Before a key is printed. If the output goes to a file, only its owner may then read that."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(mode := os.fstat(1).st_mode):
+            os.fchmod(1, mode & stat.S_IRWXU)
 
 
 def read_json(path: Path, kind: type[T], advice: str = "") -> T:

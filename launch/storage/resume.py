@@ -11,8 +11,9 @@ from pathlib import Path
 import msgspec
 
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
-from offbeat.launch.storage import checkpoints, model_files
+from offbeat.launch.storage import checkpoints, model_files, tinker_files
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.config_file import differences
 from offbeat.launch.storage.config_file import saved_config as saved_config
@@ -145,6 +146,23 @@ def describe_missing(steps: list[int]) -> str:
     if len(steps) <= 2:
         which = f"step{'s' * (len(steps) > 1)} {' and '.join(map(str, steps))}"
     return f"The metrics of {which} are missing from metrics.jsonl, which was cut or edited."
+
+
+def part_from_original(folder: RunFolder, config: Config) -> None:
+    """Make a copied run forget what its original owns at outside services.
+
+    That is its W&B and MLflow runs, and its states at a Tinker service. A moved run keeps them.
+    Call this before the folder's config is written again.
+    """
+    owned = [*folder.sinks.glob("*.json"), *folder.checkpoints.glob(tinker_files.STATES_FILE)]
+    if not owned or "run.dir" not in differences(folder, config):
+        return
+    original = user_path(saved_config(folder, is_for_show=True).run.dir or "")
+    # The two are equal where run.dir is a variable, whose earlier value is unknown.
+    is_variable = original == folder.path or "${" in str(original)
+    if is_variable or (os.path.exists(original) and not original.samefile(folder.path)):  # noqa: PTH110 (never raises)
+        for path in owned:
+            path.unlink()
 
 
 def rewind(folder: RunFolder) -> Checkpoint | None:

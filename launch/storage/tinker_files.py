@@ -7,6 +7,7 @@ from offbeat.launch.storage.checkpoints import damaged
 from offbeat.launch.storage.files import write_whole
 
 _FILE = "tinker.json"
+STATES_FILE = "tinker-states.txt"  # in checkpoints/: the states that this run may delete
 
 
 def write(folder: Path, path: str) -> None:

@@ -18,7 +18,7 @@ from offbeat.configs.schema import Config, LoraConfig, ParallelConfig
 from offbeat.evaluation import models
 from offbeat.evaluation.models import Weights
 from offbeat.evaluation.scores import Scores, score
-from offbeat.evaluation.store import Outcome, Store
+from offbeat.evaluation.store import ROWS, Outcome, Store
 from offbeat.evaluation.tally import Tally
 from offbeat.evaluation.transcripts import as_attempt, write_transcripts
 from offbeat.launch.control.evaluation import eval_job
@@ -113,7 +113,7 @@ def _inputs(config: Config, dataset: Dataset, weights: Weights | None) -> dict[s
     tasks = (task for tasks in dataset.eval_sets.values() for task in tasks)
     code = b"".join(file.read_bytes() for file in user_files(config))
     inputs = {
-        "the rows": rows_digest(tasks),
+        ROWS: rows_digest(tasks),
         "your code": hashlib.sha256(code).hexdigest(),
         "the weights": hashlib.sha256(weights.identity.encode() if weights else b"").hexdigest(),
     }

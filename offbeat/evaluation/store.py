@@ -14,6 +14,7 @@ from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.files import (
     cut_torn_line,
+    read_json,
     write_whole,
     writing,
 )
@@ -24,6 +25,7 @@ from offbeat.rollout.named_code import code_home
 from offbeat.rollout.records import GroupSummary
 
 FORMAT_VERSION = 1
+ROWS = "the rows"
 _MOST_NAMED = 10
 
 Json = dict[str, Any]
@@ -45,6 +47,10 @@ class Outcome(Struct, frozen=True):
     index: int  # in its set
     summary: GroupSummary
     attempts: list[Attempt]
+
+
+class _Marker(Struct):
+    inputs: dict[str, str] = {}
 
 
 class Store:
@@ -77,6 +83,9 @@ class Store:
         write_config(self.folder, config)
         self.folder.result.unlink(missing_ok=True)
         self.folder.logs.mkdir(exist_ok=True)
+
+    def rows_digest(self) -> str:
+        return read_json(self.marker, _Marker).inputs.get(ROWS, str(self.marker))
 
     def add(self, outcome: Outcome) -> None:
         with writing(self.outcomes), self.outcomes.open("ab") as file:

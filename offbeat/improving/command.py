@@ -1,11 +1,14 @@
 """The loop of rounds, and its plan."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config, ImproveConfig
 from offbeat.improving import gate, rules
 from offbeat.improving.domain import Domain, load_domain
@@ -17,11 +20,13 @@ from offbeat.improving.summary import Summary, describe_round, summarise
 from offbeat.launch import preflight
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.stop import Stop
+from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.files import (
     write_json,
 )
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.user_code import source_files
 
 
 def run_rounds(
@@ -51,13 +56,27 @@ def improve(config: Config, say: Callable[[str], None], stop: Stop) -> Summary:
     """Start the rounds, or go on with those in the folder. Raises Stopped after a signal."""
     with stop.reacting(stop.check):
         config, domain, folder = _checked(config)
+        model = _model_digests(config) if domain.has_policy else {}
     with claimed(folder.run, say), contextlib.ExitStack() as stack:
-        folder.open(config, domain.fingerprint)
+        folder.open(config, domain.fingerprint, model, _code_digest(config), say)
         stack.enter_context(logging_to(folder.run.log("improve")))
         if summarise(folder.path).state != "finished":
             say(f"The rounds are in {folder.path}")
             run_rounds(config.improve, Stages(config, domain, folder, say, stop), folder, say)
     return summarise(folder.path)
+
+
+def _model_digests(config: Config) -> dict[str, str]:
+    model_dir, model = preflight.check_model(config)
+    model_dir = preflight.check_weights(config, model_dir, model)
+    weights = digests.of_weights(model_dir, model)
+    return {digests.BASE_WEIGHTS: weights} | digests.of_tokenizer(model_dir)
+
+
+def _code_digest(config: Config) -> str:
+    file = (config.improve.adapter or "").rpartition(":")[0]
+    files = sorted(source_files(user_path(file).absolute())) if file else []
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 class Plan(Struct, frozen=True):

@@ -24,6 +24,8 @@ class _Marker(Struct):
     format: int
     offbeat: str = ""
     tasks: str = ""  # their fingerprint
+    model: dict[str, str] = {}  # digests of the baseline's weights and tokenizer
+    code: str = ""  # a digest of the user's adapter
 
 
 class Folder:
@@ -67,9 +69,31 @@ class Folder:
                     "Undo that, or choose another folder."
                 )
 
-    def open(self, config: Config, fingerprint: str) -> None:
+    def open(
+        self,
+        config: Config,
+        fingerprint: str,
+        model: dict[str, str],
+        code: str,
+        say: Callable[[str], None],
+    ) -> None:
+        """`model` and `code` are digests. An adapter may be mended, so its change is only named."""
         self.check(config, fingerprint)
-        write_json(self.marker, _Marker(FORMAT_VERSION, __version__, fingerprint))
+        if self.feedback.exists():
+            before = self.read_marker()
+            if changed := [
+                name for name, now in model.items() if before.model.get(name, now) != now
+            ]:
+                raise ConfigError(
+                    f"run.dir={self.path} holds rounds that can't resume: {' and '.join(changed)} "
+                    "changed. Undo that, or choose another folder."
+                )
+            if before.code not in ("", code):
+                say(
+                    f"warning improve.adapter={config.improve.adapter} has changed. The feedback "
+                    "that was paid for is kept, so use another run.dir if it now scores otherwise."
+                )
+        write_json(self.marker, _Marker(FORMAT_VERSION, __version__, fingerprint, model, code))
         write_config(self.run, config)
         self.run.logs.mkdir(exist_ok=True)
         if not self.feedback.exists():

@@ -17,6 +17,7 @@ from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
 from offbeat.configs.rules import check_url
+from offbeat.launch.storage.files import make_output_private
 from offbeat.router import comparison
 from offbeat.router.fitted import Router, is_router_file, short_name
 from offbeat.router.kinds import PLAIN_KINDS
@@ -125,6 +126,8 @@ def serve(args: argparse.Namespace, show: Show, say: Say) -> None:
         async with upstream_session(args.timeout) as session:
             runner = await listen(RouterServer(switch, sides, key, session, say).handle, listener)
             models = [f"router-{name}-THRESHOLD" for name in switch.routers]
+            if not own_key:
+                make_output_private()
             show(
                 {"url": url, "api_key": None if own_key else key, "models": models},
                 f"Serving {', '.join(models)} at {url}\n"

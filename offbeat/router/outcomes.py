@@ -117,7 +117,9 @@ def _number(cell: Any, side: str, place: str) -> float:
 
 
 def _joined(weak: Path, strong: Path, say: Callable[[str], None]) -> list[tuple[str, float, float]]:
-    of_weak, of_strong = _evaluated(weak), _evaluated(strong)
+    sides = _evaluated(weak), _evaluated(strong)
+    prompts = sides[0].prompts | sides[1].prompts
+    of_weak, of_strong = (side.scores(prompts) for side in sides)
     shared = [prompt for prompt in of_weak if prompt in of_strong]
     if not shared:
         raise DataError(f"{weak} and {strong} share no prompt. Use one data set and template.")
@@ -126,29 +128,50 @@ def _joined(weak: Path, strong: Path, say: Callable[[str], None]) -> list[tuple[
     return [(prompt, of_weak[prompt], of_strong[prompt]) for prompt in shared]
 
 
-def _evaluated(path: Path) -> Mapping[str, float]:
-    """The mean reward of each request that an episode began with."""
+@dataclass(frozen=True)
+class _Evaluated:
+    """An evaluation's episodes, by task. A task has one key in all evaluations of the same rows."""
+
+    rewards: dict[str, list[float]]  # by the request that the episode began with
+    prompts: dict[tuple[str, int], str]
+    failures: dict[tuple[str, int], int]
+
+    def scores(self, prompts: Mapping[tuple[str, int], str]) -> dict[str, float]:
+        """Mean rewards, where a failed episode counts as the worst, as in the evaluation's score.
+
+        A task whose episodes all failed has no chat, so only the other evaluation has its prompt.
+        """
+        rewards = {prompt: [*values] for prompt, values in self.rewards.items()}
+        worst = min([0.0, *map(min, rewards.values())])
+        for task, count in self.failures.items():
+            if prompt := self.prompts.get(task, prompts.get(task)):
+                rewards.setdefault(prompt, []).extend([worst] * count)
+        return {prompt: statistics.fmean(values) for prompt, values in rewards.items()}
+
+
+def _evaluated(path: Path) -> _Evaluated:
     from offbeat.evaluation.store import Store
     from offbeat.launch.storage.run_folder import RunFolder
 
     store = Store(RunFolder(path.parent if path.is_file() else path))
     if not store.marker.is_file():
         raise DataError(f"{path} is no folder of `offbeat eval`.")
-    rewards: dict[str, list[float]] = {}
+    found, rows = _Evaluated({}, {}, {}), store.rows_digest()
     for outcome in store.read():
+        task = f"{rows}/{outcome.set}", outcome.index
+        if outcome.summary.failures:
+            found.failures[task] = len(outcome.summary.failures)
         try:
             for episode, attempt in zip(outcome.summary.episodes, outcome.attempts, strict=True):
                 chats = attempt.trajectories
                 chat = chats.get(MAIN_ROLE) or next(iter(chats.values()), [])
                 replies = [n for n, message in enumerate(chat) if message["role"] == "assistant"]
                 opening = chat[: replies[-episode.turns :][0]]  # earlier replies are examples
-                rewards.setdefault(prompt_of(opening), []).append(episode.reward)
-            if outcome.attempts:  # a failed episode counts against its prompt
-                own = rewards[prompt_of(opening)]
-                own += [min(0, *own)] * len(outcome.summary.failures)
+                found.prompts[task] = prompt = prompt_of(opening)
+                found.rewards.setdefault(prompt, []).append(episode.reward)
         except (LookupError, ValueError):
             raise DataError(
                 f"{store.outcomes}: an episode of the task {outcome.summary.task_id!r:.100} has "
                 "no chat with a reply. Remove the task's line."
             ) from None
-    return {prompt: statistics.fmean(values) for prompt, values in rewards.items()}
+    return found

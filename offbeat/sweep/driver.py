@@ -49,7 +49,7 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
     settings = [*_defaults(choices, job_name), *parts.hydra, f"hydra.sweep.dir={_quoted(typed)}"]
     records.mkdir(parents=True)
     if config_file:  # a trial may start long after the user has edited it
-        config_file = Path(shutil.copyfile(user_path(config_file), records / "shared.yaml"))
+        config_file = Path(shutil.copy(user_path(config_file), records / "shared.yaml"))
 
     trouble = None
     try:
