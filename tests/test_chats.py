@@ -361,6 +361,50 @@ def test_each_familys_calls_are_read_and_cut_ones_stay_text(speaker_of, name, fr
         assert calls in ([oslo], [oslo] * 2) or (reply[:end].endswith(content) and not calls)
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        " to=functions.weather<|channel|>commentary json",
+        "<|channel|>commentary to=functions.weather <|constrain|>json",
+        "<|channel|>commentary to=functions.weather",
+    ],
+)
+def test_a_calls_channel_may_come_before_its_name(speaker_of, header):
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    reply = f"{thought}{header}<|message|>{OSLO_JSON}"
+    assert read(speaker_of("gptoss"), reply) == ("", [("weather", {"city": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ([{"c": 4}, {"c": 5}], '[{"c": 4}, {"c": 5}]'),
+        ([{"id": 1, "text": "Hi"}], '[{"id": 1, "text": "Hi"}]'),
+        ([{"type": "text", "text": "Hi"}], "Hi"),
+        (None, ""),
+    ],
+)
+def test_a_tools_records_are_not_taken_for_text_parts(result, text):
+    row = {"messages": [*CLEAN[:2], said("tool", result)]}
+    assert make_task("row", row, 0, DataConfig()).prompt == text
+
+
+def test_the_parts_that_providers_store_in_a_reply():
+    parts = [
+        {"type": "redacted_thinking", "data": "c2VjcmV0"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+        {"type": "refusal", "refusal": "No."},
+    ]
+    given = [
+        CLEAN[0],
+        said("assistant", parts, tool_calls="null"),
+        {"from": "human", "content": "Why?"},
+    ]
+    task = make_task("row", {"messages": given}, 0, DataConfig())
+    assert task.messages[1] == said("assistant", "No.", reasoning_content="Hm.")
+    assert task.prompt == "Why?"
+
+
 def test_arguments_may_hold_markers_and_raw_new_lines(speaker_of):
     reply = '<tool_call>{"name": "f", "arguments": {"x": "a</tool_call>\nb"}}'
     assert read(speaker_of("qwen3"), reply) == ("", [("f", {"x": "a</tool_call>\nb"})])

@@ -15,6 +15,7 @@ from offbeat import ConfigError, DataError
 from offbeat.configs.schema import DataConfig
 from offbeat.rollout.data import files
 from offbeat.rollout.data.dataset import TaskLimits, load_dataset
+from offbeat.rollout.data.files import read_rows
 from offbeat.rollout.data.order import interleaved, task_order
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.data.rows import unpack_row
@@ -98,6 +99,11 @@ def test_every_form_gives_the_same_tasks(load, name):
 def test_a_tsv_cell_may_hold_quoted_lines_of_code(load):
     rows = [{"answer": "1", "prompt": 'def f():\n\treturn "1"'}, {"answer": "2", "prompt": "a\nb"}]
     assert [unpack_row(t.packed_row) for t in load("t.tsv", table(rows, "\t")).train] == rows
+
+
+def test_a_tsv_with_one_column_is_not_split_at_commas(tmp_path):
+    (path := tmp_path / "t.tsv").write_text("prompt\nAdd 1, 2 and 3\n")
+    assert [row for _, row in read_rows(path, bool)] == [{"prompt": "Add 1, 2 and 3"}]
 
 
 def test_random_tables_read_back(load):

@@ -45,6 +45,30 @@ def test_each_gsm8k_solution_earns_its_own_answer_and_no_other(grade):
     assert not any(grade(answer, f"{answer}1") for answer in answers if answer[-4:-3] != ",")
 
 
+@pytest.mark.parametrize(
+    ("reply", "meant"),
+    [
+        ("The largest number is 72.", "72"),
+        ("72 is the largest", "72"),
+        ("The largest of 44, 72 and 71 is 72", "72"),
+        ("72 is the largest of 44, 72 and 71.", "72"),
+        ("Among 44, 72, and 71, 72 is the largest", "72"),
+        ("72 is larger than 71", "72"),
+        ("The largest number is 72, followed by 71", "72"),
+        ("The largest number is 72. It is greater than 44", "72"),
+        ("The largest number is 72. The other two, 44 and", "72"),
+        ("The largest number is 72.\n\nHere's why:\n\n1.", "72"),
+        ("72\n\nExplanation: it is greater than 44 and", "72"),
+        ("The largest number among 44, 72, and 71 is", None),
+        ("The largest of the three numbers is", None),
+        ("44, 72 or 71", None),
+    ],
+)
+def test_the_quickstarts_short_and_cut_replies(reply, meant):
+    earned = [answer for answer in ("44", "72", "71", "1", "3") if number(reply, answer)]
+    assert earned == ([meant] if meant else [])
+
+
 @pytest.mark.parametrize("reward", ["number", "math", "exact"])
 def test_a_list_of_numbers_is_one_answer(reward):
     scorer, _ = load(reward)

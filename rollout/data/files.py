@@ -152,7 +152,7 @@ def _table(text: IO[str], path: Path, is_header: IsHeader, is_tsv: bool) -> Rows
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = _lines(text, path, MAX_ROW_CHARS)
     top = list(itertools.islice(lines, _TITLE_LINES))
-    skipped, separator = _find_header(top, is_header)
+    skipped, separator = _find_header(top, is_header, "\t" if is_tsv else ",")
     spaced = any(f"{separator} " in header for header in top[skipped:][:1])
     rest, unparsed = itertools.tee(itertools.chain(top[skipped:], lines))
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
@@ -167,7 +167,7 @@ def _table(text: IO[str], path: Path, is_header: IsHeader, is_tsv: bool) -> Rows
             if not names:
                 names = _column_names(cells, place)
             elif [cell.strip().lstrip("\ufeff") for cell in cells] != names:  # joined files
-                if is_tsv and (separator == "\t" or len(names) == 1):
+                if is_tsv and separator == "\t":
                     _refuse_stray_quotes(written, cells, len(names), place)
                 yield place, _table_row(names, cells, place, separator)
     except csv.Error as error:
@@ -187,21 +187,21 @@ def _refuse_stray_quotes(lines: list[str], cells: list[str], width: int, place: 
         )
 
 
-def _find_header(top: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """The header's line index and separator: the first line that could be one."""
+def _find_header(top: list[str], is_header: IsHeader, usual: str) -> tuple[int, str]:
+    """The first line that could be a header, and its separator. One column has the `usual` one."""
     fallback = None
     for index, line in enumerate(top):
         if not line.strip() or line.lower().startswith("sep="):
             continue
         splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in _SEPARATORS}
-        widest_first = sorted(splits, key=lambda mark: -len(splits[mark]))
+        widest_first = sorted(splits, key=lambda mark: (-len(splits[mark]), mark != usual))
         for mark in widest_first:
             cells = [cell.strip(' "') for cell in splits[mark]]
             is_data = fallback and any(cell.isdecimal() for cell in cells)
             if is_header(cells) and not is_data:
                 return index, mark
         fallback = fallback or (index, widest_first[0])
-    return fallback or (0, ",")
+    return fallback or (0, usual)
 
 
 def _column_names(cells: list[str], place: str) -> list[str]:

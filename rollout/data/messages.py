@@ -16,6 +16,7 @@ Json = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CALL_ROLES = ("function_call", "tool_call")
+_PART_TYPES = ("text", "input_text", "output_text", "image", "image_url", "input_image", "document")
 _ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant"),
@@ -90,7 +91,10 @@ def with_role(item: Any, place: str) -> Json:
     item = _parsed(item)
     message = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
     if "role" not in message and "from" in message:
-        message |= {"role": message["from"], "content": message.get("value")}
+        message |= {
+            "role": message["from"],
+            "content": message.get("value", message.get("content")),
+        }
     role = str(message.get("role")).lower().replace("-", "_")
     if (role := _ROLE_ALIASES.get(role, role)) not in (*ROLES, *_CALL_ROLES):
         raise DataError(f"{place} needs a role ({', '.join(ROLES)}) and a content.")
@@ -103,12 +107,17 @@ def _messages(given: Json, place: str) -> list[Json]:
     reasoning = next((text for text in reasonings if text and isinstance(text, str)), "")
     listed = given.pop("tool_calls", None) or given.pop("function_call", None) or []
     calls, results, content = _calls(listed, place), [], given.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+    is_result = given["role"] == "tool"
+    if isinstance(content, list) and all(_is_part(item, is_result) for item in content):
         parts, content = content, ""
         for part in parts:
             kind = part.get("type")
             if kind in ("thinking", "reasoning"):
-                reasoning += str(part.get(kind) or part.get("text") or "")
+                reasoning += _thought(part.get(kind) or part.get("text") or "")
+            elif kind == "redacted_thinking":  # encrypted, so only its provider can read it
+                continue
+            elif kind == "refusal":
+                content += str(part.get(kind) or "")
             elif kind == "tool_use":
                 calls += _calls(part, place)
             elif kind == "tool_result":
@@ -118,14 +127,28 @@ def _messages(given: Json, place: str) -> list[Json]:
                 content += part["text"]
             else:
                 raise DataError(f"{place} must have text as its content, not {kind!r:.40}.")
-    elif given["role"] == "tool" and isinstance(content, dict | list | int | float):
+    elif is_result and isinstance(content, dict | list | int | float):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    if not isinstance(content, str) and not (content is None and (calls or reasoning)):
+    if not isinstance(content, str) and not (content is None and (calls or reasoning or is_result)):
         raise DataError(f"{place} must have text as its content.")
     message = given | {"content": content or ""}
     message |= {"reasoning_content": reasoning} if reasoning else {}
     message |= {"tool_calls": calls} if calls else {}
     return results if results and not content else [*results, message]
+
+
+def _is_part(item: Any, is_result: bool) -> bool:
+    """A tool may also return a list of records, which is its result and no list of parts."""
+    if not isinstance(item, dict):
+        return False
+    return not is_result or item.get("type") in _PART_TYPES or item.keys() == {"text"}
+
+
+def _thought(given: Any) -> str:
+    """Mistral's API holds reasoning as a list of text parts."""
+    if isinstance(given, list):
+        return "".join(map(_thought, given))
+    return str(given.get("text") or "") if isinstance(given, dict) else str(given)
 
 
 def _text_and_calls(content: Any, place: str) -> tuple[str, list[Json]]:
@@ -141,7 +164,7 @@ def _text_and_calls(content: Any, place: str) -> tuple[str, list[Json]]:
 
 
 def _calls(given: Any, place: str) -> list[Json]:
-    calls, listed = [], _parsed(given)
+    calls, listed = [], [] if given == "null" else _parsed(given)
     for call in map(_parsed, listed if isinstance(listed, list) else [listed]):
         if not (function := _function(call)):
             raise DataError(f"{place} has a tool call that is no JSON object with a name.")

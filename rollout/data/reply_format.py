@@ -40,6 +40,8 @@ THINK = ("<think>", "</think>")
 _END = "\x00"  # follows the text. If no text field holds it, the last call was cut off
 _NAME = r"[\w.:/-]+"
 _PIECE = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|\s+|[\w=]+|.")  # a marker, a word or a sign
+# A channel, a content type and the start of the body. Models also put the channel before the name.
+_HEADER = re.compile(r"(<[^<>\n]*>\w+) (\w+)(<[^<>\n]*>)")
 _JSON = json.JSONDecoder(strict=False)  # models put raw new lines into strings
 _UNREADABLE: tuple[type[Exception], ...] = (
     ValueError,
@@ -188,6 +190,10 @@ def _named_json(one: str, two: str) -> CallFormat:
     opening, closing = _delimiters(lead, two[end:].partition(NAME)[0], trail)
     marker, id, rest = middle.rpartition(ID)  # a model may leave a call's id out
     named = rf"(?P<name>{_NAME})\s*+(?:{_loose(marker + id)})?{_loose(rest)}"
+    if header := _HEADER.fullmatch(middle):
+        channel, kind, body = map(_loose, header.groups())
+        opening = f"(?:{channel})?{opening}"
+        named = rf"(?P<name>{_NAME})\s*+(?:{channel})?(?:(?:<[^<>\n]*>)?{kind})?{body}"
     field = _json_field(rf"{opening}{named}(?=\{{)", closing)
     field["transform"] = {"name": "{name}", "arguments": "{content}"}
     if (quote := _between(one, KEY, VALUE).partition(":")[2].strip()) != '"':

@@ -4,7 +4,14 @@ import functools
 import re
 from collections.abc import Callable
 
-from offbeat.rollout.rewards.expressions import EXPRESSIONS, SHORT_UNIT, WORDS, bare, plain
+from offbeat.rollout.rewards.expressions import (
+    EXPRESSIONS,
+    SHORT_UNIT,
+    WORDS,
+    bare,
+    plain,
+    with_digits,
+)
 from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, final_answers, has_box
 from offbeat.rollout.rewards.quantities import Quantity, quantity, same_quantity
 
@@ -37,7 +44,7 @@ def expected_number(answer: str) -> Quantity | None:
 def number(reply: str, answer: str) -> bool:
     if (expected := expected_number(answer)) is None:
         return False
-    offered = final_answers(plain(reply), EXPRESSIONS)
+    offered = final_answers(plain(with_digits(reply)), EXPRESSIONS)
     given = [quantity(_JOINED_UNIT.sub("", _result(bare(text)))) for text in offered]
     return bool(given) and all(one and same_quantity(one, expected) for one in given)
 
@@ -55,6 +62,7 @@ def math(reply: str, answer: str) -> bool:
     is_word = _WORD.fullmatch(expected) or (
         "\\text" in gold and re.fullmatch("[a-z]{2,}", expected)
     )
+    reply = with_digits(reply) if quantity(expected) else reply
     offered = final_answers(plain(reply), WORDS if is_word else EXPRESSIONS)
     given = [*dict.fromkeys(map(bare, offered))]
     if not given or len(together := ", ".join(given)) > LONGEST_ANSWER:

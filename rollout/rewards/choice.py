@@ -23,9 +23,9 @@ _STATEMENTS = (
     r"|(?P<option>\b(?:correct|right|best|final|my|closest|most \w{1,15}) "
     r"(?:option|choice|letter|one|statement|response|match)[ *]{0,3}(?::|(?:is|would be)\b)"
     r"|\b(?:I|we)(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b"
-    r"|\b(?:matches|corresponds to|is) (?=[*]{0,2}(?:option|choice)\b)|[故应]选)"
+    r"|\b(?:matches|corresponds to|is) (?=[*]{0,2}(?:option|choice)\b)|[故应题]选)"
     r"|(?<![\w'])(?-i:(?P<verdict>[A-Z]))[)*]{0,3}(?: \([^()\n]{1,60}\))? "
-    r"(?:is|must be|seems) (?:the )?(?:only )?(?:correct|right|best|answer)\b"
+    r"(?:is|must be|seems) (?:the |my )?(?:only )?(?:correct|right|best|answer)\b"
     r"(?! (?:only|if|but|when|about|in|for)\b|,? but|\?)"
 )
 _OPTION_LINE = re.compile(

@@ -3,7 +3,13 @@
 import re
 import unicodedata
 
-from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, Notation, Span, marks
+from offbeat.rollout.rewards.final_answer import (
+    EUROPEAN_ANSWER,
+    LONGEST_ANSWER,
+    Notation,
+    Span,
+    marks,
+)
 
 _FUNCTIONS = r"(?:sqrt|pi|sin|cos|tan|log|ln|exp)(?![A-Za-z])"
 MULTIPLIERS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
@@ -16,6 +22,8 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?:\{,\}|,?\\[,!])(?<=.)(?=\d{3}(?!\d))", ","),
+        (r"\{,\}(?<=\d...)(?=\d)", "."),
+        (r" : (?<=\d : )(?=\d)", ":"),
         (r"\*\*(?<=[\w)]\*\*)(?=\d)", "^"),
         (r"(?:√|square root of )\s?(\d+(?:\.\d+)?|[a-z]\b)", r"\\sqrt{\1}"),
         ("√", "sqrt"),
@@ -31,6 +39,16 @@ _REWRITES = [
         (r" (?<=\d )tenths\b", "/10"),
     ]
 ]
+_DECIMAL_COMMA = re.compile(r"(?<![\d,(\[{])(\d+),(?=\d\d?(?![\d)\]]|,\d))")
+# 1.250 €
+_EUROS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:\.\d{3}){1,4}(?=(?:,\d\d)? ?(?:€|[Ee]uro))")
+_LAKHS = re.compile(r"(?:₹|\bRs\.?|\bINR) ?\d\d?(?:,\d\d){1,4},\d{3}")  # ₹1,25,000
+# Variables side by side, as in "ab + c". Short words and units are none.
+_PRODUCT = (
+    r"(?!(?:a[mnst]|[bhmw]e|[bm]y|[dgnst]o|i[fnst]|o[fknr]|u[ps]"
+    r"|[ckm]m|[km][gl]|ft|hr|lb|oz|ln|pi)\b)"
+    r"(?:[a-z]{2}|[a-d]{3}|[x-z]{3})(?![A-Za-z'])"
+)
 _POWER = r"(?:\^\{?-?\d\}?)?"
 _TOKEN = re.compile(
     r"(?P<formula>\$\$[^$]+\$\$|\\\[.{1,300}?\\\]|\\\(.{1,300}?\\\)"
@@ -41,6 +59,8 @@ _TOKEN = re.compile(
     r"|(?P<other>\*\*|\\[()\[\]]|\\q?quad|</?[a-z_|]+>|->|=>|<<|>>|\\(?:Rightarrow|implies|to)\b)"
     r"|(?P<operator>[-+*/^=<>≈]|_(?=[\d{])|\\(?:times|cdot|div|ast|approx|[lgn]eq?|pm|in|cup)\b)"
     rf"|(?P<command>\\[A-Za-z]+|{_FUNCTIONS}|{_MULTIPLIER})"
+    rf"|(?P<product>(?<!\d ){_PRODUCT}(?= ?\+| - [\w(]|\^|/\d)|(?:(?<=[+=])|(?<=[-+=] )){_PRODUCT}"
+    rf"|(?<=\A ){_PRODUCT}(?=\.?(?:\n|\Z)))"
     rf"|(?P<word>[A-Za-z]{{2,}}+(?:-?\d+)?(?:/[a-z]+)*{_POWER}|[A-Za-z]['\u2019][a-z]+"
     r"|i\.e\.|e\.g\.|(?<!\S)[aAI](?= (?!(?:or|and|is|for|if|when|where)\b)[a-z]{2}))"
     r"|(?P<open>[(\[{]|\\\{)|(?P<close>[)\]}]|\\\})"
@@ -70,10 +90,63 @@ SHORT_UNIT = (
 _DEGREES = re.compile(r" ?(?:\^ ?\{? ?\\circ ?\}?|°|\\degree)(?: *[CF]\b)?")
 _PROSE = re.compile(rf"(?:^|[ (])(?!{_FUNCTIONS}|{_MULTIPLIER})[A-Za-z]{{2,}}[:,]? (?![-+=^/])")
 _HAS_NUMBER = re.compile(r"\d|\\pi|\\infty")
-_NEGATED = re.compile(r"(?:\bnot|n't(?: be)?|\bnever|instead of|rather than|不是)[ *$]*\Z", re.I)
+_NO_CLAIM = re.compile(
+    r"(?:\bnot|n't(?: be)?|\bnever|instead of|rather than|不是|\bstep)[ *$]*\Z"
+    r"|\bI (?:can't|cannot|could not|couldn't|am unable)(?:(?! but )[^.,;:\n])*\Z",
+    re.I,
+)
 # Numbers that a concluding sentence repeats from the question: "after 3 days", "each of the 4".
-_CONTEXT = re.compile(r"\b(?:the|all|these|those|his|her|their|its|every|step|out of) \Z", re.I)
+_CONTEXT = re.compile(r"\b(?:the|all|these|those|his|her|their|its|every) \Z", re.I)
 _DURING = re.compile(r"\b(?:after|in|over|for|during|within|across) \Z", re.I)
+# Numbers that the answer is chosen from or compared with.
+_COMPARED = re.compile(
+    r"\b(?:among(?:st)?|(?:larg|small|great|bigg|high|low)(?:er than|est(?: \w+)? of)"
+    r"|followed by|out of|other (?:two|numbers),?)(?: both| the numbers)? "
+    r"(?:[-\d.]+,? (?:and |or )?)*\Z",
+    re.I,
+)
+# What a result depends on: "6 packs for 24 guests", "9 at x = 3", "40, which is 25% of it".
+_CIRCUMSTANCE = re.compile(
+    r"\d\**(?: [a-z]+){0,2} (?:for|from|by \w+ing|to (?!get|give|make|obtain|reach)[a-z]+) "
+    r"(?=[\d,.]+ (?!dollars|euros)[a-z]{3})"
+    r"|\b(?:at|when|where|as) (?:\\\( ?|\$)?(?=[a-z] ?(?:=|\\to))"
+    r"|= ?\$?[\d,.]+(?: [a-z]+){1,4} (?:for|in|per|to [a-z]+) (?=\d+ [a-z])"
+    r"|, which is (?=[\d.]+(?:% of| more| less| fewer))"
+)
+# "9 pets: 5 cats and 4 dogs", up to the last number.
+_BREAKDOWN = re.compile(r"\d\** [a-z]+\**: [^=:\d]*\d[^=:]* and \$?\Z")
+_REASON = re.compile(r"[^\s.],? (?:since|because|assuming|given that) (?!.*\b(?:so|therefore)\b)")
+_SENTENCE_BREAK = re.compile(r"[.!?]\s|。|\n(?!(?:for|where|when|which) )")
+# What may follow a conclusion without changing it.
+_AFTERTHOUGHT = re.compile(
+    r"(?:(?<=[.!。]\s)|(?<=\n))[ *#]*+(?:"
+    r"(?:(?:quick |sanity |double[- ])?check|verif\w+|验算|检验)[ *]*:"
+    r"|(?:substituting|plugging|checking|to (?:check|verify)|let(?: me|'s) (?:check|verify))"
+    r"(?=.*(?:✓|✔|matches|checks out|\b(?:is |[.,] )correct\b|as (?:required|expected)))"
+    r"|we can (?:check|verify) (?:this|it|that)|let me know"
+    r"|\([A-Z][a-z]* [^()]*\)\W*\Z|\d\.\s*\Z)",
+    re.I | re.S,
+)
+_GOES_ON = re.compile(r"(?i)\b(?:so|therefore|thus|hence|wait|actually|but|instead|total)\b")
+# A first line that is only a number, or a number and its unit in bold, and then words.
+_HEADLINE = re.compile(
+    r"\s*+(?:\*\*(\$?-?\d[\d,]*(?:\.\d+)?%?)(?: [a-z]+){0,2}\.?\*\*\.?|(-?\d+(?:\.\d+)?)\n)"
+    r" *\n\s*+\**[A-Z][a-z]"
+)
+_BELOW_TWENTY = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NUMBER_WORDS = {word: n for n, word in enumerate(_BELOW_TWENTY.split())}
+_NUMBER_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
+_NUMBER_WORD = re.compile(
+    r"(?P<mark>answer(?: is|:)[ *]{1,5})?\b(?<!the )(?P<words>(?:(?:"
+    + _TENS.replace(" ", "|")
+    + r")[- ])?"
+    rf"(?:{'|'.join(_NUMBER_WORDS)}))\b(?![- ](?:of|half|third|quarter|fourth|[a-z]+ths?)s?\b)",
+    re.I,
+)
 _TIME = re.compile(r" (?:second|minute|hour|day|week|month|year)|-[a-z]")
 
 
@@ -84,9 +157,26 @@ def plain(text: str) -> str:
         text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
         text = re.sub("(?<=\\d)[\u2009\u202f](?=\\d{3}(?!\\d))", ",", text)
         text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SIGNS))
+    text = _LAKHS.sub(lambda match: match[0].replace(",", ""), text)
+    if re.search(EUROPEAN_ANSWER, text, re.I):
+        text = _EUROS.sub(lambda match: match[0].replace(".", ""), text)
+        text = _DECIMAL_COMMA.sub(r"\1.", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text
+
+
+def with_digits(reply: str) -> str:
+    """Numbers below 100 that are spelt out, if one is the stated answer or no digit is given."""
+    has_digits = re.search(r"\d", reply)
+
+    def digits(match: re.Match[str]) -> str:
+        words = re.split("[- ]", match["words"].casefold())
+        if not match["mark"] and (has_digits or words == ["one"]):  # "the largest one"
+            return match[0]
+        return f"{match['mark'] or ''}{sum(_NUMBER_WORDS.get(word, 0) for word in words)}"
+
+    return _NUMBER_WORD.sub(digits, reply)
 
 
 def expressions_in(text: str) -> list[Span]:
@@ -133,6 +223,8 @@ def _continues(last: re.Match[str], token: re.Match[str], in_brackets: bool) -> 
         return bool(re.match(r"\d+/\d|\d{3}(?!\d)", token.string[token.start() : token.end() + 2]))
     if kinds[0] == "formula":
         return token[0] in MULTIPLIERS
+    if kinds[1] == "command" and re.fullmatch(rf"\\?{_FUNCTIONS}", token[0]):  # 2x cos(x)
+        return True
     return (kinds[1] == "command" and kinds[0] != "symbol") or (
         (kinds[0] == "command" and last[0] not in MULTIPLIERS) or last[0] == "$"
     )
@@ -175,9 +267,21 @@ def _values(text: str) -> list[Span]:
 def _is_aside(text: str, start: int, end: int) -> bool:
     nearby = max(0, start - 12)
     return bool(
-        _CONTEXT.search(text, nearby, start)
+        (_CONTEXT.search(text, nearby, start) and "=" not in text[start:end])
+        or _is_compared(text, start, end)
+        or any(
+            start <= match.end() <= start + 3
+            for match in _CIRCUMSTANCE.finditer(text, max(0, start - 60), end + 12)
+        )
         or (_DURING.search(text, nearby, start) and _TIME.match(text, end))
     )
+
+
+def _is_compared(text: str, start: int, end: int) -> bool:
+    """The last number in "among 44, 72 and 71, 72 is the largest" is the subject, and so is not."""
+    if "=" in text[start:end] or text.startswith(" is the", end):
+        return False
+    return bool(_COMPARED.search(text, max(0, start - 80), start))
 
 
 def _numbers(text: str) -> list[Span]:
@@ -185,28 +289,46 @@ def _numbers(text: str) -> list[Span]:
         (start, end)
         for start, end in _values(text)
         if (_HAS_NUMBER.search(text, start, end) or text[start] in "$\\")
-        and not _NEGATED.search(text, max(0, start - 16), start)
+        and not _NO_CLAIM.search(text, max(0, start - 80), start)
     ]
 
 
 def _conclusion(text: str) -> Span | None:
-    """The last number. In its sentence, one in bold comes first, and an aside comes last."""
+    """The last number. In its sentence, one in bold comes first, and an aside comes last.
+
+    A check or a remark at the end is passed over, and so is the explanation of a headline.
+    """
+    if (top := _HEADLINE.match(text)) and not _GOES_ON.search(text):
+        return top.span(top.lastindex or 0)
     last_digit = re.search(r"\d|\$|[)\]]\\", text[::-1])
     end = len(text) - last_digit.start() + 80 if last_digit else len(text)
     offset = max(0, end - LONGEST_ANSWER)
     text = text[offset:end]
-    if not (spans := _numbers(text)):
+    if not (spans := [span for span in _numbers(text) if not _is_compared(text, *span)]):
         return None
-    breaks = re.finditer(r"[.!?]\s|[\n。]", text[: spans[-1][0]])
+    remarks = (match.start() for match in _AFTERTHOUGHT.finditer(text, spans[0][1]))
+    last = next((start for start in remarks if not _GOES_ON.search(text, start)), len(text))
+    spans = [span for span in spans if span[0] < last]
+    breaks = _SENTENCE_BREAK.finditer(text, 0, spans[-1][0])
     sentence = max((match.end() for match in breaks), default=0)
+
+    if parts := _BREAKDOWN.search(text, sentence, spans[-1][0]):
+        spans = [span for span in spans if span[0] <= parts.start()] or spans
 
     def rank(span: Span) -> tuple[bool, bool, Span]:
         before = text[sentence : span[0]]
-        is_bracketed = before.count("(") > before.count(")") or text[span[0]] == "("
-        is_main = not (is_bracketed or _is_aside(text, *span) or before.endswith(", or "))
+        is_bracketed = before.count("(") > before.count(")") or (
+            text[span[0]] == "(" and not before.endswith((" is ", " at "))
+        )
+        is_secondary = (
+            is_bracketed
+            or (before.endswith(", or ") and "=" not in text[slice(*span)])
+            or _REASON.search(before)
+        )
+        is_main = not (is_secondary or _is_aside(text, *span))
         return before.count("**") % 2 == 1 and is_main, is_main, span
 
-    start, end = max((span for span in spans if span[0] >= sentence), key=rank)
+    start, end = max([span for span in spans if span[1] > sentence] or spans, key=rank)
     if offset and start < 8:  # the end of an expression that is too long
         return None
     if re.search(r"(?<!\S)\d+\s+\d+\s+\Z", text[max(0, start - 40) : start]):  # 1 2 3
@@ -216,15 +338,18 @@ def _conclusion(text: str) -> Span | None:
     return offset + start, offset + end
 
 
-def bare(expression: str) -> str:
-    """An expression without its delimiters, fonts, currency and unit."""
-    text = expression
+def _unstyled(text: str) -> str:
     for _ in range(3):
         text = _STYLE.sub(r"\1", text)
     text = _TEXT.sub(lambda match: match[1] if match[1] in ("e", "i") else f" {match[1]} ", text)
     text = " ".join(_DEGREES.sub(" ", _LAYOUT.sub(" ", text)).split()).rstrip(".。 ")
     text = re.sub(r" ?(?:\\?%|per ?cent\b)", r"\\%", text)
-    text = re.sub(r"\\[dtc]frac", r"\\frac", text)
+    return re.sub(r"\\[dtc]frac", r"\\frac", text)
+
+
+def bare(expression: str) -> str:
+    """An expression without its delimiters, fonts, currency and unit."""
+    text = _unstyled(expression)
     if not (unit := _UNIT.search(text)):
         return text
     # Outside \text, short words may be variables, as in 2 ab.
@@ -240,7 +365,7 @@ def _enclosed(content: str) -> list[str]:
         return [content.strip()]
     if re.search(r"\bor (?:more|less|fewer)\b", text):
         return [content.strip()]
-    spans = _numbers(text)
+    spans = _numbers(text := _unstyled(content))  # "in 3 hours" is known by its unit
     main = [span for span in spans if not _is_aside(text, *span)]
     return [text[start:end] for start, end in main or spans]
 

@@ -42,16 +42,22 @@ class _Found:
 
 
 _BOX = r"\\(?:boxed|fbox|framebox)(?![a-z])\s?"
+# "Answer" in languages that write a decimal comma, and in some that don't.
+EUROPEAN_ANSWER = r"\b(?:antwort|réponse|respuesta|resposta|risposta|antwoord|ответ)"
+_ASIAN_ANSWER = r"(?:答案?|答え|正解|정답|उत्तर)"
 _MARKS = (
     rf"(?P<box>{_BOX})"
     r"|(?P<tag><(?:final[_ ]?)?answer>|<\|begin_of_box\|>|\[answer\])"
     r"""|(?P<field>["'](?:final[_ ]?|correct_)?(?:answer|choice)["']\s{0,9}:\s{0,9})"""
     r"|(?P<hashes>(?<!#)####(?![ *]{0,9}(?:\d+[.):] +\S|[a-z]{2}|#)))"
     r"|(?P<label>\b(?:final[ _](?:answer|result)|answer)[ *_]{0,9}(?:\([\w ]{1,20}\)[ *]{0,3})?"
-    r"(?:[:=\n]|-\s)|答案?[ *]{0,3}:)"
+    r"(?:[:=\n]|-\s)"
+    rf"|(?:{EUROPEAN_ANSWER}(?: \w{{1,12}})?|{_ASIAN_ANSWER})[ *]{{0,3}}:)"
     r"|(?P<phrase>\banswer(?: (?:to|for) [^.:\n]{1,40}?|,? (?:here|then|now|therefore),?)?"
     r"[ *_]{1,5}"
-    r"(?:is|(?:must|should|would|will) be)\b|答案(?:应该?)?[是为])"
+    r"(?:is|(?:must|should|would|will) be)\b|答案(?:应该?)?[是为]|(?:答え|正解)は|정답은"
+    rf"|(?:{EUROPEAN_ANSWER}|\b(?:opción|opção|opzione))(?: \w{{1,12}})? "
+    r"(?:ist|lautet|est|es|é|è|is)\b)"
 )
 _TAG_END = re.compile(r"</(?:final[_ ]?)?answer>|<\|end_of_box\|>|\[/answer\]|\Z", re.I)
 _FIELD = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^\]]*\]|[^,}\n]*)""")
@@ -66,17 +72,26 @@ _SUPPOSED = re.compile(
 )
 _LEAD = re.compile(
     r"(?:[\s*_:}`\"'>,~≈→✅]|\b(?:therefore|thus|then|indeed|still|clearly|simply|just|actually"
-    r"|about|approximately|exactly|most|likely|probably|definitely|option|choice|letter|either)\b"
+    r"|about|approximately|exactly|most|likely|probably|definitely|option|choice|letter|either"
+    r"|la|de|donc|also|réponse|opción|(?:a )?(?:letra|alternativa|opção))\b"
     r"|选项|[$(\[]|\\[(\[]|\\\w+\{)*+",
     re.I,
 )
 _TAKEN_BACK = re.compile(
     r"(?:\W|\b(?:wait|but|hmm+|oh|oops|sorry|actually|no|however)\b)*?"
-    r"(?:no,? wait|wait\W{1,3}no\b|scratch that|correction:|I made an? (?:mistake|error)"
+    r"(?:no,? wait|wait\W{1,3}no\b|actually,? no[,.!]|scratch that|correction:"
+    r"|I made an? (?:mistake|error)"
     r"|(?:that|this|which)?(?:'s|\bis|\bwas) (?:wrong|incorrect|not (?:right|correct))"
     r"|actually,? it(?:'s| is| should be))",
     re.I,
 )
+# A doubt, and then another value: "Wait, that ignores friction. Actually it's 5."
+_CORRECTED = re.compile(
+    r"\W*+(?:(?:but|oh)\W++)?(?:wait|hmm+|oops|hold on)\b.*?"
+    r"\b(?:actually,? it(?:'s| is| should be)|it(?:'s| is) actually) ",
+    re.I | re.S,
+)
+_SECOND_GUESS = re.compile(r"(?i)\b(?:or|otherwise|(?:but|though) it \w+ (?:\w+ )?be)\b|或")
 _OR = re.compile(
     r"\W*+(?:\w++(?:[^\w.\n]|\.(?=\d))*+){0,6}?(?:\.\s*+)?"
     r"(?:\b(?:or|otherwise|maybe|perhaps|possibly|(?:could|might|may) (?:also |just |even )?be"
@@ -111,6 +126,8 @@ def final_answers(reply: str, notation: Notation) -> list[str]:
         if taken_back := _TAKEN_BACK.match(reply, found.end, found.end + 80):
             unmarked_from = taken_back.end()
             break
+        if corrected := _corrected(reply, found.end, notation):
+            return _with_neighbours(reply, corrected, notation)
         listed = _listed_before(reply, mark, found, recent, notation)
         return listed + _with_neighbours(reply, found, notation)
     return _concluded(reply[unmarked_from:], notation)
@@ -124,6 +141,21 @@ def _concluded(text: str, notation: Notation) -> list[str]:
     if (span := notation.conclusion(text)) is None:
         return []
     return _with_neighbours(text, _Found(*span, [text[slice(*span)]]), notation)
+
+
+def _corrected(reply: str, start: int, notation: Notation) -> _Found | None:
+    """The value that replaces a marked one, if the reply goes on to doubt that."""
+    if not (doubt := _CORRECTED.match(reply, start, start + _NEARBY)):
+        return None
+    text = reply[doubt.end() : doubt.end() + LONGEST_ANSWER]
+    if (span := _leading_value(text, notation)) is None:
+        return None
+    return _Found(doubt.end() + span[0], doubt.end() + span[1], [text[slice(*span)]], "phrase")
+
+
+def _leading_value(text: str, notation: Notation) -> Span | None:
+    lead = _LEAD.match(text).end()  # type: ignore[union-attr]
+    return next((span for span in notation.values(text)[:1] if span[0] <= lead), None)
 
 
 def _read_mark(reply: str, mark: re.Match[str], notation: Notation) -> _Found | None:
@@ -146,13 +178,12 @@ def _read_mark(reply: str, mark: re.Match[str], notation: Notation) -> _Found | 
         return None
     if kind == "verdict":
         return _Found(mark.start(), mark.end(), [mark["verdict"]], kind)
-    lead = _LEAD.match(text).end()  # type: ignore[union-attr]
-    span = next((span for span in notation.values(text)[:1] if span[0] <= lead), None)
+    span = _leading_value(text, notation)
     if span and re.match(r"\d\. +\S.*\n+\s*\d\. ", text[span[0] :]):
         return None  # a numbered list of steps
     # A label may be followed by a sentence. At the very start of a reply, that is the working.
     if span is None and kind == "label" and (mark.start() > 4 or "final" in mark[0].lower()):
-        end = _SENTENCE_END.search(text, lead)
+        end = _SENTENCE_END.search(text, _LEAD.match(text).end())  # type: ignore[union-attr]
         span = notation.conclusion(text[: end.end() if end else None])
     if span is None:
         return None
@@ -229,10 +260,10 @@ def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]
             " " in link
             and "to" not in link
             and _AND.fullmatch(link)
-            and "=" not in "".join([value, *values])
+            and ("=" not in "".join([value, *values]) or _are_roots(value, link, values[0]))
             and (found.kind == "verdict" or (not found.kind and _CLAUSE_END.match(after)))
         )
-        is_choice = _OR.fullmatch(link) and re.search(r"(?i)\b(?:or|otherwise)\b|或", link)
+        is_choice = _OR.fullmatch(link) and _SECOND_GUESS.search(link)
         if not (follows_list or is_choice) or has_box(before[max(0, first - 8) : stop]):
             break
         if _is_restated(reply, offset + stop, found.end):
@@ -240,6 +271,12 @@ def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]
         values.insert(0, value)
         start = first
     return values
+
+
+def _are_roots(first: str, link: str, second: str) -> bool:
+    """Whether two equations give values of one unknown, as "x = 2 and x = 3" does."""
+    unknowns = {_undecorated(text).partition("=")[0].strip() for text in (first, second)}
+    return "and" in link and len(unknowns) == 1
 
 
 def _undecorated(text: str) -> str:

@@ -45,6 +45,7 @@ def _parsed(text: str) -> Any:
         return None
     text = re.sub(r"(?<=\d)[eE]([-+]?\d+)", r" \\times 10^{\1}", text)
     text = re.sub(r"(?<!\\)\b(pi|sin|cos|tan|log|ln|exp)\b|(?<=\d)(pi)\b", r"\\\g<0>", text)
+    text = re.sub(r"\\?sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", text)
     # The parser takes 2(3) for a mixed number, and adds the two.
     text = re.sub(r"(?<![\w^{])(\(?\d+\)?) ?(?=\([\d/]+\))", r"\1 \\cdot ", text)
     found = parse(f"$${text}$$", [_LATEX], "no_fallback", "first_match")

@@ -23,8 +23,8 @@ _QUANTITY = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Quantity:
-    value: Fraction  # as written: 50 for 50%
-    is_percent: bool
+    value: Fraction  # as written: 50 for 50%, and 7 for 7 dozen
+    unit: Fraction  # 1/100 for a percentage, 12 for dozens, and otherwise 1
     is_decimal: bool  # it has a decimal point, and so may be rounded
 
 
@@ -49,15 +49,20 @@ def quantity(text: str) -> Quantity | None:
             value = read("base") ** int(read("power", "1"))
     except ZeroDivisionError:
         return None
-    value *= Fraction(10) ** int(read("exponent")) * MULTIPLIERS.get(parts.get("multiplier", ""), 1)
-    return Quantity(-value if match["sign"] == "-" else value, "percent" in parts, "." in text)
+    value *= Fraction(10) ** int(read("exponent"))
+    unit = Fraction(1, 100 if "percent" in parts else 1)
+    if (multiplier := parts.get("multiplier", "")) == "dozen":  # a question may ask for dozens
+        unit *= MULTIPLIERS[multiplier]
+    else:
+        value *= MULTIPLIERS.get(multiplier, 1)
+    return Quantity(-value if match["sign"] == "-" else value, unit, "." in text)
 
 
 def same_quantity(one: Quantity, other: Quantity) -> bool:
     """50% equals both 50 and 0.5. A decimal to six places stands for a fraction such as 1/3."""
     pairs = [(one.value, other.value)]
-    if one.is_percent != other.is_percent:
-        pairs.append((one.value / 100**one.is_percent, other.value / 100**other.is_percent))
+    if one.unit != other.unit:
+        pairs.append((one.value * one.unit, other.value * other.unit))
     tolerance = 0.0
     if one.is_decimal or other.is_decimal:
         # Between two decimals, only a float's own error is let through.
