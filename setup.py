@@ -2,7 +2,7 @@
 
 from setuptools import find_packages, setup
 
-COMMANDS = ("checking", "evaluation", "planning", "reporting", "router", "sweep")
+COMMANDS = ("checking", "evaluation", "planning", "reporting", "router", "sweep", "runtime")
 COMMANDS += ("serving", "serving.routes", "improving", "improving.adapters")
 FOLDERS = ("launch", "trainer", "rollout", "weight_sync", "configs")
 

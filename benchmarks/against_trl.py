@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import psutil
 
-from offbeat.launch.process_setup import prepare_process
 from offbeat.rollout.data.builtin import BUILTIN_TASKS
+from offbeat.runtime.process_setup import prepare_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMED_STEPS, EVAL_EVERY, MAX_STEPS = 10, 5, 100

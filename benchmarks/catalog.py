@@ -13,10 +13,10 @@ from pathlib import Path
 import offbeat
 from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.schema import Config
-from offbeat.launch.storage.model_files import SMALL_FILES, fetch
 from offbeat.rollout.data.files import read_rows
 from offbeat.rollout.gateway.chat import Ask, Message
 from offbeat.rollout.gateway.policy import Speaker
+from offbeat.trainer.model.model_files import SMALL_FILES, fetch
 
 
 def rows(path: Path, column: str) -> list[dict]:
@@ -24,7 +24,7 @@ def rows(path: Path, column: str) -> list[dict]:
 
 
 def prompt_tokens(speaker: Speaker, text: str, tools: list[dict]) -> int:
-    prompt = speaker.dialect.whole(Ask(messages=[Message("user", text)], tools=tools))
+    prompt = speaker.chat_format.whole(Ask(messages=[Message("user", text)], tools=tools))
     return len(speaker.prompter.encode([prompt])[0])
 
 

@@ -17,8 +17,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.running import Run, assert_all_end, paused_in, wait_until
-from tests.tiny import change, make_model, write_tasks
+from tests.support.running import Run, assert_all_end, paused_in, wait_until
+from tests.support.tiny import change, make_model, write_tasks
 
 ROLES = ("engine", "actor", "learner")
 PHASES = ("wait", "update", "sync", "save")  # generation, training, sync and saving

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests import mistakes
-from tests.running import OFFBEAT
+from tests.support import mistakes
+from tests.support.running import OFFBEAT
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:

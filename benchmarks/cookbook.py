@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from offbeat.launch.process_setup import prepare_process
-from tests.running import OFFBEAT, Folder, read_lines
-from tests.serving.server import Server
+from offbeat.runtime.process_setup import prepare_process
+from tests.commands.serving.server import Server
+from tests.support.running import OFFBEAT, Folder, read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMON = f"model_name={MODEL} renderer_name=qwen3_instruct behavior_if_log_dir_exists=delete"

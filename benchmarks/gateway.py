@@ -17,12 +17,12 @@ import msgspec
 import numpy as np
 
 from offbeat.configs.schema import Config
-from offbeat.launch.process_setup import collect_garbage_rarely, prepare_process
-from offbeat.launch.storage.model_files import SMALL_FILES, fetch
 from offbeat.rollout.engines.client import Completion, new_session
 from offbeat.rollout.gateway.policy import Policy, Speaker
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
+from offbeat.runtime.process_setup import collect_garbage_rarely, prepare_process
+from offbeat.trainer.model.model_files import SMALL_FILES, fetch
 
 WORDS = "The tool found these files in the folder, and none of them has changed since then. " * 4
 

@@ -20,9 +20,9 @@ import torch
 from benchmarks import sides
 from benchmarks.sides import Figures, Side, Work, call_side
 from offbeat.configs.errors import ConfigError
-from offbeat.launch.storage import model_files
+from offbeat.trainer.model import model_files
 from offbeat.trainer.model.architecture import read_architecture
-from tests.published import CONFIGS
+from tests.support.published import CONFIGS
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_SHAPE = CONFIGS["Qwen/Qwen3-0.6B"]

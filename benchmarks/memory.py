@@ -18,7 +18,7 @@ SHAPE = {
     "intermediate_size": 128,
     "num_hidden_layers": 2,
 }
-# Arguments of tests.tiny.make_model. Each takes another path through attention.
+# Arguments of tests.support.tiny.make_model. Each takes another path through attention.
 MODELS = {
     "full": {"family": "qwen3"},
     "window": {"family": "mistral", "sliding_window": 1024},
@@ -31,16 +31,17 @@ def peak_bytes(folder: Path, length: int) -> int:
     import numpy as np
     import torch
 
-    from offbeat.configs.schema import ParallelConfig, TrainConfig
+    from offbeat.configs.sections.parallel import ParallelConfig
+    from offbeat.configs.sections.train import TrainConfig
     from offbeat.rollout.records import Sequence
+    from offbeat.trainer.megatron.world import join_world, split_world
     from offbeat.trainer.model.architecture import read_architecture
-    from offbeat.trainer.world import join_world, split_world
-    from tests import direct
+    from tests.support import direct
 
     device = torch.device("cpu")
     join_world(torch.distributed.HashStore(), 0, 1, device, 600)
     split_world(ParallelConfig(), seed=0, timeout_s=600)
-    from offbeat.trainer.learner import Learner
+    from offbeat.trainer.megatron.learner import Learner
 
     train = TrainConfig(microbatch_tokens=2 * length)
     learner = Learner(folder, read_architecture(folder), train, torch.float32, device)
@@ -97,7 +98,7 @@ def main() -> None:
     if args.one:
         print(peak_bytes(args.one, *args.lengths))
         return
-    from tests.tiny import make_model
+    from tests.support.tiny import make_model
 
     for name in args.models:
         settings = SHAPE | MODELS[name]

@@ -10,7 +10,7 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from tests.running import OFFBEAT, Folder
+from tests.support.running import OFFBEAT, Folder
 
 COMMON = ["recipe=quickstart", "checkpoint.keep=0"]
 METHODS = ["method=grpo,gspo,cispo,rloo,ppo"]

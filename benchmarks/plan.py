@@ -18,8 +18,8 @@ from offbeat.planning.calibration import measured_times
 from offbeat.planning.costs import LearnerCosts, Setup
 from offbeat.planning.hardware import describe_hardware
 from offbeat.planning.table import Range
-from tests.published import architecture
-from tests.running import OFFBEAT, REWARDS
+from tests.support.published import architecture
+from tests.support.running import OFFBEAT, REWARDS
 
 _STEP = "--prompt-tokens 100 rollout.samples_per_prompt=32"
 _30B = (

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from offbeat.rollout.data.builtin import BUILTIN_TASKS
 from offbeat.rollout.rewards.builtin import number
-from tests.running import OFFBEAT, Folder
+from tests.support.running import OFFBEAT, Folder
 
 JOB = ["recipe=quickstart", "data.eval=builtin:largest", "eval.at_start=false", "train.steps=20"]
 

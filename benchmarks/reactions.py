@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from offbeat.configs.errors import OffbeatError
-from offbeat.configs.schema import ImproveConfig
+from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving.adapters.reactions import Reactions
 from offbeat.improving.domain import read_tasks
 from offbeat.improving.play import Guide, select
 from offbeat.improving.records import Candidate
-from offbeat.launch.world.model import WorldModel
-from offbeat.launch.world.transition import Transition
+from offbeat.rollout.selection.world_model.model import WorldModel
+from offbeat.rollout.selection.world_model.transition import Transition
 
 GIVEN, BUDGET = 8, 40
 

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.browser import chromium, opened
-from tests.running import OFFBEAT, Folder, lengthen
+from tests.support.browser import chromium, opened
+from tests.support.running import OFFBEAT, Folder, lengthen
 
 PAINTED = (
     "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.running import OFFBEAT, Folder
+from tests.support.running import OFFBEAT, Folder
 
 STEPS = 3
 CASES = [(1_000, 6), (100_000, 6), (1_000_000, 6), (1_000, 60)]  # rows, prompts a step

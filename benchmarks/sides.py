@@ -27,15 +27,16 @@ from torch import Tensor
 
 from offbeat.configs.compose import compose
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config, TrainConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.train import TrainConfig
 from offbeat.launch.launchers.machine import check_transformer_engine, usable_cores
-from offbeat.launch.process_setup import long_lived, prepare_process
-from offbeat.launch.roles import cpu_tuning
 from offbeat.rollout.records import Sequence
+from offbeat.runtime import cpu_tuning
+from offbeat.runtime.process_setup import long_lived, prepare_process
 from offbeat.trainer.flops import peak_flops, training_flops
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.packing import Packer
-from tests import direct
+from tests.support import direct
 
 
 @dataclass(frozen=True)
@@ -132,13 +133,13 @@ def random_groups(
 
 def make_learner(folder: Path, train: TrainConfig, dtype: torch.dtype, device: torch.device) -> Any:
     """A learner of one rank, in this process."""
-    from offbeat.trainer.world import join_world, split_world
+    from offbeat.trainer.megatron.world import join_world, split_world
 
     if not torch.distributed.is_initialized():
         defaults = Config()
         join_world(torch.distributed.HashStore(), 0, 1, device, defaults.run.timeout_s)
         split_world(defaults.parallel, train.seed, defaults.run.timeout_s)
-    from offbeat.trainer.learner import Learner
+    from offbeat.trainer.megatron.learner import Learner
 
     return Learner(folder, read_architecture(folder), train, dtype, device)
 

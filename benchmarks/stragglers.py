@@ -12,8 +12,8 @@ import random
 import tempfile
 from pathlib import Path
 
-from tests.running import Run
-from tests.tiny import make_model
+from tests.support.running import Run
+from tests.support.tiny import make_model
 
 STEPS, PROMPTS, SAMPLES, LAG = 30, 4, 8, 4
 

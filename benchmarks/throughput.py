@@ -19,18 +19,18 @@ from typing import ClassVar
 from unittest import mock
 
 from offbeat.configs.compose import compose
-from offbeat.launch import controller, network, rpc
-from offbeat.launch.control.learner_weights import LearnerWeights
-from offbeat.launch.display import Display
+from offbeat.launch import controller
 from offbeat.launch.fleet import starter
-from offbeat.launch.process_setup import collect_garbage_rarely, prepare_process
-from offbeat.launch.roles import service
+from offbeat.launch.monitor.display import Display
 from offbeat.launch.roles.learner import LearnerService, LearnerSpec, Position
-from offbeat.launch.stop import Stop
-from offbeat.launch.storage.files import read_lines
-from offbeat.rollout.lifeline import python_module
+from offbeat.runtime import network, rpc, service
+from offbeat.runtime.child_process import python_module
+from offbeat.runtime.files import read_lines
+from offbeat.runtime.process_setup import collect_garbage_rarely, prepare_process
+from offbeat.runtime.stop import Stop
 from offbeat.trainer.samples import Step, UpdateStats
 from offbeat.weight_sync.engine_layout import EngineLayout
+from offbeat.weight_sync.learner_weights import LearnerWeights
 
 ANSWER_TOKENS, SAMPLES, WARM_STEPS = 64, 8, 2
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
@@ -81,8 +81,10 @@ class InstantEngine(asyncio.Protocol):
 
     def data_received(self, data):
         self.received += data
-        head, is_whole, body = self.received.partition(b"\r\n\r\n")
-        if not is_whole or len(body) < sum(map(int, re.findall(rb"Content-Length: (\d+)", head))):
+        head, is_complete, body = self.received.partition(b"\r\n\r\n")
+        if not is_complete or len(body) < sum(
+            map(int, re.findall(rb"Content-Length: (\d+)", head))
+        ):
             return
         if head.startswith(b"POST /version"):
             meta = {

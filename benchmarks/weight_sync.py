@@ -23,15 +23,14 @@ from pathlib import Path
 from unittest import mock
 
 from offbeat import cli
-from offbeat.launch import network
-from offbeat.launch.control.sync import WeightSync
-from offbeat.launch.roles import cpu_tuning
+from offbeat.runtime import cpu_tuning, network
+from offbeat.weight_sync.driver import WeightSync
 
 JOB = [
     "model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
     "data.train=builtin:largest",
     # The samples of a group nearly always differ in this, so that steps have a gradient.
-    f"reward={Path(__file__).parents[1] / 'tests/rewards.py'}:letters",
+    f"reward={Path(__file__).parents[1] / 'tests/support/rewards.py'}:letters",
     "train.prompts_per_step=1",
     "rollout.samples_per_prompt=4",
     "rollout.max_new_tokens=6",

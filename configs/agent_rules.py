@@ -2,7 +2,8 @@
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.rules import changed, check_url
-from offbeat.configs.schema import Config, DataConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
 
 
 def check_agent_rules(config: Config) -> None:

@@ -21,11 +21,11 @@ from omegaconf.errors import OmegaConfBaseException
 from offbeat.configs import keys, references
 from offbeat.configs.agent_rules import check_agent_rules
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.method_schema import MethodConfig, ShapingConfig
 from offbeat.configs.overrides import read_override
 from offbeat.configs.presets import named_presets, stack
 from offbeat.configs.rules import check_rules
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import MethodConfig, ShapingConfig
 from offbeat.configs.stored import with_stored
 from offbeat.configs.user_file import read_user_file
 

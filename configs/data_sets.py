@@ -5,7 +5,8 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import Config, DataConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
 
 FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?)(\.gz)?$", re.I)
 

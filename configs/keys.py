@@ -11,7 +11,7 @@ from msgspec import inspect as kinds
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.configs.section import Section
+from offbeat.configs.sections.base import Section
 
 
 def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:

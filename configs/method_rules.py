@@ -6,9 +6,9 @@ from typing import Any
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.keys import KEY_TYPES
-from offbeat.configs.method_schema import DIRECT_LOSSES, SURVEYED_BASELINES, MethodConfig
 from offbeat.configs.presets import named_presets
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import DIRECT_LOSSES, SURVEYED_BASELINES, MethodConfig
 
 # The keys that matter only once the ratio is other than 1.
 _RATIO_KEYS = ("method.surrogate.", "method.ratio.", "method.routing", "train.minibatches")

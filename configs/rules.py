@@ -7,18 +7,14 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.method_rules import check_method
-from offbeat.configs.schema import (
-    ATTENTION,
-    MLP,
-    Config,
-    EngineConfig,
-    EvalConfig,
-    LoraConfig,
-    ParallelConfig,
-    StalenessConfig,
-    TrainConfig,
-)
-from offbeat.configs.section import Section
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.base import Section
+from offbeat.configs.sections.engine import EngineConfig
+from offbeat.configs.sections.eval import EvalConfig
+from offbeat.configs.sections.lora import ATTENTION, MLP, LoraConfig
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.staleness import StalenessConfig
+from offbeat.configs.sections.train import TrainConfig
 
 # SGLang flags that the run itself sets or depends on, with what to use instead.
 _RESERVED_FLAGS = {

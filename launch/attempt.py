@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from offbeat.launch import network, rpc
 from offbeat.launch.control.delivery import Delivery
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.offline import Offline
@@ -12,22 +11,23 @@ from offbeat.launch.control.publisher import Publisher
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.sampling import Rollouts
 from offbeat.launch.control.saver import Saver
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.display import Display
+from offbeat.launch.control.status_writer import StatusWriter
 from offbeat.launch.fleet.engine_process import describe_model
-from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.registry import Registry
 from offbeat.launch.fleet.starter import Starter
-from offbeat.launch.fleet.supervisor import Background, Supervisor
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.loop import Loop, train
+from offbeat.launch.monitor.display import Display
+from offbeat.launch.monitor.timeline import Timeline
+from offbeat.launch.placement.engine_limits import replayed_routing
 from offbeat.launch.preflight import Job
-from offbeat.launch.stop import Stop, Stopped
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.trace import Trace
-from offbeat.launch.watch.beacon import Beacon
 from offbeat.rollout.engines.client import new_session
+from offbeat.runtime import network, rpc
+from offbeat.runtime.registry import Registry
+from offbeat.runtime.stop import Stop, Stopped
+from offbeat.runtime.supervisor import Background, Supervisor
 
 
 class Attempt:
@@ -49,7 +49,7 @@ class Attempt:
         self._job, self._cluster, self._checkpoint = job, cluster, checkpoint
         self._required_urls = job.config.engine.urls if is_first else []
         self._say, self._stop, self._drill = display.say, stop, drill
-        self._beacon = Beacon(job.folder, self._timeline)
+        self._status_writer = StatusWriter(job.folder, self._timeline)
 
     @property
     def has_started(self) -> bool:
@@ -64,7 +64,7 @@ class Attempt:
             contextlib.AsyncExitStack() as stack,
         ):
             self._fleet = fleet
-            supervisor.background(self._beacon.run(fleet))
+            supervisor.background(self._status_writer.run(fleet))
 
             def on_stop() -> None:
                 self._say("A signal asks the run to stop.")
@@ -94,16 +94,16 @@ class Attempt:
             publisher = Publisher(job, fleet, learners, recorder, timeline, stop, background)
             stack.push_async_callback(publisher.aclose)
             source = Rollouts(job, fleet, publisher, delivery, timeline, background)
-            self._beacon.backlog = source.backlog
+            self._status_writer.backlog = source.backlog
             if checkpoint:
                 await source.restore(checkpoint)
         saver = Saver(job, step, learners, source.save, recorder, timeline, background, self._say)
         timeline.restart()
-        self._beacon.state = "training"
+        self._status_writer.state = "training"
         steps = range(step + 1, job.steps + 1)
         await (self._drill or train)(steps, source, learners, recorder, saver)
         if not self._drill:
-            self._beacon.state = "exporting"
+            self._status_writer.state = "exporting"
             await learners.weights.export()
         timeline.trace.flush()
 

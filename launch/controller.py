@@ -6,28 +6,28 @@ import shutil
 
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.schema import Config
-from offbeat.launch import rpc
 from offbeat.launch.attempt import Attempt
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.display import Display
 from offbeat.launch.fleet import engine_list
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.launchers import torchrun
 from offbeat.launch.launchers.cluster import Cluster, HostGone, TooFewNodes
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.launchers.ray_cluster import OwnCluster, RayCluster
+from offbeat.launch.monitor.display import Display
+from offbeat.launch.monitor.metric_export import feeding
 from offbeat.launch.preflight import Job, preflight, settle, with_placement
-from offbeat.launch.result import Result, read_result
-from offbeat.launch.stop import Stop
 from offbeat.launch.storage import checkpoints, code_copy, resume, status
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.config_file import write_config
-from offbeat.launch.storage.files import (
+from offbeat.launch.storage.layout import Layout, write_layout
+from offbeat.launch.storage.result import Result, read_result
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime import rpc
+from offbeat.runtime.files import (
     write_report,
 )
-from offbeat.launch.storage.layout import Layout, write_layout
-from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.watch.feeding import feeding
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.stop import Stop
 
 
 def run(

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from offbeat.launch.control.batch import Batch, Starved
+from offbeat.launch.control.batch import AllGroupsFiltered, Batch
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.saver import Saver
-from offbeat.launch.stop import Stopped
+from offbeat.runtime.stop import Stopped
 
 
 class BatchSource(Protocol):
@@ -41,8 +41,8 @@ async def train(
     try:
         for step in steps:
             await source.publish(step - 1)
-            batch = Batch(step, [], is_whole=False)
-            while not batch.is_whole:
+            batch = Batch(step, [], is_complete=False)
+            while not batch.is_complete:
                 part = await source.next_part(step)
                 await learners.accumulate(part)
                 batch += part
@@ -52,7 +52,7 @@ async def train(
             await saver.after_step(step)
         await source.publish(steps.stop - 1)
         await source.finish()
-    except (Stopped, Starved):
+    except (Stopped, AllGroupsFiltered):
         await source.settle()
         await saver.finish()
         raise

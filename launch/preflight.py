@@ -9,30 +9,33 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import offline_hint, user_path
-from offbeat.configs.schema import Config, LoraConfig, Recompute
-from offbeat.launch.fleet.engine_support import (
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.train import Recompute
+from offbeat.launch.backends.tinker.service import check_service
+from offbeat.launch.launchers.cluster import Cluster
+from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
+from offbeat.launch.monitor.metric_export import check_sinks
+from offbeat.launch.placement.devices import Machine, Placement, place
+from offbeat.launch.placement.engine_limits import (
     check_engine_support,
     check_sglang_on_cpu,
     context_limit,
     length_keys,
 )
-from offbeat.launch.launchers.cluster import Cluster
-from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
-from offbeat.launch.launchers.memory import LearnerMemory, check_memory, training_room
-from offbeat.launch.launchers.placement import Machine, Placement, place
-from offbeat.launch.launchers.recompute import choose_recompute
-from offbeat.launch.launchers.tinker_service import check_service
-from offbeat.launch.process_setup import import_tokenizers_only
-from offbeat.launch.storage import checkpoints, code_copy, digests, model_files, resume
+from offbeat.launch.placement.memory import LearnerMemory, check_memory, training_room
+from offbeat.launch.placement.recompute import choose_recompute
+from offbeat.launch.storage import checkpoints, code_copy, digests, resume
 from offbeat.launch.storage.recording import check_recording, longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.watch.feeding import check_sinks
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.examples import load_examples
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.named_code import check_names
 from offbeat.rollout.rewards.spec import check_task
+from offbeat.runtime.process_setup import import_tokenizers_only
+from offbeat.trainer.model import model_files
 from offbeat.trainer.model.adapters import adapter_parameter_count, check_lora
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 from offbeat.trainer.model.checkpoint import locate_tensors

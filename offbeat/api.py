@@ -18,8 +18,8 @@ from typing import Any
 
 from offbeat.configs import errors
 from offbeat.configs.errors import ConfigError, DataError, RunError
-from offbeat.rollout import lifeline
 from offbeat.rollout.user_code import stop_if_imported
+from offbeat.runtime import child_process
 
 _CODE_KEYS = (
     "agent",
@@ -66,8 +66,8 @@ def _run(
         config, outcome = Path(name) / "settings.yaml", Path(name) / "outcome.json"
         config.write_text(yaml.safe_dump(_plain(settings, "")), encoding="utf-8")
         arguments = [str(outcome), command, "--json", "--config", str(config), *overrides]
-        with lifeline.running(
-            [*lifeline.python_module("offbeat.api_child"), *arguments]
+        with child_process.running(
+            [*child_process.python_module("offbeat.api_child"), *arguments]
         ) as process:
             try:
                 code = process.wait()
@@ -77,7 +77,7 @@ def _run(
                     process.wait(_STOP_TIMEOUT_S)
                 raise
         if code or not outcome.exists():
-            raise RunError(f"offbeat {command} {lifeline.describe_exit(code)}.")
+            raise RunError(f"offbeat {command} {child_process.describe_exit(code)}.")
         kind, value = json.loads(outcome.read_bytes())
     if kind:
         raise getattr(errors, kind)(value.removeprefix(f"{config}: "))

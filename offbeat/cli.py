@@ -12,7 +12,7 @@ from offbeat import ConfigError, DataError, OffbeatError
 from offbeat.arguments import parse
 from offbeat.configs import hiding
 from offbeat.configs.text import printable
-from offbeat.launch import stop
+from offbeat.runtime import stop
 
 if TYPE_CHECKING:
     from offbeat.configs.schema import Config
@@ -46,7 +46,7 @@ def exit_code(command: Callable[[], None]) -> int:
 
 def run(args: argparse.Namespace, argv: list[str]) -> None:
     from offbeat.launch.launchers import torchrun
-    from offbeat.launch.process_setup import prepare_process
+    from offbeat.runtime.process_setup import prepare_process
 
     prepare_process()
     if torchrun.is_rank():
@@ -114,7 +114,7 @@ def _serve(args: argparse.Namespace) -> None:
 def _improve(args: argparse.Namespace) -> None:
     from offbeat.configs.compose import read_config
     from offbeat.improving import command
-    from offbeat.rollout.lifeline import ending_new_children
+    from offbeat.runtime.child_process import ending_new_children
 
     config = read_config(args.overrides, args.config, method="sft")
     with stop.listening() as signals, contextlib.redirect_stdout(sys.stderr):  # an adapter's prints
@@ -190,8 +190,8 @@ def train(
 ) -> None:
     stop.shield_children()
     from offbeat.launch import controller
-    from offbeat.launch.display import Display
-    from offbeat.launch.process_setup import collect_garbage_rarely
+    from offbeat.launch.monitor.display import Display
+    from offbeat.runtime.process_setup import collect_garbage_rarely
 
     collect_garbage_rarely()
     display = Display(sys.stderr if as_json else sys.stdout)
@@ -206,8 +206,8 @@ def serve(
 ) -> None:
     stop.shield_children()
     from offbeat.configs.extras import require
-    from offbeat.launch.process_setup import collect_garbage_rarely, hidden
-    from offbeat.launch.storage.files import make_output_private
+    from offbeat.runtime.files import make_output_private
+    from offbeat.runtime.process_setup import collect_garbage_rarely, hidden
 
     for package in ("tinker", "pyrage"):
         require(package, "`offbeat serve`")

@@ -13,11 +13,15 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
 from offbeat.launch.control.evaluation import mean_scores, read_evaluations
-from offbeat.launch.storage import checkpoints, digests, lock, resume, tinker_files
-from offbeat.launch.storage.adapter_files import finish_adapter_folder
+from offbeat.launch.storage import checkpoints, digests, resume
 from offbeat.launch.storage.checkpoints import Checkpoint
-from offbeat.launch.storage.files import writing
-from offbeat.launch.storage.model_files import (
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime import lock
+from offbeat.runtime.files import writing
+from offbeat.trainer.model.adapter_files import finish_adapter_folder
+from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.architecture import Architecture, read_architecture
+from offbeat.trainer.model.model_files import (
     SMALL_FILES,
     WEIGHT_FILES,
     copy_tokenizer,
@@ -25,9 +29,6 @@ from offbeat.launch.storage.model_files import (
     finish_folder,
     tensor_dtype,
 )
-from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.trainer.model.adapters import adapter_targets
-from offbeat.trainer.model.architecture import Architecture, read_architecture
 
 _DRAFT = ".offbeat-export-"
 
@@ -46,7 +47,7 @@ def export(run: Path, step: str | None, out: Path | None, merged: bool = False) 
     if config.backend == "tinker":
         raise ConfigError(
             f"With backend=tinker, step {checkpoint.step} is at the service, as "
-            f"{tinker_files.read(checkpoint.learner)}. The final adapter is in {folder.model}."
+            f"{state_files.read(checkpoint.learner)}. The final adapter is in {folder.model}."
         )
     if merged and not config.lora.rank:
         raise ConfigError(f"--merged is for a run with LoRA, and {folder.path} has none.")
@@ -97,9 +98,9 @@ def _choose(folder: RunFolder, step: str | None) -> Checkpoint:
 def _write(checkpoint: Checkpoint, config: Config, merged: bool, folder: Path) -> None:
     import torch
 
-    from offbeat.trainer.merging import merged_weights
-    from offbeat.trainer.saved_tensors import UnreadableCheckpoint
-    from offbeat.trainer.saved_weights import saved_weights
+    from offbeat.trainer.megatron.weights.saved_tensors import UnreadableCheckpoint
+    from offbeat.trainer.megatron.weights.saved_weights import saved_weights
+    from offbeat.trainer.model.merging import merged_weights
     from offbeat.weight_sync.shards import write_shards
 
     model, lora = read_architecture(checkpoint.description), config.lora

@@ -11,12 +11,12 @@ from offbeat import ConfigError, RunError, cli
 from offbeat.arguments import parse
 from offbeat.configs.compose import compose
 from offbeat.configs.text import printable
-from offbeat.launch import stop
 from offbeat.launch.launchers import slurm_job
 from offbeat.launch.launchers.cluster import TooFewNodes
-from offbeat.launch.process_setup import prepare_process
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime import stop
+from offbeat.runtime.process_setup import prepare_process
 
 MAX_IDLE_JOBS = 2
 

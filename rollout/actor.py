@@ -14,11 +14,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.configs.schema import Config
+from offbeat.rollout.actor_resources import ActorResources
 from offbeat.rollout.agents import api
 from offbeat.rollout.agents.runner import Played
 from offbeat.rollout.agents.sandbox_service import Lease
 from offbeat.rollout.busy import OpenRequests
-from offbeat.rollout.crew import Crew
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import (
     Adapter,
@@ -28,7 +28,7 @@ from offbeat.rollout.engines.client import (
     RequestFailed,
     Sampling,
 )
-from offbeat.rollout.gateway.dialect import opens_reasoning
+from offbeat.rollout.gateway.chat_format import opens_reasoning
 from offbeat.rollout.gateway.policy import Policy, Speaker
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.records import EXPERTS, Episode, Group, GroupSummary, Segment
@@ -77,9 +77,9 @@ class _Running:
 
 
 class Actor:
-    def __init__(self, config: Config, crew: Crew, speaker: Speaker | None) -> None:
+    def __init__(self, config: Config, resources: ActorResources, speaker: Speaker | None) -> None:
         """There is no `speaker` for a model behind a URL."""
-        self._config, self._crew, self._speaker = config, crew, speaker
+        self._config, self._resources, self._speaker = config, resources, speaker
         self.requests = OpenRequests()
         self._starting = asyncio.Semaphore(_STARTS_PER_TURN)
 
@@ -92,7 +92,7 @@ class Actor:
         async with self._starting:
             await asyncio.sleep(0)
         shared, method = _Running(job, engine, teacher), self._config.method
-        if not self._crew.agent:
+        if not self._resources.agent:
             await self._prepare_prompt(shared)
         running = [asyncio.create_task(self._episode(shared, n)) for n in range(job.samples)]
         greedy = None
@@ -132,7 +132,7 @@ class Actor:
 
     async def _episode(self, group: _Running, index: int) -> Episode | str:
         """A fault of a sandbox, a worker or one request starts it again."""
-        sandboxes, alone = self._crew.sandboxes, False
+        sandboxes, alone = self._resources.sandboxes, False
         for attempt in range(_ATTEMPTS):
             group.retried_episodes += attempt > 0
             try:
@@ -156,14 +156,14 @@ class Actor:
         job, group.sampled[index] = group.job, 0
         played = await (
             self._with_agent(group, index, lease, alone)
-            if self._crew.agent
+            if self._resources.agent
             else self._one_turn(group, index)
         )
         if isinstance(played, str):
             return played
         if not played.view.turns:
             return "the agent never called the model. Does its client use llm.base_url?"
-        rewards = self._crew.rewards[
+        rewards = self._resources.rewards[
             self._config.data.rewards.get(job.task.set, self._config.reward)
         ]
         if lease and rewards.sandbox_use == "always":
@@ -205,7 +205,7 @@ class Actor:
     async def _with_agent(
         self, group: _Running, index: int, lease: Lease | None, alone: bool
     ) -> Played | str:
-        job, agent, calls = group.job, self._crew.agent, itertools.count()
+        job, agent, calls = group.job, self._resources.agent, itertools.count()
         assert agent
 
         async def generate(ids: list[int], max_tokens: int, stop: list[str]) -> Completion:

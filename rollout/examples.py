@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import DataError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import Config, DataConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout import episode_log
 from offbeat.rollout.data import tasks
 from offbeat.rollout.data.dataset import MAX_ROWS, Dataset, assemble

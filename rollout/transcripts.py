@@ -12,7 +12,7 @@ from offbeat.configs.errors import DataError
 from offbeat.rollout import episode_log
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal
-from offbeat.rollout.gateway.dialect import opens_reasoning
+from offbeat.rollout.gateway.chat_format import opens_reasoning
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.records import Episode, Group, Segment
 from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
@@ -78,7 +78,7 @@ def _through_reply(
 
     def written(*last: Message) -> str:
         ask = Ask(messages=[*before, *last], tools=tools)
-        return speaker.dialect.whole(ask, opens_reply=not last)
+        return speaker.chat_format.whole(ask, opens_reply=not last)
 
     text, opening = written(reply), written()
     head = opening

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from offbeat.launch.process_setup import prepare_process
+from offbeat.runtime.process_setup import prepare_process
 
 prepare_process()
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -20,14 +20,14 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
-    from tests.tiny import make_model
+    from tests.support.tiny import make_model
 
     return make_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def tasks_file(tmp_path_factory):
-    from tests.tiny import write_tasks
+    from tests.support.tiny import write_tasks
 
     return write_tasks(tmp_path_factory.mktemp("data") / "tasks.jsonl", 64)
 
@@ -42,7 +42,7 @@ def sglang_python():
 @pytest.fixture(scope="session")
 def warm():
     """A `launcher` for a Run, which then starts in a second."""
-    from tests.warm import servers
+    from tests.support.warm import servers
 
     with servers() as command:
         yield command

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.running import ROOT
+from tests.support.running import ROOT
 
 FAULTS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 

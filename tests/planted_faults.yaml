@@ -6,119 +6,119 @@ tokens:
     file: rollout/gateway/policy.py
     right: history.then(message).anchor = anchor
     wrong: pass
-    test: tests/test_gateway.py -k ids_that_were_sampled
+    test: tests/rollout/test_gateway.py -k ids_that_were_sampled
 
 log-probs:
   the learner leaves out the temperature:
     file: trainer/logprobs.py
     right: 1 / scoring.temperature
     wrong: "1.0"
-    test: tests/test_train.py -k updates_that_transformers_makes
+    test: tests/e2e/test_train.py -k updates_that_transformers_makes
 
 loss:
   replicas' tokens are miscounted in the denominator:
-    file: trainer/optimizer.py
+    file: trainer/megatron/optimizer.py
     right: torch.full((), tokens,
     wrong: torch.full((), tokens * (1 + dist.get_rank()),
-    test: tests/test_parity.py -k cpu-qwen2-dp2
+    test: tests/trainer/test_parity.py -k cpu-qwen2-dp2
 
 weights:
   keys and values trade places on their way to the engines:
-    file: trainer/model/layouts.py
+    file: trainer/megatron/weights/layouts.py
     right: for part in grouped.split(widths, dim=1))
     wrong: for part in (grouped.split(widths, dim=1)[n] for n in (0, 2, 1)))
-    test: tests/test_parity.py -k cpu-llama3
+    test: tests/trainer/test_parity.py -k cpu-llama3
 
 cache:
   prefixes outlive their weights:
     file: rollout/engines/embedded/server.py
     right: self._batcher.cache.clear()
     wrong: pass
-    test: tests/test_engine_contract.py -k cached_until
+    test: tests/rollout/test_engine_contract.py -k cached_until
 
 staleness:
   a group may train one step late:
     file: weight_sync/ledger.py
     right: min(version + 1 + self.lag, self._steps)
     wrong: min(version + 2 + self.lag, self._steps)
-    test: tests/test_ledger.py -k bound_holds_nothing
+    test: tests/weight_sync/test_ledger.py -k bound_holds_nothing
 
 hangs:
   a stuck rank is awaited for ever:
-    file: launch/control/deadlines.py
+    file: offbeat/runtime/deadlines.py
     right: asyncio.timeout(timeout_s)
     wrong: asyncio.timeout(None)
-    test: tests/test_control.py -k stuck_learner --timeout 10
+    test: tests/launch/test_control.py -k stuck_learner --timeout 10
 
 resume:
   tasks that were handed out count as trained:
     file: weight_sync/ledger.py
     right: sorted(self._leases.items()))
     wrong: sorted(self._leases.items())[:0])
-    test: tests/test_ledger.py
+    test: tests/weight_sync/test_ledger.py
   Adam starts its count again:
-    file: trainer/optimizer.py
+    file: trainer/megatron/optimizer.py
     right: new_full((), updates)
     wrong: new_full((), 0)
-    test: tests/test_parity.py -k cpu-llama-adam
+    test: tests/trainer/test_parity.py -k cpu-llama-adam
 
 checkpoints:
   half a checkpoint looks whole:
     file: launch/storage/checkpoints.py
     right: f"{_UNFINISHED}{step}"
     wrong: f"step-{step:06}"
-    test: tests/test_storage.py -k rewinding
+    test: tests/launch/test_storage.py -k rewinding
 
 nan:
   a step with a NaN is applied:
-    file: trainer/optimizer.py
+    file: trainer/megatron/optimizer.py
     right: total > 0 and math.isfinite(norm)
     wrong: total > 0
-    test: tests/test_parity.py -k cpu-llama-adam
+    test: tests/trainer/test_parity.py -k cpu-llama-adam
   a ratio overflows:
     file: trainer/objective/tokens.py
     right: log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     wrong: log_ratio.exp()
-    test: tests/methods/test_blocks.py -k extreme
+    test: tests/trainer/objective/test_blocks.py -k extreme
 
 truncation:
   each turn gets the whole episode's tokens:
     file: rollout/gateway/session.py
     right: self._sampled += reply.completion_tokens
     wrong: self._sampled = reply.completion_tokens
-    test: tests/test_gateway.py -k one_budget
+    test: tests/rollout/test_gateway.py -k one_budget
 
 rewards:
   a grader that times out scores zero:
     file: rollout/rewards/pool.py
     right: Result(failure=timed_out(self._timeout_s))
     wrong: Result(0.0)
-    test: tests/test_rewards.py -k faulty_call
+    test: tests/rollout/test_rewards.py -k faulty_call
 
 leaks:
   children outlive a killed run:
-    file: rollout/lifeline.py
+    file: offbeat/runtime/child_process.py
     right: read -r _ <&3; kill
     wrong: read -r _ <&3; sleep 20; kill
-    test: tests/test_failures.py -k outlives_sigkill
+    test: tests/e2e/test_failures.py -k outlives_sigkill
 
 start-up:
   calls between roles go through the site's proxy:
     file: rollout/engines/client.py
     right: cookie_jar=aiohttp.DummyCookieJar(),
     wrong: cookie_jar=aiohttp.DummyCookieJar(), trust_env=True,
-    test: tests/test_train.py -k reward_rises
+    test: tests/e2e/test_train.py -k reward_rises
 
 config:
   a setting never reaches the optimizer:
-    file: trainer/optimizer.py
+    file: trainer/megatron/optimizer.py
     right: adam(empty, train.lr, train.betas, fused=True)
     wrong: adam(empty, train.lr, fused=True)
-    test: tests/test_parity.py -k cpu-llama-adam
+    test: tests/trainer/test_parity.py -k cpu-llama-adam
 
 data:
   an epoch skips a task:
     file: rollout/data/order.py
     right: .sample(tasks, len(tasks))
     wrong: .choices(tasks, k=len(tasks))
-    test: tests/test_data.py -k each_epoch
+    test: tests/rollout/test_data.py -k each_epoch

@@ -9,7 +9,7 @@ from offbeat import arguments
 from offbeat.configs import sweeps
 from offbeat.configs.compose import as_dotted_keys, compose, read_config
 from offbeat.configs.keys import GROUPS, KEY_TYPES
-from tests.running import ROOT
+from tests.support.running import ROOT
 
 
 def prose(page: Path) -> str:

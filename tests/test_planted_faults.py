@@ -1,5 +1,5 @@
 from tests.planted_faults import FAULTS
-from tests.running import ROOT
+from tests.support.running import ROOT
 
 
 def test_each_fault_still_has_one_place_in_the_code():

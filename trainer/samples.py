@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from offbeat.rollout.records import Runs, Sequence
 
 
-class Facts(Struct, frozen=True, array_like=True):
+class SampleInfo(Struct, frozen=True, array_like=True):
     """What the controller knows of a sample, which is one role's part in an episode."""
 
     number: int  # its place in the batch, whatever the layout
@@ -23,7 +23,7 @@ class Facts(Struct, frozen=True, array_like=True):
 
 
 class Sample(Struct, frozen=True):
-    facts: Facts
+    facts: SampleInfo
     sequences: list[Sequence]  # one for each branch
     row: dict[str, Any] = {}  # of the data, for a user's function
 

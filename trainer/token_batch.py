@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import MethodConfig
+from offbeat.configs.sections.method import MethodConfig
 from offbeat.rollout.records import EXPERTS, TEACHER, TEACHER_TOP, Runs, Sequence
 from offbeat.trainer.objective.policy import observation_weights, token_weights
 from offbeat.trainer.objective.tokens import Samples, Tokens

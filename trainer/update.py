@@ -15,6 +15,7 @@ from torch import Tensor
 
 from offbeat.configs.schema import Config
 from offbeat.rollout.records import Runs
+from offbeat.trainer.backend import ModelSet, TrainingBackend
 from offbeat.trainer.objective import policy
 from offbeat.trainer.objective.credit import reads_old_policy, with_advantages
 from offbeat.trainer.objective.custom import Custom
@@ -24,7 +25,6 @@ from offbeat.trainer.scoring import BONUS_ENTROPY, CANDIDATES, COLLISION, ENTROP
 from offbeat.trainer.tally import Tally
 from offbeat.trainer.token_batch import TokenBatch
 from offbeat.trainer.uploads import upload
-from offbeat.trainer.verbs import ModelSet, Verbs
 
 
 class Update:
@@ -179,7 +179,7 @@ class Update:
         denominator, self._denominator = self._denominator, 0
         return self._policy.optim_step(lr, denominator)
 
-    def _train_critic(self, critic: Verbs, lr: float) -> None:
+    def _train_critic(self, critic: TrainingBackend, lr: float) -> None:
         batch, sequences = self._batch, self._batch.unrouted()
         for index, members in enumerate(batch.members):
 

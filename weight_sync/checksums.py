@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from offbeat.weight_sync.engine_layout import EngineLayout, ModelFacts
+from offbeat.weight_sync.engine_layout import EngineLayout, EngineModelInfo
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 _MLP_DIMS = {"gate_proj": 0, "up_proj": 0, "down_proj": 1, "w1": 0, "w3": 0, "w2": 1}
@@ -35,7 +35,7 @@ class Checksums:
     """Hashes the parameters whose turn it is: one in `every`, so all within that many turns."""
 
     def __init__(
-        self, layout: EngineLayout, model: ModelFacts, turn: int = 0, every: int = 1
+        self, layout: EngineLayout, model: EngineModelInfo, turn: int = 0, every: int = 1
     ) -> None:
         self._layout, self._model, self._turn, self._every = layout, model, turn, every
         self._hashes: dict[str, list[Any]] = {}

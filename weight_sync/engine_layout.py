@@ -8,7 +8,7 @@ from msgspec import Struct
 CPU_MLP_MULTIPLE = 32  # for each rank
 
 
-class ModelFacts(Struct, frozen=True):
+class EngineModelInfo(Struct, frozen=True):
     """What a tensor's name and shape don't tell of how SGLang splits it."""
 
     kv_heads: int

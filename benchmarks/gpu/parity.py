@@ -21,10 +21,10 @@ from torch import Tensor
 from benchmarks import sides
 from benchmarks.gpu.section import Bench, Results
 from benchmarks.gpu.worker import Failure
-from offbeat.configs.schema import TrainConfig
+from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.records import EXPERTS, Sequence
-from tests import direct
-from tests.published import CONFIGS
+from tests.support import direct
+from tests.support.published import CONFIGS
 
 FLOAT32_TOLERANCE = 1e-4
 BFLOAT16_FACTOR = 2.0
@@ -138,7 +138,7 @@ def _by_transformers(
     folder: Path, sequences: list[Sequence], dtype: torch.dtype, device: torch.device
 ) -> Outcome:
     """The default method, written out. A sequence without recorded experts gets those it took."""
-    from tests.tiny import forced_experts
+    from tests.support.tiny import forced_experts
 
     model = sides.load_transformers(folder, dtype, experts_implementation="eager").to(device)
     total, scores = sum(int(s.arrays["loss_mask"].sum()) for s in sequences), []

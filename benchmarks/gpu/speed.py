@@ -16,7 +16,7 @@ from benchmarks.gpu.profile import profile
 from benchmarks.gpu.section import Bench, Results
 from benchmarks.gpu.worker import Failure
 from benchmarks.sides import Figures, Side, Trainer, Work, call_side
-from tests.published import CONFIGS
+from tests.support.published import CONFIGS
 
 Prepare = Callable[[Work, bool], Trainer]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.gpu.section import Bench, Results
 from benchmarks.gpu.worker import Failure
 from offbeat.launch.launchers.machine import gpu_names
-from offbeat.rollout import lifeline
+from offbeat.runtime import child_process
 
 PACKAGES = ("aiohttp", "psutil")  # that a run needs, and the other sections don't
 MOST_KL = 1e-3  # between the engine and the learner, with the same weights
@@ -44,23 +44,23 @@ def missing_packages() -> str | None:
 def train(bench: Bench) -> Results:
     if message := missing_packages():
         raise Failure(message)
-    from tests.running import ROOT, Folder, tiny_job
+    from tests.support.running import ROOT, Folder, tiny_job
 
     folder, log = bench.scratch / "train", bench.scratch / "train.log"
     model, tasks = bench.worker.call(_make_inputs, folder, bench.device.type)
     run = Folder(folder / "run")
     settings = [*tiny_job(model, tasks), *_SETTINGS, f"run.dir={run.dir}"]
     settings += [f"train.lr={_LR[bench.device.type]}", *bench.overrides]
-    command = [*lifeline.python_module("offbeat"), "train", *settings]
+    command = [*child_process.python_module("offbeat"), "train", *settings]
     gpus = gpu_names(1) if bench.device.type == "cuda" else []
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     with (
         log.open("w") as file,
-        lifeline.running(command, cwd=ROOT, env=env, stdout=file, stderr=file) as process,
+        child_process.running(command, cwd=ROOT, env=env, stdout=file, stderr=file) as process,
     ):
         try:
             code = process.wait(bench.worker.deadline - time.monotonic())
-            fault = code and lifeline.describe_exit(code)
+            fault = code and child_process.describe_exit(code)
         except subprocess.TimeoutExpired:
             fault = "passed its deadline"
     yield "output", log.read_text().splitlines()
@@ -85,7 +85,7 @@ def train(bench: Bench) -> Results:
 
 
 def _make_inputs(folder: Path, device_type: str) -> tuple[Path, Path]:
-    from tests.tiny import make_model, write_tasks
+    from tests.support.tiny import make_model, write_tasks
 
     model = make_model(folder / "model", "qwen3", **_SHAPES[device_type])
     return model, write_tasks(folder / "tasks.jsonl", 64)

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from offbeat.launch.process_setup import long_lived
-from offbeat.rollout.lifeline import describe_exit
+from offbeat.runtime.child_process import describe_exit
+from offbeat.runtime.process_setup import long_lived
 
 _GRACE_S = 5  # for a process past its deadline to write its stack and end
 

@@ -6,6 +6,6 @@ about:
   failures: [truncation_noise]
   elsewhere: [overlong_buffer_cfg, mask_truncated_completions, overlong_buffer_len,
     overlong_filtering, overlong_reward_penalty]
-  code: launch/methods/samples.py:shaped
+  code: trainer/objective/shaping.py:shaped
 method:
   reward: {overlong: {factor: 1.0}}

@@ -5,6 +5,6 @@ about:
   arxiv: "2510.15110"
   failures: [length_bias]
   elsewhere: [stop_properly_penalty_coef]
-  code: launch/methods/samples.py:shaped
+  code: trainer/objective/shaping.py:shaped
 method:
   reward: {truncated_scale: 0.0}

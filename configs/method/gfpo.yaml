@@ -5,7 +5,7 @@ about:
   arxiv: "2508.09726"
   failures: [length_bias]
   elsewhere: [num_remains_in_group]
-  code: launch/methods/samples.py:kept
+  code: trainer/objective/shaping.py:kept
 method:
   filter: {keep_top: 8}
 rollout: {samples_per_prompt: 16}

@@ -4,6 +4,6 @@ about:
   summary: A stored group of an earlier step stands in for one of equal rewards.
   failures: [zero_gradient_groups]
   elsewhere: [replay_buffer_size]
-  code: launch/methods/group_store.py:substitute
+  code: launch/control/group_store.py:substitute
 method:
   filter: {replay: 64}

@@ -6,7 +6,7 @@ about:
   failures: [moe_instability]
   elsewhere: [use_routing_replay]
   needs: experts
-  code: trainer/model/router.py:Choices
+  code: trainer/megatron/layers/router.py:Choices
 method:
   routing: old
 train: {minibatches: 2}

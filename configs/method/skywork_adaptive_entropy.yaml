@@ -5,6 +5,6 @@ about:
   arxiv: "2505.22312"
   failures: [entropy_collapse]
   elsewhere: [use_adaptive_entropy, entropy_target]
-  code: launch/methods/entropy_control.py:after_step
+  code: trainer/objective/entropy_control.py:after_step
 method:
   entropy: {control: target}

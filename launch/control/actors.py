@@ -12,14 +12,14 @@ from offbeat.configs.errors import RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import HeldGroup
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor, LiveEngine
-from offbeat.launch.fleet.supervisor import Changes
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.storage.trace import Trace
 from offbeat.rollout.actor import GroupJob
 from offbeat.rollout.engines.pool import EnginePool
 from offbeat.rollout.records import GroupSummary
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.supervisor import Changes
 
 _FEWEST_EPISODES = 64  # a rate over fewer says little
 
@@ -117,8 +117,8 @@ class Actors:
             return summary
         finally:
             actor.episodes -= job.samples
-            details = {"group": job.group_id, "engine": engine.life.name}
-            self._trace.overlapping(actor.life.name, kind, start, time.monotonic(), **details)
+            details = {"group": job.group_id, "engine": engine.handle.name}
+            self._trace.overlapping(actor.handle.name, kind, start, time.monotonic(), **details)
             self._failures.add(number, judged)
 
     def _refresh(self) -> None:

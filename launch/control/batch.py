@@ -8,7 +8,7 @@ from offbeat.launch.fleet.members import LiveActor
 from offbeat.rollout.records import EpisodeSummary, GroupSummary
 
 
-class Starved(RunError):
+class AllGroupsFiltered(RunError):
     """A filter leaves no group for a batch. All else is well, so the run saves before it ends."""
 
 
@@ -41,7 +41,7 @@ class Batch:
 
     step: int
     groups: list[HeldGroup]  # failed ones too
-    is_whole: bool = True  # with the parts before it
+    is_complete: bool = True  # with the parts before it
     working_lag: int | None = None  # at which groups were being admitted
     fewest: int = 2  # episodes that a group needs to train
     recorded: set[int] = field(default_factory=set)  # groups whose lines get their advantages

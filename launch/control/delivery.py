@@ -8,9 +8,9 @@ from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import Batch, HeldGroup, by_actor
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor
 from offbeat.launch.roles.actor import ActorService
+from offbeat.runtime.process_handle import Lost
 
 
 class Delivery:

@@ -12,12 +12,12 @@ from offbeat.configs.errors import DataError, RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.control.actors import Actors
 from offbeat.launch.control.metrics import mean
-from offbeat.launch.storage.files import read_lines
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.actor import GroupJob
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import Sampling
 from offbeat.rollout.records import GroupSummary
+from offbeat.runtime.files import read_lines
 
 _EXAMPLES = 3
 

@@ -12,21 +12,21 @@ from msgspec.structs import replace
 
 from offbeat.configs import hiding
 from offbeat.configs.errors import RunError
-from offbeat.configs.schema import TrainConfig
+from offbeat.configs.sections.train import TrainConfig
+from offbeat.launch.backends.tinker.weights import TinkerWeights
 from offbeat.launch.control.batch import Batch, HeldGroup
-from offbeat.launch.control.deadlines import all_within
-from offbeat.launch.control.dealing import deal
-from offbeat.launch.control.learner_weights import LearnerWeights
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.control.tinker_weights import TinkerWeights
-from offbeat.launch.fleet.life import Lost
-from offbeat.launch.fleet.turns import Turns
-from offbeat.launch.methods.entropy_control import EntropyControl
+from offbeat.launch.control.sharding import deal
+from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.learner import LearnerService, LearnerSpec, MinibatchOrder, Position
-from offbeat.launch.rpc import Peer
 from offbeat.launch.storage.checkpoints import Checkpoint
+from offbeat.runtime.deadlines import all_within
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.rpc import Peer
+from offbeat.trainer.objective.entropy_control import EntropyControl
 from offbeat.trainer.samples import Step, UpdateStats
+from offbeat.weight_sync.colocation import Turns
+from offbeat.weight_sync.learner_weights import LearnerWeights
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -155,7 +155,7 @@ class Learners:
         """A prefetched copy is void once its actor is lost, or has masked the group."""
         now = {group.group_id: group for group in batch.groups}
         held = (group for group, _ in self._prefetched.values())
-        self.forget([g for g in held if g.actor.life.cause or now.get(g.group_id, g) is not g])
+        self.forget([g for g in held if g.actor.handle.cause or now.get(g.group_id, g) is not g])
         holders = {group_id: replica for group_id, (_, replica) in self._prefetched.items()}
         return deal(batch.trained, self._job.config, self._job.placement.dp, holders)
 
@@ -166,26 +166,26 @@ class Learners:
         shares: list[list[MinibatchOrder]],
     ) -> bool:
         kept = {*self._prefetched}
-        lives = {actor.life.name: actor.life for actor in batch.by_actor}
+        handles = {actor.handle.name: actor.handle for actor in batch.by_actor}
         try:
             async with contextlib.AsyncExitStack() as guards:
-                for life in lives.values():
-                    await guards.enter_async_context(life.guard())
+                for handle in handles.values():
+                    await guards.enter_async_context(handle.guard())
                 calls = {p: p.call(method, shares[at.dp], kept) for p, at in self._ranks}
                 replies = await all_within(self._timeout_s, calls)
         except Lost:
-            if not any(life.cause for life in lives.values()):
+            if not any(handle.cause for handle in handles.values()):
                 raise
             return False
         unreachable = {name: why for reply in replies for name, why in reply.items()}
         await asyncio.gather(
-            *(lives[name].blame(RunError(why)) for name, why in unreachable.items())
+            *(handles[name].blame(RunError(why)) for name, why in unreachable.items())
         )
         return not unreachable
 
     async def accumulate(self, part: Batch) -> None:
         """Add the gradient of the groups that were fetched last. The weights stay as they are."""
-        arguments = Step(part.step, self.entropy.applied), part.is_whole, part.recorded
+        arguments = Step(part.step, self.entropy.applied), part.is_complete, part.recorded
         async with self.awake():
             with self._timeline.phase("update", call="forward_backward", groups=len(part.groups)):
                 await self.call(LearnerService.accumulate, *arguments)

@@ -6,8 +6,8 @@ from collections import defaultdict
 
 from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import Batch
-from offbeat.launch.methods.samples import has_loss, kept
 from offbeat.rollout.records import EpisodeSummary, GroupSummary
+from offbeat.trainer.objective.shaping import has_loss, kept
 from offbeat.trainer.samples import UpdateStats
 
 Metrics = dict[str, float | None]

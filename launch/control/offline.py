@@ -12,21 +12,21 @@ from offbeat.launch.control.evaluation import Evaluation, is_due
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor
-from offbeat.launch.fleet.supervisor import Background
-from offbeat.launch.methods.samples import is_filtered
+from offbeat.launch.monitor.timeline import Timeline
+from offbeat.launch.placement.engine_limits import replayed_routing
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.stop import Stop, Stopped
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.order import training_order
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.records import GroupSummary
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.stop import Stop, Stopped
+from offbeat.runtime.supervisor import Background
+from offbeat.trainer.objective.shaping import is_filtered
 from offbeat.trainer.samples import UpdateStats
 from offbeat.weight_sync.ledger import LedgerState
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from offbeat.launch.control.actors import Actors
-from offbeat.launch.control.adapter_sync import AdapterSync
 from offbeat.launch.control.evaluation import Evaluator
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.control.sync import WeightSync
-from offbeat.launch.control.timeline import Timeline
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.members import LiveEngine
-from offbeat.launch.fleet.supervisor import Background
+from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.preflight import Job
-from offbeat.launch.stop import Stop
+from offbeat.runtime.stop import Stop
+from offbeat.runtime.supervisor import Background
+from offbeat.weight_sync.driver import WeightSync
+from offbeat.weight_sync.transports.lora import AdapterSync
 
 
 @dataclass(eq=False)
@@ -133,7 +133,7 @@ class Publisher:
             self._timeline.sync_bytes = serving.sync.bytes_sent
         for engine in engines:
             if engine.paused_at and engine.version is not None:
-                self._timeline.was_paused(engine.life.name, engine.paused_at)
+                self._timeline.was_paused(engine.handle.name, engine.paused_at)
                 engine.paused_at = None
 
     def _is_evaluation_due(self) -> bool:

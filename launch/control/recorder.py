@@ -11,18 +11,18 @@ from offbeat.launch.control.batch import Batch, HeldGroup
 from offbeat.launch.control.evaluation import Evaluation, mean_scores, read_evaluations
 from offbeat.launch.control.learners import learning_rate
 from offbeat.launch.control.metrics import Metrics, mean, step_metrics
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.display import Display
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor
+from offbeat.launch.monitor.diagnosis import Finding, Watch
+from offbeat.launch.monitor.display import Display
+from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.storage.files import append_lines, read_lines, writing
 from offbeat.launch.storage.layout import read_layout
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.watch.diagnosis import Finding, Watch
 from offbeat.rollout.episode_log import step_file, with_advantages
 from offbeat.rollout.records import Runs
 from offbeat.rollout.routing import Routing
+from offbeat.runtime.files import append_lines, read_lines, writing
+from offbeat.runtime.process_handle import Lost
 from offbeat.trainer.samples import Credit, UpdateStats
 
 SAMPLE_BYTES = 4 << 20
@@ -107,9 +107,11 @@ class Recorder:
         rest = [group.group_id for group in part.trained if group.group_id not in sample]
         if not in_full:  # but one group, however large
             rest = [] if sample or record.has_any else rest[:1]
-        is_whole = in_full or not self._has_experts  # else experts would dwarf the budget
+        is_complete = in_full or not self._has_experts  # else experts would dwarf the budget
         files = {
-            actor: step_file(self._folder.episodes, part.step, f"{actor.life.name}.{record.parts}")
+            actor: step_file(
+                self._folder.episodes, part.step, f"{actor.handle.name}.{record.parts}"
+            )
             for actor in part.by_actor
         }
         lines: dict[int, bytes] = {}
@@ -119,18 +121,18 @@ class Recorder:
             to_return, to_write = sorted(held & sample), sorted(held.intersection(rest))
             with contextlib.suppress(Lost):
                 texts = await actor.call(
-                    ActorService.record, to_return, to_write, str(files[actor]), is_whole
+                    ActorService.record, to_return, to_write, str(files[actor]), is_complete
                 )
                 lines.update(zip(to_return, texts, strict=True))
 
         await asyncio.gather(*itertools.starmap(collect_from, part.by_actor.items()))
-        if any(actor.life.cause for actor in files):
+        if any(actor.handle.cause for actor in files):
             for file in files.values():
                 file.unlink(missing_ok=True)
             return False
         record.lines |= lines
         record.room, record.parts = room, record.parts + 1
-        record.whole_groups += len(sample) + len(rest) * is_whole
+        record.whole_groups += len(sample) + len(rest) * is_complete
         record.has_any |= bool(part.trained)
         return True
 

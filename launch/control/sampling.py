@@ -11,23 +11,18 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from offbeat.configs.method_schema import SURVEYED_BASELINES
 from offbeat.configs.schema import Config
-from offbeat.launch.control.batch import Batch, HeldGroup, Starved, by_actor
+from offbeat.configs.sections.method import SURVEYED_BASELINES
+from offbeat.launch.control.batch import AllGroupsFiltered, Batch, HeldGroup, by_actor
 from offbeat.launch.control.delivery import Delivery
+from offbeat.launch.control.group_store import GroupStore, admission_lag
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.control.publisher import Publisher
 from offbeat.launch.control.running import RunningGroups
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.fleet.engine_support import replayed_routing
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveActor
-from offbeat.launch.fleet.supervisor import Background
-from offbeat.launch.methods.group_store import GroupStore, admission_lag
-from offbeat.launch.methods.prompt_pool import PromptPool
-from offbeat.launch.methods.samples import is_filtered
-from offbeat.launch.methods.task_choice import TaskChoice
+from offbeat.launch.monitor.timeline import Timeline
+from offbeat.launch.placement.engine_limits import replayed_routing
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
@@ -36,7 +31,12 @@ from offbeat.rollout.actor import GroupJob
 from offbeat.rollout.data.order import training_order
 from offbeat.rollout.engines.client import Sampling
 from offbeat.rollout.records import GroupSummary
-from offbeat.weight_sync.governor import Governor
+from offbeat.rollout.selection.predicted_flat import TaskChoice
+from offbeat.rollout.selection.prompt_pool import PromptPool
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.supervisor import Background
+from offbeat.trainer.objective.shaping import is_filtered
+from offbeat.weight_sync.lag_controller import LagController
 from offbeat.weight_sync.ledger import Lease, Ledger, LedgerState
 
 _MOST_EARLY_PARTS = 8  # each fills and drains the pipeline once more
@@ -74,7 +74,9 @@ class Rollouts:
         self._batch_size = config.train.prompts_per_step
         self._smallest_part = smallest_part(config, job.placement.dp)
         self._ledger = self._new_ledger(LedgerState())
-        self._governor = Governor(admission_lag(config), config.staleness.max_kl or math.inf)
+        self._lag_controller = LagController(
+            admission_lag(config), config.staleness.max_kl or math.inf
+        )
         self._finished: dict[int, HeldGroup] = {}
         self._running = RunningGroups(self._batch_size)
         self._seated: list[HeldGroup] = []  # actors hold them until the batch is whole
@@ -122,7 +124,7 @@ class Rollouts:
         group_ids, part = delivered
         self._ledger.seat(group_ids)
         self._seated += [self._finished.pop(group_id) for group_id in group_ids]
-        if part.is_whole:
+        if part.is_complete:
             part = self._close_step(part)
         self._prefetching = self._background(self._prefetch())
         return part
@@ -147,7 +149,7 @@ class Rollouts:
     def observe(self, line: Metrics) -> None:
         lag, kl = line["lag/max"], line["mismatch/kl"]
         if self._config.staleness.max_kl and lag is not None and kl is not None:
-            self._ledger.lag = self._governor.next_lag(self._ledger.lag, int(lag), kl)
+            self._ledger.lag = self._lag_controller.next_lag(self._ledger.lag, int(lag), kl)
 
     async def finish(self) -> None:
         await self._publisher.finish()
@@ -160,7 +162,7 @@ class Rollouts:
         files = []
 
         async def save_from(actor: LiveActor, groups: list[HeldGroup]) -> None:
-            path = draft.path / f"{actor.life.name}.msgpack"
+            path = draft.path / f"{actor.handle.name}.msgpack"
             with contextlib.suppress(Lost):
                 await actor.call(ActorService.save, [g.group_id for g in groups], str(path))
                 files.append(path.name)
@@ -190,12 +192,15 @@ class Rollouts:
             ledger.settle_for_fewer()
             return None
         group_ids = ledger.seatable()
-        fresh, is_whole = [self._finished[id] for id in group_ids], ledger.completes(len(group_ids))
-        if is_whole and not (fresh or self._seated):
+        fresh, is_complete = (
+            [self._finished[id] for id in group_ids],
+            ledger.completes(len(group_ids)),
+        )
+        if is_complete and not (fresh or self._seated):
             raise self._starved(step)
         groups = self._store.substitute(fresh, step)
         replaced = [old.summary for old, new in zip(fresh, groups, strict=True) if old is not new]
-        part = Batch(step, groups, is_whole, ledger.lag, filtered=replaced, reused=len(replaced))
+        part = Batch(step, groups, is_complete, ledger.lag, filtered=replaced, reused=len(replaced))
         delivered = await self._delivery.deliver(part)
         return (group_ids, delivered) if delivered else None
 
@@ -238,9 +243,9 @@ class Rollouts:
         """For one step."""
         return len(self._filtered) >= self._config.method.filter.max_batches * self._batch_size
 
-    def _starved(self, step: int) -> Starved:
+    def _starved(self, step: int) -> AllGroupsFiltered:
         rewards = [episode.reward for group in self._filtered for episode in group.episodes]
-        return Starved(
+        return AllGroupsFiltered(
             f"method.filter refused all {len(self._filtered)} groups that were sampled for step "
             f"{step}, whose mean reward is {statistics.fmean(rewards):.3g}. The tasks may be too "
             "easy or too hard by now. To go on trying, raise method.filter.max_batches and resume."
@@ -254,7 +259,7 @@ class Rollouts:
 
         end = time.monotonic()
         await asyncio.gather(*map(ask, self._fleet.actors))
-        self._timeline.measure_engines([engine.life.name for engine in self._fleet.engines], end)
+        self._timeline.measure_engines([engine.handle.name for engine in self._fleet.engines], end)
 
     def _new_ledger(self, state: LedgerState) -> Ledger:
         train, staleness = self._config.train, self._config.staleness
@@ -282,7 +287,7 @@ class Rollouts:
         )
         actors = self._publisher.actors
         with self._running.group(group_id, job.task.task_id):
-            while (group := await actors.run_group(job)).actor.life.cause:
+            while (group := await actors.run_group(job)).actor.handle.cause:
                 pass
         if not is_filtered(group.summary, self._config.method.filter):
             return self._finish(group)
@@ -314,7 +319,7 @@ class Rollouts:
         self._fleet.changes.notify()
 
     def _reopen_lost(self) -> None:
-        for group_id in [id for id, group in self._finished.items() if group.actor.life.cause]:
+        for group_id in [id for id, group in self._finished.items() if group.actor.handle.cause]:
             del self._finished[group_id]
             self._ledger.reopen(group_id)
             self._background(self._sample(group_id))

@@ -12,15 +12,15 @@ from offbeat.configs.errors import RunError
 from offbeat.launch.control.evaluation import last_scheduled
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.fleet.life import Lost
-from offbeat.launch.fleet.supervisor import Background
 from offbeat.launch.launchers.slurm_job import this_job
+from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.preflight import Job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.launch.storage.code_copy import changed_files
-from offbeat.launch.storage.model_files import copy_description
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.supervisor import Background
+from offbeat.trainer.model.model_files import copy_description
 
 SaveGroups = Callable[[Checkpoint], Awaitable[Progress]]
 

@@ -5,10 +5,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
-from offbeat.launch import network
-from offbeat.launch.fleet.engine_support import length_keys, replayed_routing
+from offbeat.launch.placement.engine_limits import length_keys, replayed_routing
 from offbeat.launch.preflight import Job, check_cache_size
 from offbeat.rollout.engines.client import UNCHANGED_WEIGHTS, EngineClient, RequestFailed
+from offbeat.runtime import network
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.weight_sync.engine_layout import EngineLayout
 
@@ -30,7 +30,7 @@ _PLAIN_LAYOUT: dict[str, tuple[Any, ...]] = {
 
 
 async def take_over(
-    job: Job, engine: EngineClient, our_address: str, is_ours: bool
+    job: Job, engine: EngineClient, our_address: str, is_managed: bool
 ) -> EngineLayout:
     """It is left paused, so it serves nothing until it has had a sync."""
     info, where = await engine.server_info(), f"{engine.name} at {engine.endpoint.url}"
@@ -41,7 +41,7 @@ async def take_over(
     if not info.get("embedded"):
         _check_layout(job, info, where)
         _check_features(job, info, where)
-    if not is_ours:
+    if not is_managed:
         await _check_weights(job, engine, where)
     if job.placement.transport == "broadcast":
         if info["device"] != job.placement.device:

@@ -9,7 +9,7 @@ from pathlib import Path
 from offbeat.configs import hiding
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.rules import check_url
-from offbeat.launch.storage.files import write_whole
+from offbeat.runtime.files import write_whole
 
 MAX_BYTES = 1 << 20
 _POLL_S = 1

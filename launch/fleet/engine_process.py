@@ -9,20 +9,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from offbeat.configs.schema import LoraConfig
-from offbeat.launch.fleet.engine_support import replayed_routing
-from offbeat.launch.launchers.host import HostInfo
+from offbeat.configs.sections.lora import LoraConfig
 from offbeat.launch.launchers.machine import sglang_python
-from offbeat.launch.launchers.memory import SHARE_FLAG, sglang_share
+from offbeat.launch.placement.engine_limits import replayed_routing
+from offbeat.launch.placement.memory import SHARE_FLAG, sglang_share
 from offbeat.launch.preflight import Job
-from offbeat.launch.storage.files import writing
-from offbeat.launch.storage.model_files import copy_description
 from offbeat.rollout.engines import sglang_server
 from offbeat.rollout.engines.client import DELTA_LOADER
-from offbeat.rollout.lifeline import python_module
-from offbeat.rollout.proxies import direct_to
+from offbeat.runtime.child_process import python_module
+from offbeat.runtime.files import writing
+from offbeat.runtime.host import HostInfo
+from offbeat.runtime.proxies import direct_to
+from offbeat.trainer.megatron.tenants.records import HEAD
 from offbeat.trainer.model.adapters import adapter_targets
-from offbeat.trainer.tenants.records import HEAD
+from offbeat.trainer.model.model_files import copy_description
 
 # SGLang reads these keys of DeepSeek's own config.json, and transformers doesn't write them.
 _DEEPSEEK_KEYS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -80,7 +80,7 @@ def engine_process(
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     if job.config.backend == "tinker":
-        return [*python_module("offbeat.launch.roles.tinker_engine"), *flags], env
+        return [*python_module("offbeat.launch.backends.tinker.engine"), *flags], env
     if engine.kind == "embedded":
         flags += ["--threads", str(placement.engine_threads), "--nice", str(engine.nice)]
         return [*python_module("offbeat.launch.roles.engine"), *flags, *engine.args], env

@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from offbeat.configs.errors import OffbeatError, RunError
 from offbeat.launch.fleet import engine_list
-from offbeat.launch.fleet.life import Life, Lost
 from offbeat.launch.fleet.members import LiveActor, LiveEngine
 from offbeat.launch.fleet.starter import Starter
-from offbeat.launch.fleet.supervisor import Changes, Supervisor
-from offbeat.launch.fleet.turns import Turns
 from offbeat.launch.preflight import Job
-from offbeat.launch.rpc import Peer
 from offbeat.rollout.engines.client import Endpoint, EngineNotAnswering
+from offbeat.runtime.process_handle import Lost, ProcessHandle
+from offbeat.runtime.rpc import Peer
+from offbeat.runtime.supervisor import Changes, Supervisor
+from offbeat.weight_sync.colocation import Turns
 
 Member = TypeVar("Member", LiveActor, LiveEngine)
 
@@ -31,7 +31,7 @@ class Fleet:
         self.engines: list[LiveEngine] = []
         self.eval_engines: list[LiveEngine] = []  # which sample nothing for training
         self.teacher: tuple[Endpoint, int] | None = None  # as a GroupJob takes it
-        self.lives: dict[str, Life] = {}  # the last of each name
+        self.handles: dict[str, ProcessHandle] = {}  # the last of each name
         self.changes = Changes()
         self.turns = Turns(job.config.engine.colocate, self.engines)
         self.is_running = False  # until then, a loss is more likely a mistake than an accident
@@ -52,10 +52,10 @@ class Fleet:
     def note_step(self) -> None:
         """Call once the engines have a step's weights, or those that the run starts from."""
         self.is_running = True
-        serving = [engine.life for engine in self.engines if engine.syncs > 1]
-        serving += [engine.life for engine in self.eval_engines if engine.syncs]
-        for life in [*(actor.life for actor in self.actors), *serving]:
-            life.has_worked = True
+        serving = [engine.handle for engine in self.engines if engine.syncs > 1]
+        serving += [engine.handle for engine in self.eval_engines if engine.syncs]
+        for handle in [*(actor.handle for actor in self.actors), *serving]:
+            handle.has_worked = True
 
     async def start_learners(self) -> list[Peer]:
         """They are not replaced: their state is lost with any one of them."""
@@ -66,12 +66,12 @@ class Fleet:
         ranks = range(len(self._job.placement.learners))
         return await asyncio.gather(*(self._supervisor.background(start(rank)) for rank in ranks))
 
-    def _vital(self, name: str) -> Life:
+    def _vital(self, name: str) -> ProcessHandle:
         """With its end, the run starts again from its last checkpoint."""
-        life = self.lives[name] = Life(name)
-        self._supervisor.depend_on(life)
-        self._supervisor.background(_close_in_the_end(life))
-        return life
+        handle = self.handles[name] = ProcessHandle(name)
+        self._supervisor.depend_on(handle)
+        self._supervisor.background(_close_in_the_end(handle))
+        return handle
 
     async def start_actors(self) -> None:
         for index in range(self._kept["actor"]):
@@ -97,56 +97,59 @@ class Fleet:
         await self.changes.until(lambda: len(self.engines + self.eval_engines) >= expected)
         self._supervisor.background(self._insist_on_an_engine())
 
-    async def _start_engine(self, life: Life, index: int) -> LiveEngine:
-        async with self.turns.for_engines(starting=life):
-            return await self._starter.engine(life, index)
+    async def _start_engine(self, handle: ProcessHandle, index: int) -> LiveEngine:
+        async with self.turns.for_engines(starting=handle):
+            return await self._starter.engine(handle, index)
 
     async def _live(
-        self, life: Life, start: Callable[[Life], Awaitable[Member]], members: list[Member]
+        self,
+        handle: ProcessHandle,
+        start: Callable[[ProcessHandle], Awaitable[Member]],
+        members: list[Member],
     ) -> OffbeatError:
         """Start a member and hold it until it ends. Gives the reason."""
-        self.lives[life.name] = life
-        async with contextlib.aclosing(life):
+        self.handles[handle.name] = handle
+        async with contextlib.aclosing(handle):
             try:
-                member = await start(life)
+                member = await start(handle)
             except OffbeatError as error:
-                error = Lost(life.cause) if life.cause else error
-                life.end(str(error))
+                error = Lost(handle.cause) if handle.cause else error
+                handle.end(str(error))
                 return error
-            if life.cause is None:
+            if handle.cause is None:
                 members.append(member)
-                life.on_end(lambda: members.remove(member))
-                life.on_end(self._changed)
+                handle.on_end(lambda: members.remove(member))
+                handle.on_end(self._changed)
                 self._changed()
                 if self.is_running:
-                    self._say(f"{life.name} has joined.")
+                    self._say(f"{handle.name} has joined.")
             try:
-                return await life.ended()
+                return await handle.ended()
             finally:
-                life.end(f"{life.name} has left.")
+                handle.end(f"{handle.name} has left.")
 
     async def _keep_ours(
         self,
         role: str,
         index: int,
-        start: Callable[[Life], Awaitable[Member]],
+        start: Callable[[ProcessHandle], Awaitable[Member]],
         members: list[Member],
     ) -> None:
         limit, replaced = self._job.config.recovery.replacements, 0
         while True:
-            life = Life(f"{role}-{index}")
-            error = await self._live(life, start, members)
+            handle = ProcessHandle(f"{role}-{index}")
+            error = await self._live(handle, start, members)
             if not self.is_running:
                 raise error
-            replaced = 0 if life.has_worked else replaced
-            if life.lost_its_node or replaced == limit:
+            replaced = 0 if handle.has_worked else replaced
+            if handle.lost_its_node or replaced == limit:
                 break
             replaced += 1
-            self._say(f"Replacing {life.name}. {error}")
+            self._say(f"Replacing {handle.name}. {error}")
         self._kept[role] -= 1
         if self._kept[role] or (role == "engine" and self._servers):
-            self._say(f"Going on without {life.name}. {error}")
-        elif life.lost_its_node:
+            self._say(f"Going on without {handle.name}. {error}")
+        elif handle.lost_its_node:
             raise Lost(str(error))  # a restart finds it another
         else:
             raise RunError(f"{error}\nNo {role} is left after recovery.replacements={limit}.")
@@ -167,14 +170,17 @@ class Fleet:
         start = functools.partial(self._starter.server, url=url)
         failures, was_silent = 0, False
         while failures <= self._job.config.recovery.replacements:
-            life = Life(name)
-            error = await self._live(life, start, self.engines)
+            handle = ProcessHandle(name)
+            error = await self._live(handle, start, self.engines)
             if is_required and not self.is_running:
                 raise error
             is_silent = isinstance(error, EngineNotAnswering)
             if not (is_silent and was_silent):
                 self._say(f"Waiting for {name}. {error}")
-            failures, was_silent = (0 if life.has_worked else failures) + (not is_silent), is_silent
+            failures, was_silent = (
+                (0 if handle.has_worked else failures) + (not is_silent),
+                is_silent,
+            )
             await asyncio.sleep(_RETRY_S)
         self._say(f"Going on without {name}. To try again, list it anew in engines.txt.")
 
@@ -197,6 +203,6 @@ class Fleet:
             listener()
 
 
-async def _close_in_the_end(life: Life) -> None:
-    async with contextlib.aclosing(life):
-        await life.ended()
+async def _close_in_the_end(handle: ProcessHandle) -> None:
+    async with contextlib.aclosing(handle):
+        await handle.ended()

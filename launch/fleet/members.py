@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from offbeat.launch.fleet.life import Life, Lost
-from offbeat.launch.rpc import Crashed, Peer, Unreachable
 from offbeat.rollout.engines.client import Adapter, EngineClient, EngineError
+from offbeat.runtime.process_handle import Lost, ProcessHandle
+from offbeat.runtime.rpc import Crashed, Peer, Unreachable
 from offbeat.weight_sync.engine_layout import EngineLayout
 
 P = ParamSpec("P")
@@ -21,7 +21,7 @@ _BRIEF_TIMEOUT_S = 3
 
 @dataclass(eq=False)
 class LiveActor:
-    life: Life
+    handle: ProcessHandle
     peer: Peer
     episodes: int = 0  # that it is running
 
@@ -30,18 +30,18 @@ class LiveActor:
     ) -> T:
         """Raises Lost if the actor is gone. An unexpected error in it ends it too."""
         try:
-            async with self.life.guard():
+            async with self.handle.guard():
                 return await self.peer.call(method, *args, **kwargs)
         except (Unreachable, Crashed) as error:
-            raise await self.life.blame(error) from None
+            raise await self.handle.blame(error) from None
 
 
 @dataclass(eq=False)
 class LiveEngine:
-    life: Life
+    handle: ProcessHandle
     client: EngineClient
     layout: EngineLayout
-    is_ours: bool  # we started it
+    is_managed: bool  # we started it
     version: int | None = None  # of the weights that it serves; None while it serves nothing
     syncs: int = 0  # the versions that it has had
     last_synced: int | None = None
@@ -87,10 +87,10 @@ class LiveEngine:
     async def answerable(self) -> AsyncIterator[None]:
         """The block raises Lost if the engine is gone. An engine error in it ends the engine."""
         try:
-            async with self.life.guard():
+            async with self.handle.guard():
                 yield
         except EngineError as error:
-            raise await self.life.blame(error) from None
+            raise await self.handle.blame(error) from None
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

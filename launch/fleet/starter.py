@@ -9,20 +9,20 @@ from collections.abc import AsyncIterator, Mapping
 import aiohttp
 
 from offbeat.configs.errors import ConfigError
-from offbeat.launch import rpc
 from offbeat.launch.fleet.engine_check import take_over
 from offbeat.launch.fleet.engine_process import EngineSite, engine_process, teacher_job
-from offbeat.launch.fleet.engine_support import context_limit
-from offbeat.launch.fleet.life import Life, Lost
 from offbeat.launch.fleet.members import LiveActor, LiveEngine
-from offbeat.launch.fleet.registry import Registry
 from offbeat.launch.launchers.cluster import Cluster, HostGone, Node
-from offbeat.launch.launchers.placement import Seat
+from offbeat.launch.placement.devices import DeviceAssignment
+from offbeat.launch.placement.engine_limits import context_limit
 from offbeat.launch.preflight import Job
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.roles.service import Service, Ticket
 from offbeat.rollout.engines.client import Endpoint, EngineClient, EngineError
-from offbeat.rollout.lifeline import python_module
+from offbeat.runtime import rpc
+from offbeat.runtime.child_process import python_module
+from offbeat.runtime.process_handle import Lost, ProcessHandle
+from offbeat.runtime.registry import Registry
+from offbeat.runtime.service import Service, Ticket
 
 _READY_POLL_S = 0.1
 
@@ -41,53 +41,54 @@ class Starter:
         self._registry, self._registry_url = registry, registry_url
         self._limits = job.config.run
 
-    async def learner(self, life: Life, rank: int) -> rpc.Peer:
+    async def learner(self, handle: ProcessHandle, rank: int) -> rpc.Peer:
         seats = self._job.placement.learners
         # It sees the GPUs of its node's other ranks too, which NCCL needs to reach them directly.
         gpus = tuple(gpu for seat in seats if seat.node == seats[rank].node for gpu in seat.gpus)
-        async with self._starting(life):
+        async with self._starting(handle):
             if self._cluster.ranks:
-                return await self._greet(life, life.name)
-            role = "tinker_learner" if self._job.config.backend == "tinker" else "learner"
-            return await self._role(life, role, Seat(seats[rank].node, gpus))
+                return await self._greet(handle, handle.name)
+            is_hosted = self._job.config.backend == "tinker"
+            role = "backends.tinker.learner" if is_hosted else "roles.learner"
+            return await self._role(handle, role, DeviceAssignment(seats[rank].node, gpus))
 
-    async def actor(self, life: Life, index: int) -> LiveActor:
+    async def actor(self, handle: ProcessHandle, index: int) -> LiveActor:
         job = self._job
-        async with self._starting(life):
-            peer = await self._role(life, "actor", job.placement.actors[index])
-            actor = LiveActor(life, peer)
+        async with self._starting(handle):
+            peer = await self._role(handle, "roles.actor", job.placement.actors[index])
+            actor = LiveActor(handle, peer)
             if job.dataset:
                 folders = str(job.model_dir), str(job.folder.code)
                 sizes = context_limit(job.config, job.architecture), job.architecture.vocab_size
                 await actor.call(ActorService.start, job.config, *folders, *sizes)
             return actor
 
-    async def engine(self, life: Life, index: int) -> LiveEngine:
-        async with self._starting(life):
-            client = await self._spawn_engine(life, self._job, index)
-            return await self._adopt(life, client, is_ours=True)
+    async def engine(self, handle: ProcessHandle, index: int) -> LiveEngine:
+        async with self._starting(handle):
+            client = await self._spawn_engine(handle, self._job, index)
+            return await self._adopt(handle, client, is_managed=True)
 
-    async def teacher(self, life: Life) -> Endpoint:
+    async def teacher(self, handle: ProcessHandle) -> Endpoint:
         """Ours has the last engine's seats."""
         job, url = self._job, self._job.config.method.teacher.url
-        async with self._starting(life):
+        async with self._starting(handle):
             if url:
                 key = os.environ.get("SGLANG_API_KEY", "")
-                client = self._client(Endpoint(life.name, url.rstrip("/"), key))
+                client = self._client(Endpoint(handle.name, url.rstrip("/"), key))
             else:
                 client = await self._spawn_engine(
-                    life, teacher_job(job), len(job.placement.engines) - 1
+                    handle, teacher_job(job), len(job.placement.engines) - 1
                 )
             try:
                 await client.score([0, 0], 1, job.config.method.teacher.top_k or 0)
             except (KeyError, TypeError) as error:
                 raise ConfigError(f"{url} does not answer as SGLang does: {error!r}") from None
-        life.watch(
+        handle.watch(
             f"The teacher at {client.endpoint.url}", client.model_info, self._limits.stall_timeout_s
         )
         return client.endpoint
 
-    async def _spawn_engine(self, life: Life, job: Job, index: int) -> EngineClient:
+    async def _spawn_engine(self, handle: ProcessHandle, job: Job, index: int) -> EngineClient:
         seats, token = job.placement.engines[index], self._cluster.token
         nodes = [self._nodes[seat.node] for seat in seats]
         ports = [await node.reserve_port() for node in nodes]
@@ -96,66 +97,70 @@ class Starter:
         for part, (seat, node, port) in enumerate(zip(seats, nodes, ports, strict=True)):
             site = EngineSite(node.info, port, part, len(nodes), meeting)
             command, env = engine_process(job, index, site, token)
-            log = job.folder.log(f"{life.name}.{part}" if part else life.name)
-            await life.spawn(node, command, env | self._visible(seat), log)
-        client = self._client(Endpoint(life.name, f"http://{first}:{ports[0]}", token, token))
+            log = job.folder.log(f"{handle.name}.{part}" if part else handle.name)
+            await handle.spawn(node, command, env | self._visible(seat), log)
+        client = self._client(Endpoint(handle.name, f"http://{first}:{ports[0]}", token, token))
         await until_ready(client)
         return client
 
-    async def server(self, life: Life, url: str) -> LiveEngine:
+    async def server(self, handle: ProcessHandle, url: str) -> LiveEngine:
         """A server of the user's."""
         key = os.environ.get("SGLANG_API_KEY", "")
-        endpoint = Endpoint(life.name, url, key, os.environ.get("SGLANG_ADMIN_API_KEY", key))
+        endpoint = Endpoint(handle.name, url, key, os.environ.get("SGLANG_ADMIN_API_KEY", key))
         try:
             await EngineClient(self._session, endpoint, self._limits.stall_timeout_s).model_info()
-            async with self._starting(life):
-                return await self._adopt(life, self._client(endpoint), is_ours=False)
+            async with self._starting(handle):
+                return await self._adopt(handle, self._client(endpoint), is_managed=False)
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise ConfigError(f"{url} does not answer as SGLang does: {error!r}") from None
 
     @contextlib.asynccontextmanager
-    async def _starting(self, life: Life) -> AsyncIterator[None]:
+    async def _starting(self, handle: ProcessHandle) -> AsyncIterator[None]:
         timeout_s = self._limits.timeout_s
         try:
-            async with life.guard(), asyncio.timeout(timeout_s):
+            async with handle.guard(), asyncio.timeout(timeout_s):
                 yield
-            life.is_ready = True
+            handle.is_ready = True
         except TimeoutError:
             raise Lost(
-                f"{life.name} was not ready within run.timeout_s={timeout_s:g}. "
-                f"Its log is {self._job.folder.log(life.name)}."
+                f"{handle.name} was not ready within run.timeout_s={timeout_s:g}. "
+                f"Its log is {self._job.folder.log(handle.name)}."
             ) from None
         except HostGone as error:
-            life.lost_its_node = True
-            raise Lost(f"{life.name} can't start. {error}") from None
+            handle.lost_its_node = True
+            raise Lost(f"{handle.name} can't start. {error}") from None
 
-    async def _role(self, life: Life, role: str, seat: Seat) -> rpc.Peer:
+    async def _role(self, handle: ProcessHandle, role: str, seat: DeviceAssignment) -> rpc.Peer:
         node, key = self._nodes[seat.node], secrets.token_hex(8)
         ticket = Ticket(self._registry_url, self._cluster.token, node.info.address, key)
-        command = [*python_module(f"offbeat.launch.roles.{role}"), life.name]
-        log = self._job.folder.log(life.name)
-        await life.spawn(node, command, ticket.to_env() | self._visible(seat), log)
-        return await self._greet(life, key)
+        command = [*python_module(f"offbeat.launch.{role}"), handle.name]
+        log = self._job.folder.log(handle.name)
+        await handle.spawn(node, command, ticket.to_env() | self._visible(seat), log)
+        return await self._greet(handle, key)
 
-    async def _greet(self, life: Life, key: str) -> rpc.Peer:
+    async def _greet(self, handle: ProcessHandle, key: str) -> rpc.Peer:
         peer = rpc.Peer(self._session, await self._registry.address_of(key), self._cluster.token)
-        life.watch(str(peer.address), lambda: peer.call(Service.ping), self._limits.stall_timeout_s)
+        handle.watch(
+            str(peer.address), lambda: peer.call(Service.ping), self._limits.stall_timeout_s
+        )
         return peer
 
-    def _visible(self, seat: Seat) -> dict[str, str]:
+    def _visible(self, seat: DeviceAssignment) -> dict[str, str]:
         names = self._nodes[seat.node].info.gpus
         return {"CUDA_VISIBLE_DEVICES": ",".join(names[gpu] for gpu in seat.gpus)}
 
     def _client(self, endpoint: Endpoint) -> EngineClient:
         return EngineClient(self._session, endpoint, self._limits.timeout_s)
 
-    async def _adopt(self, life: Life, client: EngineClient, is_ours: bool) -> LiveEngine:
-        label, stall_s = f"{life.name} at {client.endpoint.url}", self._limits.stall_timeout_s
-        life.watch(label, client.model_info, stall_s)
-        layout = await take_over(self._job, client, self._cluster.address, is_ours)
-        engine = LiveEngine(life, client, layout, is_ours)
+    async def _adopt(
+        self, handle: ProcessHandle, client: EngineClient, is_managed: bool
+    ) -> LiveEngine:
+        label, stall_s = f"{handle.name} at {client.endpoint.url}", self._limits.stall_timeout_s
+        handle.watch(label, client.model_info, stall_s)
+        layout = await take_over(self._job, client, self._cluster.address, is_managed)
+        engine = LiveEngine(handle, client, layout, is_managed)
         # SGLang's HTTP server answers the first ping by itself. This one passes its scheduler.
-        life.watch(label, client.server_info, stall_s, lambda: engine.is_loading)
+        handle.watch(label, client.server_info, stall_s, lambda: engine.is_loading)
         return engine
 
 

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from offbeat.configs.errors import RunError
-from offbeat.launch.launchers.host import HostInfo
-from offbeat.launch.launchers.placement import Machine, Placement, Ranks
+from offbeat.launch.placement.devices import Machine, Placement, Ranks
+from offbeat.runtime.host import HostInfo
 
 
 class HostGone(RunError):

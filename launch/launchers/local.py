@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch import network
 from offbeat.launch.launchers.cluster import Node
-from offbeat.launch.launchers.host import Host
 from offbeat.launch.launchers.machine import gpu_names, this_machine
-from offbeat.launch.launchers.placement import Machine, Placement, Ranks
+from offbeat.launch.placement.devices import Machine, Placement, Ranks
+from offbeat.runtime import network
+from offbeat.runtime.host import Host
 
 
 class LocalCluster:

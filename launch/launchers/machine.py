@@ -13,8 +13,9 @@ from typing import Any
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.rules import needs_transformer_engine
-from offbeat.configs.schema import EngineConfig, TrainConfig
-from offbeat.launch.launchers.placement import Machine, Placement
+from offbeat.configs.sections.engine import EngineConfig
+from offbeat.configs.sections.train import TrainConfig
+from offbeat.launch.placement.devices import Machine, Placement
 
 _PROBE_TIMEOUT_S = 300
 _CUDA_PROBE = (

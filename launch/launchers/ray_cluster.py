@@ -17,13 +17,13 @@ from typing import Any, Protocol, cast
 
 from offbeat.configs.errors import ConfigError, OffbeatError, RunError
 from offbeat.configs.schema import Config
-from offbeat.launch import network
 from offbeat.launch.launchers import ray_node
 from offbeat.launch.launchers.cluster import HostGone, Node
-from offbeat.launch.launchers.host import Host, HostInfo
 from offbeat.launch.launchers.local import own_address
 from offbeat.launch.launchers.machine import this_machine
-from offbeat.launch.launchers.placement import CORES_PER_PROCESS, Machine, Placement, Ranks
+from offbeat.launch.placement.devices import CORES_PER_PROCESS, Machine, Placement, Ranks
+from offbeat.runtime import network
+from offbeat.runtime.host import Host, HostInfo
 
 _CONNECT_TIMEOUT_S = 10
 _RESERVE_TIMEOUT_S = 120

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offbeat.configs.errors import RunError
-from offbeat.launch import network
-from offbeat.launch.launchers.placement import Machine
-from offbeat.rollout import lifeline
-from offbeat.rollout.lifeline import short_temporary_folder
+from offbeat.launch.placement.devices import Machine
+from offbeat.runtime import child_process, network
+from offbeat.runtime.child_process import short_temporary_folder
 
 _LOOPBACK = "127.0.0.2"  # Ray would replace 127.0.0.1 with an outward address
 REAL_HOME = "OFFBEAT_HOME"
@@ -100,7 +99,7 @@ def _started(
         log = folder / "start.log"
         env = os.environ | _quiet_env(folder) | (_cache_env(folder) if local_caches else {})
         with log.open("wb") as file:
-            child = lifeline.running(command, env=env, stdout=file, stderr=subprocess.STDOUT)
+            child = child_process.running(command, env=env, stdout=file, stderr=subprocess.STDOUT)
             process = stack.enter_context(child)
         _wait_until_up(process, folder, log, is_over)
         yield RayNode(head or f"{address}:{flags['port']}", process, log)

@@ -21,12 +21,12 @@ from msgspec import Struct
 
 from offbeat.configs.errors import OffbeatError, RunError
 from offbeat.configs.schema import Config
-from offbeat.launch import network
 from offbeat.launch.launchers import ray_node
 from offbeat.launch.launchers.local import own_address
 from offbeat.launch.launchers.machine import this_machine, usable_cores
-from offbeat.launch.launchers.placement import Machine
-from offbeat.rollout.lifeline import STOP_SIGNALS
+from offbeat.launch.placement.devices import Machine
+from offbeat.runtime import network
+from offbeat.runtime.child_process import STOP_SIGNALS
 
 _OVER = b"over"
 _POLL_S = 0.5

@@ -14,15 +14,15 @@ import msgspec
 from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import Config, LauncherConfig
-from offbeat.launch import network, rpc
-from offbeat.launch.fleet.registry import Registry
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.launcher import LauncherConfig
 from offbeat.launch.launchers.local import LocalCluster
-from offbeat.launch.launchers.placement import Ranks
-from offbeat.launch.roles import cpu_tuning
+from offbeat.launch.placement.devices import Ranks
 from offbeat.launch.roles.learner import LearnerService
-from offbeat.launch.roles.service import Ticket, attend
-from offbeat.rollout.lifeline import STOP_SIGNALS, Child, describe_exit, python_module
+from offbeat.runtime import cpu_tuning, network, rpc
+from offbeat.runtime.child_process import STOP_SIGNALS, Child, describe_exit, python_module
+from offbeat.runtime.registry import Registry
+from offbeat.runtime.service import Ticket, attend
 
 _HANDOVER = "OFFBEAT_TORCHRUN"
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS")

@@ -10,15 +10,11 @@ from pathlib import Path
 import msgspec
 
 from offbeat.configs.schema import Config
-from offbeat.launch.process_setup import collect_garbage_rarely, import_tokenizers_only
-from offbeat.launch.roles.service import Service, main
-from offbeat.launch.rpc import decoder, encode, remote
 from offbeat.launch.storage.checkpoints import damaged
-from offbeat.launch.storage.files import flush_to_disk, writing
 from offbeat.rollout import episode_log
 from offbeat.rollout.actor import Actor, GroupJob
+from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.busy import Span
-from offbeat.rollout.crew import start_crew
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import Endpoint, EngineClient
 from offbeat.rollout.gateway.policy import Speaker
@@ -27,6 +23,10 @@ from offbeat.rollout.records import EpisodeSummary, Group, GroupSummary
 from offbeat.rollout.routing import Routing
 from offbeat.rollout.teacher import Teacher
 from offbeat.rollout.transcripts import as_group
+from offbeat.runtime.files import flush_to_disk, writing
+from offbeat.runtime.process_setup import collect_garbage_rarely, import_tokenizers_only
+from offbeat.runtime.rpc import decoder, encode, remote
+from offbeat.runtime.service import Service, main
 
 
 class ActorService(Service):
@@ -48,9 +48,11 @@ class ActorService(Service):
             return
         self._top_k = config.method.teacher.top_k or 0
         run_id = hashlib.sha256(self.token.encode()).hexdigest()[:16]
-        starting = self._lifetime.enter_async_context(start_crew(config, Path(code_dir), run_id))
-        speaker, crew = await asyncio.gather(asyncio.to_thread(load_speaker), starting)
-        self._actor = Actor(config, crew, speaker)
+        starting = self._lifetime.enter_async_context(
+            start_resources(config, Path(code_dir), run_id)
+        )
+        speaker, resources = await asyncio.gather(asyncio.to_thread(load_speaker), starting)
+        self._actor = Actor(config, resources, speaker)
         self._timeout_s = config.run.timeout_s
 
     @remote

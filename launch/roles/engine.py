@@ -7,10 +7,9 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offbeat.launch import network
-from offbeat.launch.process_setup import log_to_stderr, long_lived, prepare_process
-from offbeat.launch.roles import cpu_tuning
-from offbeat.rollout.web_server import serve_app
+from offbeat.runtime import cpu_tuning, network
+from offbeat.runtime.process_setup import log_to_stderr, long_lived, prepare_process
+from offbeat.runtime.web_server import serve_app
 
 if TYPE_CHECKING:
     from offbeat.rollout.engines.embedded.server import EmbeddedServer
@@ -24,7 +23,7 @@ _MAX_RUNNING = {"cpu": 64, "cuda": 256}
 def _load(args: argparse.Namespace) -> "EmbeddedServer":
     from offbeat.rollout.engines.embedded.model import CachedModel
     from offbeat.rollout.engines.embedded.server import EmbeddedServer
-    from offbeat.weight_sync.group import SyncGroup, connect_store
+    from offbeat.weight_sync.transports.broadcast_group import SyncGroup, connect_store
 
     def join(name: str, address: tuple[str, int], rank: int, size: int, backend: str) -> SyncGroup:
         store = connect_store(address, _GROUP_TIMEOUT_S)

@@ -20,27 +20,26 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch import log_file, network
-from offbeat.launch.fleet.engine_support import replayed_routing
-from offbeat.launch.process_setup import hidden, long_lived
-from offbeat.launch.roles import cpu_tuning
+from offbeat.launch.placement.engine_limits import replayed_routing
 from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.roles.service import main
 from offbeat.launch.roles.tenants import TenantService
-from offbeat.launch.roles.weights import WeightService
-from offbeat.launch.rpc import Address, Peer, Unreachable, remote
 from offbeat.launch.storage.checkpoints import damaged
 from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.named_code import load_name
 from offbeat.rollout.records import Group
+from offbeat.runtime import cpu_tuning, log_file, network
+from offbeat.runtime.process_setup import hidden, long_lived
+from offbeat.runtime.rpc import Address, Peer, Unreachable, remote
+from offbeat.runtime.service import main
 from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.splits import record_layers
-from offbeat.trainer.samples import Credit, Facts, Minibatch, Sample, Step, UpdateStats
+from offbeat.trainer.samples import Credit, Minibatch, Sample, SampleInfo, Step, UpdateStats
+from offbeat.weight_sync.rank_weights import WeightService
 
 if TYPE_CHECKING:
-    from offbeat.trainer.state import Snapshot
-    from offbeat.trainer.verbs import ModelSet
+    from offbeat.trainer.backend import ModelSet
+    from offbeat.trainer.megatron.weights.state import Snapshot
 
 log = logging.getLogger("offbeat.learner")
 
@@ -81,7 +80,7 @@ def layers_to_fetch(config: Config, model: Architecture, at: Position) -> list[i
 class GroupOrder(Struct, frozen=True):
     actor: Address
     group_id: int
-    samples: list[tuple[int, str, Facts]]  # each with its episode and role
+    samples: list[tuple[int, str, SampleInfo]]  # each with its episode and role
 
 
 class MinibatchOrder(Struct, frozen=True):
@@ -119,7 +118,7 @@ class LearnerService(WeightService, TenantService):
 
         @long_lived()
         def open_store() -> tuple[str, int] | None:
-            from offbeat.weight_sync.group import host_store
+            from offbeat.weight_sync.transports.broadcast_group import host_store
 
             if rank > 0:
                 return None
@@ -156,8 +155,8 @@ class LearnerService(WeightService, TenantService):
     def _start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
         import torch
 
-        from offbeat.trainer.world import join_world, split_world
-        from offbeat.weight_sync.group import connect_store
+        from offbeat.trainer.megatron.world import join_world, split_world
+        from offbeat.weight_sync.transports.broadcast_group import connect_store
 
         spec, config = self._spec, self._spec.config
         device = torch.device("cuda", gpu) if spec.device == "cuda" else torch.device("cpu")
@@ -165,9 +164,9 @@ class LearnerService(WeightService, TenantService):
             cpu_tuning.compute_on_cpu(spec.threads)
         join_world(connect_store(store, self._timeout_s), rank, size, device, self._timeout_s)
         position = Position(*split_world(config.parallel, config.train.seed, self._timeout_s))
-        from offbeat.trainer.models import Models
-        from offbeat.trainer.saved_tensors import UnreadableCheckpoint
-        from offbeat.trainer.tenants.shared import SharedModel
+        from offbeat.trainer.megatron.models import Models
+        from offbeat.trainer.megatron.tenants.shared import SharedModel
+        from offbeat.trainer.megatron.weights.saved_tensors import UnreadableCheckpoint
 
         folder, dtype = Path(spec.model_dir), getattr(torch, spec.dtype)
         if spec.is_shared:
@@ -268,24 +267,24 @@ class LearnerService(WeightService, TenantService):
 
     @remote
     async def test_collectives(self) -> dict[str, float]:
-        from offbeat.trainer import drills
+        from offbeat.trainer.megatron import cluster_probe
 
-        return await self._compute(drills.test_collectives, self._models.policy.device)
+        return await self._compute(cluster_probe.test_collectives, self._models.policy.device)
 
     @remote
     async def train_at_length(self, tokens: int, lr: float) -> int:
-        from offbeat.trainer import drills
+        from offbeat.trainer.megatron import cluster_probe
 
         vocab_size = self._spec.architecture.vocab_size
         return await self._compute(
-            drills.train_at_length, self._models, self._spec.config, vocab_size, tokens, lr
+            cluster_probe.train_at_length, self._models, self._spec.config, vocab_size, tokens, lr
         )
 
     @remote
     async def fingerprint(self) -> list[float]:
-        from offbeat.trainer import drills
+        from offbeat.trainer.megatron import cluster_probe
 
-        return await self._compute(drills.fingerprint, self._models)
+        return await self._compute(cluster_probe.fingerprint, self._models)
 
     @remote
     async def rest(self) -> None:

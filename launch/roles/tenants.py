@@ -6,13 +6,19 @@ A failure that one client's files cause is returned and not raised, so that it c
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offbeat.launch.roles.service import ComputeService
-from offbeat.launch.rpc import remote
-from offbeat.trainer.tenants.records import AdamStep, AdapterSpec, Datum, LossChoice, Scored
+from offbeat.runtime.rpc import remote
+from offbeat.runtime.service import ComputeService
+from offbeat.trainer.megatron.tenants.records import (
+    AdamStep,
+    AdapterSpec,
+    Datum,
+    LossChoice,
+    Scored,
+)
 
 if TYPE_CHECKING:
-    from offbeat.trainer.tenants.shared import SharedModel
-    from offbeat.trainer.tenants.tenant import Tenant
+    from offbeat.trainer.megatron.tenants.shared import SharedModel
+    from offbeat.trainer.megatron.tenants.tenant import Tenant
 
 
 class TenantService(ComputeService):

@@ -10,12 +10,12 @@ import msgspec
 from msgspec import Struct
 
 from offbeat.configs.errors import DataError
-from offbeat.launch.methods.entropy_control import EntropyControl
-from offbeat.launch.methods.prompt_pool import PoolState
-from offbeat.launch.methods.task_choice import ChoiceState
-from offbeat.launch.storage.files import flush_to_disk
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.records import GroupSummary
+from offbeat.rollout.selection.predicted_flat import ChoiceState
+from offbeat.rollout.selection.prompt_pool import PoolState
+from offbeat.runtime.files import flush_to_disk
+from offbeat.trainer.objective.entropy_control import EntropyControl
 from offbeat.weight_sync.ledger import LedgerState
 
 _UNFINISHED = ".unfinished-"

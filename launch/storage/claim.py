@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
-from offbeat.launch.log_file import LogFile
-from offbeat.launch.process_setup import LOG_FORMAT
-from offbeat.launch.storage import lock
-from offbeat.launch.storage.files import writing
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime import lock
+from offbeat.runtime.files import writing
+from offbeat.runtime.log_file import LogFile
+from offbeat.runtime.process_setup import LOG_FORMAT
 
 log = logging.getLogger(__name__)
 

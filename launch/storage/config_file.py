@@ -20,8 +20,8 @@ from offbeat.configs.compose import as_dotted_keys, assign, escaped, to_yaml
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
 from offbeat.configs.stored import as_config
-from offbeat.launch.storage.files import read_json, write_json, write_whole
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime.files import read_json, write_json, write_whole
 
 
 class _Digests(Struct):

@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from pathlib import Path
 
-from offbeat.launch.storage.adapter_files import read_header
-from offbeat.launch.storage.model_files import tokenizer_files
 from offbeat.rollout.files_read import digest, sample
+from offbeat.trainer.model.adapter_files import read_header
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import locate_tensors
+from offbeat.trainer.model.model_files import tokenizer_files
 
 BASE_WEIGHTS = "the weights of model.path"
 MOST_TENSORS, TENSOR_BYTES = 1024, 64 << 10

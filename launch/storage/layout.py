@@ -3,10 +3,10 @@
 import msgspec
 from msgspec import Struct
 
-from offbeat.launch.storage.files import (
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime.files import (
     write_json,
 )
-from offbeat.launch.storage.run_folder import RunFolder
 
 
 class Layout(Struct, frozen=True):

@@ -10,10 +10,10 @@ from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.method_rules import check_method
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import saved_config
-from offbeat.launch.storage.files import read_lines, write_whole
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import episode_log
 from offbeat.rollout.episode_log import step_file
+from offbeat.runtime.files import read_lines, write_whole
 
 
 def check_recording(config: Config) -> tuple[Config, list[int]]:

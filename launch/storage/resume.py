@@ -13,15 +13,17 @@ import msgspec
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
-from offbeat.launch.storage import checkpoints, model_files, tinker_files
+from offbeat.launch.backends.tinker import state_files
+from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.config_file import differences
 from offbeat.launch.storage.config_file import saved_config as saved_config
-from offbeat.launch.storage.files import (
-    read_json,
-)
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.rollout.data.dataset import Dataset
+from offbeat.runtime.files import (
+    read_json,
+)
+from offbeat.trainer.model import model_files
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 
 # These say how the run is carried out and for how long, and not what it learns from.
@@ -154,7 +156,7 @@ def part_from_original(folder: RunFolder, config: Config) -> None:
     That is its W&B and MLflow runs, and its states at a Tinker service. A moved run keeps them.
     Call this before the folder's config is written again.
     """
-    owned = [*folder.sinks.glob("*.json"), *folder.checkpoints.glob(tinker_files.STATES_FILE)]
+    owned = [*folder.sinks.glob("*.json"), *folder.checkpoints.glob(state_files.STATES_FILE)]
     if not owned or "run.dir" not in differences(folder, config):
         return
     original = user_path(saved_config(folder, is_for_show=True).run.dir or "")

@@ -9,8 +9,8 @@ from typing import Any
 from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
-from offbeat.launch.storage.files import read_lines, write_whole
 from offbeat.rollout import files_read
+from offbeat.runtime.files import read_lines, write_whole
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"

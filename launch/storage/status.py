@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from offbeat.configs.hiding import hidden_in
 from offbeat.configs.text import encodable
-from offbeat.launch.stop import Stopped
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime.stop import Stopped
 
 State = Literal["starting", "training", "exporting", "finished", "stopped", "failed"]
 

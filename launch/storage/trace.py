@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from offbeat.launch.storage.files import writing
+from offbeat.runtime.files import writing
 
 _END = b"\n]\n"
 

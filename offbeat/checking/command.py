@@ -14,16 +14,17 @@ from offbeat.checking.versions import version_notes
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
-from offbeat.launch import preflight, stop
-from offbeat.launch.fleet.engine_support import context_limit
+from offbeat.launch import preflight
+from offbeat.launch.monitor.metric_export import check_sinks
+from offbeat.launch.placement.engine_limits import context_limit
 from offbeat.launch.storage import checkpoints, code_copy, resume
 from offbeat.launch.storage.recording import longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.watch.feeding import check_sinks
 from offbeat.planning import workload
 from offbeat.planning.costs import Setup
 from offbeat.planning.hardware import Hardware, describe_hardware
 from offbeat.rollout.data.prompts import Prompter
+from offbeat.runtime import stop
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import parameter_count
 

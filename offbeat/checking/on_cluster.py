@@ -16,13 +16,13 @@ from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.saver import Saver
 from offbeat.launch.launchers.ray_cluster import OwnCluster
 from offbeat.launch.loop import BatchSource, train
+from offbeat.launch.monitor.detectors import train_infer_mismatch
+from offbeat.launch.monitor.window import Window
 from offbeat.launch.preflight import Job, preflight, settle, with_placement
 from offbeat.launch.roles.learner import LearnerService
-from offbeat.launch.stop import Stop
 from offbeat.launch.storage.recording import longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.watch.signatures import train_infer_mismatch
-from offbeat.launch.watch.window import Window
+from offbeat.runtime.stop import Stop
 from offbeat.trainer.gpus import GB
 
 

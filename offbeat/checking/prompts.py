@@ -7,7 +7,7 @@ from offbeat.configs.schema import Config
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal
-from offbeat.rollout.gateway.dialect import Dialect, opens_reasoning
+from offbeat.rollout.gateway.chat_format import ChatFormat, opens_reasoning
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, THINK_END, THINK_START, final_answer
 
 _SAMPLE = 256  # tasks
@@ -75,9 +75,9 @@ def template_notes(config: Config, dataset: Dataset, prompter: Prompter) -> Iter
 
 
 def _turn_notes(config: Config, prompter: Prompter) -> Iterator[Note]:
-    dialect, has_turns = Dialect(prompter), config.has_agent
+    chat_format, has_turns = ChatFormat(prompter), config.has_agent
     first, second = Message("user", "One?"), Message("user", "Two?")
-    ending = dialect.after_reply([second])
+    ending = chat_format.after_reply([second])
     if ending is None:
         text = "The chat template loses or refuses earlier replies, so turns share no tokens."
         yield Note("template", text, has_turns)
@@ -90,13 +90,13 @@ def _turn_notes(config: Config, prompter: Prompter) -> Iterator[Note]:
             "generation_config.json.",
         )
     try:
-        prompt = dialect.whole(Ask(messages=[first]))
+        prompt = chat_format.whole(Ask(messages=[first]))
         sampled = "Yes."
         if THINK_END in prompter.template:
             opening = "" if opens_reasoning(prompt) else f"{THINK_START}\n"
             sampled = "Yes." if THINK_END in prompt else f"{opening}Hm.\n{THINK_END}\n\nYes."
-        reply = dialect.read(sampled, Ask(messages=[first]), opens_reasoning(prompt))
-        keeps_prefix = dialect.whole(Ask(messages=[first, reply, second])).startswith(
+        reply = chat_format.read(sampled, Ask(messages=[first]), opens_reasoning(prompt))
+        keeps_prefix = chat_format.whole(Ask(messages=[first, reply, second])).startswith(
             prompt + sampled
         )
     except Refusal:

@@ -15,14 +15,14 @@ from offbeat.checking.notes import Note, warning
 from offbeat.checking.shrink import write_shrunken
 from offbeat.configs.compose import with_settings
 from offbeat.configs.schema import Config
-from offbeat.launch import rpc
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.preflight import preflight, settle
-from offbeat.launch.stop import Stop
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning.costs import LearnerCosts, Setup, sync_s
 from offbeat.rollout.busy import length, union
 from offbeat.rollout.data.prompts import Prompter
+from offbeat.runtime import rpc
+from offbeat.runtime.stop import Stop
 
 _STEPS = 2
 _NOISE_S = 5  # that workers may take to start

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from offbeat.checking.notes import Note, warning
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch.launchers import memory
-from offbeat.launch.launchers.placement import Placement, place
-from offbeat.launch.launchers.recompute import choose_recompute, describe_recompute
+from offbeat.launch.placement import memory
+from offbeat.launch.placement.devices import Placement, place
+from offbeat.launch.placement.recompute import choose_recompute, describe_recompute
 from offbeat.launch.preflight import dtype_on
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning.hardware import Hardware, describe_hardware

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from offbeat.launch.storage.model_files import copy_tokenizer
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
+from offbeat.trainer.model.model_files import copy_tokenizer
 
 _HIDDEN, _LAYERS = 32, 2
 _REPLY_TOKENS = 12  # on average

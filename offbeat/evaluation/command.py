@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from offbeat.configs.data_sets import eval_sources
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.rules import changed, check_eval_rules
-from offbeat.configs.schema import Config, LoraConfig, ParallelConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.evaluation import models
 from offbeat.evaluation.models import Weights
 from offbeat.evaluation.scores import Scores, score
@@ -22,21 +24,21 @@ from offbeat.evaluation.store import ROWS, Outcome, Store
 from offbeat.evaluation.tally import Tally
 from offbeat.evaluation.transcripts import as_attempt, write_transcripts
 from offbeat.launch.control.evaluation import eval_job
-from offbeat.launch.stop import Stop
 from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
-from offbeat.launch.storage.files import (
-    write_report,
-)
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import files_read
 from offbeat.rollout.actor import Actor, GroupJob
-from offbeat.rollout.crew import start_crew
+from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset, rows_digest
 from offbeat.rollout.engines.client import BASE_WEIGHTS, EngineClient, new_session
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.named_code import check_names, user_files
 from offbeat.rollout.rewards.spec import check_task
+from offbeat.runtime.files import (
+    write_report,
+)
+from offbeat.runtime.stop import Stop
 
 _EPISODES_AT_A_URL = 32  # at once, unless engine.max_episodes is set
 
@@ -137,7 +139,9 @@ async def _run(
     assert task
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(stop.reacting(lambda: loop.call_soon_threadsafe(task.cancel)))
-        crew = await stack.enter_async_context(start_crew(config, None, secrets.token_hex(8)))
+        resources = await stack.enter_async_context(
+            start_resources(config, None, secrets.token_hex(8))
+        )
         session = await stack.enter_async_context(new_session())
         at_once = config.engine.max_episodes
         servers: Sequence[EngineClient | RemoteModel]
@@ -148,7 +152,7 @@ async def _run(
             at_once = at_once if changed(config.engine, "max_episodes") else _EPISODES_AT_A_URL
         speaker = weights.speaker() if weights else None
         prompter = speaker.prompter if speaker else None
-        actor = Actor(config, crew, speaker)
+        actor = Actor(config, resources, speaker)
 
         async def work(
             server: EngineClient | RemoteModel, jobs: Iterator[tuple[str, GroupJob]]

@@ -12,26 +12,28 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import Config, ModelConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.model import ModelConfig
 from offbeat.export import export
-from offbeat.launch import network, preflight, rpc
+from offbeat.launch import preflight
 from offbeat.launch.fleet.engine_check import check_cache
 from offbeat.launch.fleet.engine_process import EngineSite, engine_process
-from offbeat.launch.fleet.engine_support import check_engine_support, context_limit
-from offbeat.launch.fleet.life import Life, Lost
 from offbeat.launch.fleet.starter import until_ready
 from offbeat.launch.launchers.cluster import Node
-from offbeat.launch.launchers.host import Host
 from offbeat.launch.launchers.machine import gpu_names, this_machine
-from offbeat.launch.launchers.placement import place_engines
+from offbeat.launch.placement.devices import place_engines
+from offbeat.launch.placement.engine_limits import check_engine_support, context_limit
 from offbeat.launch.preflight import Job
-from offbeat.launch.result import read_result
 from offbeat.launch.storage import checkpoints, resume
+from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.engines.client import Endpoint, EngineClient, Sampling
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.gateway.remote import RemoteModel
+from offbeat.runtime import network, rpc
+from offbeat.runtime.host import Host
+from offbeat.runtime.process_handle import Lost, ProcessHandle
 
 _KEY_VARIABLE = "OFFBEAT_MODEL_API_KEY"
 
@@ -110,25 +112,25 @@ def remote(model: ModelConfig, sampling: Sampling, session: aiohttp.ClientSessio
 async def engines(job: Job, session: aiohttp.ClientSession) -> AsyncIterator[list[EngineClient]]:
     """The block is broken off with Lost if an engine dies or freezes."""
     host = Host(network.LOOPBACK, None, gpu_names(this_machine().gpus))
-    token, limits, life = rpc.new_token(), job.config.run, Life("an engine")
+    token, limits, handle = rpc.new_token(), job.config.run, ProcessHandle("an engine")
 
     async def start(index: int) -> EngineClient:
         (seat,), name = job.placement.engines[index], f"engine-{index}"
         port = await host.reserve_port()
         command, env = engine_process(job, index, EngineSite(host.info, port), token)
         env["CUDA_VISIBLE_DEVICES"] = ",".join(host.info.gpus[gpu] for gpu in seat.gpus)
-        await life.spawn(cast(Node, host), command, env, job.folder.log(name))
+        await handle.spawn(cast(Node, host), command, env, job.folder.log(name))
         endpoint = Endpoint(name, f"http://{host.info.address}:{port}", token, token)
         return EngineClient(session, endpoint, limits.timeout_s)
 
-    async with contextlib.aclosing(host), contextlib.aclosing(life), life.guard():
+    async with contextlib.aclosing(host), contextlib.aclosing(handle), handle.guard():
         clients = [await start(index) for index in range(len(job.placement.engines))]
         try:
             async with asyncio.timeout(limits.timeout_s):
                 for client in clients:
                     await until_ready(client)
                     check_cache(job, await client.server_info(), client.name)
-                    life.watch(client.name, client.server_info, limits.stall_timeout_s)
+                    handle.watch(client.name, client.server_info, limits.stall_timeout_s)
         except TimeoutError:
             raise Lost(
                 f"An engine was not ready within run.timeout_s={limits.timeout_s:g}. "

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from offbeat.configs.schema import EvalConfig
+from offbeat.configs.sections.eval import EvalConfig
 from offbeat.evaluation.store import Outcome
 from offbeat.launch.control.evaluation import by_prompt, summarise
 from offbeat.launch.control.metrics import saved_tokens

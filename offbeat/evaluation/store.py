@@ -12,17 +12,17 @@ from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
-from offbeat.launch.storage.files import (
-    cut_torn_line,
-    read_json,
-    write_whole,
-    writing,
-)
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import files_read
 from offbeat.rollout.named_code import code_home
 from offbeat.rollout.records import GroupSummary
+from offbeat.runtime.files import (
+    cut_torn_line,
+    read_json,
+    write_whole,
+    writing,
+)
 
 FORMAT_VERSION = 1
 ROWS = "the rows"

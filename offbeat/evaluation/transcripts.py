@@ -6,10 +6,10 @@ from pathlib import Path
 
 from offbeat.configs.text import printable
 from offbeat.evaluation.store import Attempt, Json, Outcome
-from offbeat.launch.storage.files import writing
 from offbeat.rollout.agents.api import MAIN_ROLE
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.records import Episode, Sequence
+from offbeat.runtime.files import writing
 
 OPEN = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}"
 CLOSE = "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import Config, ImproveConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving import gate, rules
 from offbeat.improving.domain import Domain, load_domain
 from offbeat.improving.folder import Folder
@@ -19,14 +20,14 @@ from offbeat.improving.stages import Episodes, Stages
 from offbeat.improving.summary import Summary, describe_round, summarise
 from offbeat.launch import preflight
 from offbeat.launch.launchers.local import LocalCluster
-from offbeat.launch.stop import Stop
 from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
-from offbeat.launch.storage.files import (
-    write_json,
-)
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.user_code import source_files
+from offbeat.runtime.files import (
+    write_json,
+)
+from offbeat.runtime.stop import Stop
 
 
 def run_rounds(

@@ -14,12 +14,13 @@ from typing import Any
 import msgspec
 
 from offbeat.configs.errors import ConfigError, DataError, OffbeatError, RunError
-from offbeat.configs.schema import Config, ImproveConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving.api import Adapter, Row
 from offbeat.rollout.data.sources import read_source
 from offbeat.rollout.data.tasks import fold
 from offbeat.rollout.named_code import load_users
-from offbeat.rollout.threads import in_thread
+from offbeat.runtime.threads import in_thread
 
 MAX_ROWS = 1_000_000
 BUILTIN_ADAPTERS = ("code_repair", "gui", "protocols", "reactions")

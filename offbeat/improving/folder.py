@@ -11,9 +11,9 @@ from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
-from offbeat.launch.storage.files import read_json, write_json
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from offbeat.configs.schema import ImproveConfig
+from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving.records import Comparison, Figures, Played
 
 _FLIPS = 2**16  # all of them for up to 16 tasks that differ, and otherwise a sample

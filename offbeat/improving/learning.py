@@ -10,16 +10,19 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from offbeat.configs.schema import Config, DataConfig, EngineConfig, ImproveConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
+from offbeat.configs.sections.engine import EngineConfig
+from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.export import export
 from offbeat.improving.records import Played, Step
 from offbeat.launch import controller
-from offbeat.launch.display import Display
-from offbeat.launch.stop import Stop
+from offbeat.launch.monitor.display import Display
 from offbeat.launch.storage.recording import write_recording
 from offbeat.launch.storage.resume import saved_config
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.episode_log import EpisodeLine
+from offbeat.runtime.stop import Stop
 
 _MOST_STEPS = 1024  # of RL, since each adds one to the lag. Batches grow instead
 

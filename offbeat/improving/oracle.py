@@ -17,12 +17,12 @@ from offbeat.configs.text import encodable
 from offbeat.improving.api import Feedback
 from offbeat.improving.domain import Domain, Task, call, failure
 from offbeat.improving.records import Paid
-from offbeat.launch.storage.files import (
+from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
+from offbeat.rollout.agents.sandbox_service import SandboxService
+from offbeat.runtime.files import (
     append_durably,
     reopen,
 )
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
-from offbeat.rollout.agents.sandbox_service import SandboxService
 
 
 class Oracle:

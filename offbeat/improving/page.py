@@ -9,8 +9,8 @@ from offbeat.configs.hiding import hidden
 from offbeat.improving.folder import Folder
 from offbeat.improving.records import Round
 from offbeat.improving.summary import Summary, guidance_of, summarise
-from offbeat.launch.storage.files import write_whole
 from offbeat.reporting.report import PAGE, Report
+from offbeat.runtime.files import write_whole
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _HEADS = ("Round", "Evaluations", "Explored score", "Guidance", "Dev score", "p", "Cost", "Verdict")

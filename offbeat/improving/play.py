@@ -13,10 +13,10 @@ from offbeat.improving.domain import Task
 from offbeat.improving.oracle import Oracle
 from offbeat.improving.proposals import Propose
 from offbeat.improving.records import Candidate, Played, Step
-from offbeat.launch.world.transition import Transition
+from offbeat.rollout.selection.world_model.transition import Transition
 
 if TYPE_CHECKING:
-    from offbeat.launch.world.model import WorldModel
+    from offbeat.rollout.selection.world_model.model import WorldModel
 
 _LEAST_SPREAD = 0.1  # of the outcomes' own, so that a model which sees no difference has no say
 

@@ -15,24 +15,26 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.configs.errors import RunError
-from offbeat.configs.schema import Config, LoraConfig, ParallelConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.evaluation import models
 from offbeat.evaluation.models import Weights
 from offbeat.improving.api import Adapter
 from offbeat.improving.domain import Task, guarded
 from offbeat.improving.records import Candidate
-from offbeat.launch.storage.files import (
-    append_durably,
-    reopen,
-)
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import episode_log
 from offbeat.rollout.actor import Actor, GroupJob
-from offbeat.rollout.crew import start_crew
+from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.data import tasks
 from offbeat.rollout.engines.client import BASE_WEIGHTS, Sampling, new_session
 from offbeat.rollout.records import Episode, Group
 from offbeat.rollout.rewards.builtin import without_reasoning
+from offbeat.runtime.files import (
+    append_durably,
+    reopen,
+)
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +81,11 @@ async def sampling(
     count, rollout = config.improve.candidates, config.rollout
     known = {proposal.key: proposal for proposal in reopen(journal, Proposal)}
     async with (
-        start_crew(config, None, secrets.token_hex(8)) as crew,
+        start_resources(config, None, secrets.token_hex(8)) as resources,
         new_session() as session,
         models.engines(weights.job, session) as engines,
     ):
-        actor = Actor(config, crew, speaker)
+        actor = Actor(config, resources, speaker)
         lanes = asyncio.Semaphore(len(engines) * max(1, config.engine.max_episodes // count))
 
         async def sample(task: Task, state: str, key: str) -> list[Episode]:

@@ -4,7 +4,9 @@ import math
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.rules import changed, check_engine_keys, check_rules
-from offbeat.configs.schema import Config, DataConfig, EvalConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
+from offbeat.configs.sections.eval import EvalConfig
 from offbeat.improving.domain import Domain, guarded, more_tasks
 from offbeat.improving.learning import learner_config
 

@@ -15,8 +15,8 @@ from offbeat.improving.folder import Folder, once
 from offbeat.improving.oracle import Oracle
 from offbeat.improving.play import Guide, Player, dead_ends, transitions
 from offbeat.improving.records import Pair, Played
-from offbeat.launch.stop import Stop, Stopped
-from offbeat.launch.storage.files import write_whole
+from offbeat.runtime.files import write_whole
+from offbeat.runtime.stop import Stop, Stopped
 
 Episodes = list[Played]
 
@@ -64,7 +64,7 @@ class Stages:
         if not (self._config.improve.guidance and len({t.outcome for t in seen} - {None}) > 1):
             return None
         if not (path := self._folder.world(number)).exists():
-            from offbeat.launch.world.model import WorldModel
+            from offbeat.rollout.selection.world_model.model import WorldModel
 
             self._announce(f"round {number}: fitting the world model to {len(seen)} results")
             with self._stop.reacting(self._stop.check):
@@ -119,7 +119,7 @@ class Stages:
     def _guide(self, pair: Pair) -> Guide | None:
         if pair.world is None:
             return None
-        from offbeat.launch.world.model import WorldModel
+        from offbeat.rollout.selection.world_model.model import WorldModel
 
         world = WorldModel.load(self._folder.world(pair.world))
         return Guide(world, self._config.improve.guidance, self._domain.adapter.optimism)

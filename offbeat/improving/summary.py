@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from offbeat.improving.folder import Folder
 from offbeat.improving.records import Comparison, Paid, Pair, Round
-from offbeat.launch.storage import lock
 from offbeat.launch.storage.config_file import saved_config
-from offbeat.launch.storage.files import (
+from offbeat.runtime import lock
+from offbeat.runtime.files import (
     read_json,
     read_lines,
 )

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from offbeat.configs.compose import as_overrides, compose, with_settings
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.overrides import read_override
-from offbeat.configs.schema import Config, ParallelConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.user_file import read_user_file
-from offbeat.launch.fleet.engine_support import context_limit
-from offbeat.launch.launchers import memory
-from offbeat.launch.launchers.actor_count import actors_needed
-from offbeat.launch.launchers.placement import Machine, place
-from offbeat.launch.storage import model_files
+from offbeat.launch.placement import memory
+from offbeat.launch.placement.actor_count import actors_needed
+from offbeat.launch.placement.devices import Machine, place
+from offbeat.launch.placement.engine_limits import context_limit
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning import workload
 from offbeat.planning.calibration import calibrate
@@ -28,6 +28,7 @@ from offbeat.planning.hardware import Hardware
 from offbeat.planning.search import Search
 from offbeat.planning.simulation import StepTimes, simulate
 from offbeat.planning.table import Option, Plan, Range
+from offbeat.trainer.model import model_files
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 from offbeat.trainer.model.splits import check_engine, check_learner

@@ -7,10 +7,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from offbeat.configs.schema import Config, Kernel, Recompute
-from offbeat.launch.fleet.engine_support import context_limit
-from offbeat.launch.launchers import memory
-from offbeat.launch.launchers.recompute import choose_recompute, mlp_share, recomputed_share
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.train import Kernel, Recompute
+from offbeat.launch.placement import memory
+from offbeat.launch.placement.engine_limits import context_limit
+from offbeat.launch.placement.recompute import choose_recompute, mlp_share, recomputed_share
 from offbeat.launch.preflight import dtype_on
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.workload import Workload

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.launch.launchers.machine import usable_cores
-from offbeat.launch.launchers.placement import Machine
+from offbeat.launch.placement.devices import Machine
 from offbeat.trainer.gpus import GB, GPUS, Gpu
 
 MAX_GPUS = 65_536

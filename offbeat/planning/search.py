@@ -9,7 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import EngineConfig, ParallelConfig
+from offbeat.configs.sections.engine import EngineConfig
+from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
 from offbeat.trainer.model.splits import check_engine, check_learner
 

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from offbeat.launch.control.group_store import admission_lag
 from offbeat.launch.control.sampling import smallest_part
-from offbeat.launch.methods.group_store import admission_lag
 from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
 from offbeat.weight_sync.ledger import Lease, Ledger
 
@@ -124,14 +124,14 @@ class _Run:
 
     def _step(self, step: int) -> None:
         """As launch/loop.py has it."""
-        ledger, is_whole = self._ledger, False
+        ledger, is_complete = self._ledger, False
         self._version, self._left_s["sync"] = step - 1, self._sync_s
         self._until(lambda: not (self._sync_blocks and self._left_s["sync"]))
-        while not is_whole:
+        while not is_complete:
             self._review()
             self._until(lambda: self._can_train)
             group_ids = ledger.seatable()
-            is_whole = ledger.completes(len(group_ids))
+            is_complete = ledger.completes(len(group_ids))
             ledger.seat(group_ids)
             self._learn(self._accumulate_s(group_ids))
         ledger.train()

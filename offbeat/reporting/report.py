@@ -18,10 +18,10 @@ from offbeat.configs.compose import as_dotted_keys
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import shown_config
-from offbeat.launch.storage.files import write_whole
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.reporting.episodes import sampled_episodes
 from offbeat.reporting.history import History, read_history, runs_in
+from offbeat.runtime.files import write_whole
 
 MAX_RUNS = 32
 _POINTS = 500  # of a curve. Each stands for a stretch of steps

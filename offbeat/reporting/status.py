@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from offbeat.launch.monitor.diagnosis import Finding
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.storage.status import Role, Status
-from offbeat.launch.watch.diagnosis import Finding
 from offbeat.reporting.history import History, read_history, runs_in
 
 _RECENT_STEPS = 10

@@ -17,13 +17,13 @@ from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
 from offbeat.configs.rules import check_url
-from offbeat.launch.storage.files import make_output_private
 from offbeat.router import comparison
 from offbeat.router.fitted import Router, is_router_file, short_name
 from offbeat.router.kinds import PLAIN_KINDS
 from offbeat.router.measures import threshold_for
 from offbeat.router.outcomes import read_outcomes, read_prompts
 from offbeat.router.switch import Side, Switch, key_variable
+from offbeat.runtime.files import make_output_private
 
 Say = Callable[[str], None]
 Show = Callable[[object, str], None]  # a result, and the same as text

@@ -8,11 +8,11 @@ import numpy as np
 from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError, DataError
-from offbeat.launch.storage.files import writing
 from offbeat.router.fitted import Router, held_out_scores, short_name
 from offbeat.router.kinds import EMBEDDING_KINDS, PLAIN_KINDS, make_kind
 from offbeat.router.measures import SHARES, Curve
 from offbeat.router.outcomes import Outcomes
+from offbeat.runtime.files import writing
 
 
 class Measured(Struct, frozen=True):

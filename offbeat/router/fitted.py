@@ -13,9 +13,9 @@ import safetensors.numpy
 from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
-from offbeat.launch.storage.files import write_whole
 from offbeat.router.kinds import EMBEDDING_KINDS, PLAIN_KINDS, Kind, Weights, digests, make_kind
 from offbeat.router.outcomes import Outcomes
+from offbeat.runtime.files import write_whole
 
 FORMAT_VERSION = 1
 _FOLDS = 10  # the more, the closer a fold's router is to the whole one

@@ -13,9 +13,9 @@ from aiohttp import web
 
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.rollout.gateway.server import MAX_BODY_BYTES
-from offbeat.rollout.proxies import proxy_for, without_password
-from offbeat.rollout.web_server import has_key
 from offbeat.router.switch import Choice, Side, Switch, is_down
+from offbeat.runtime.proxies import proxy_for, without_password
+from offbeat.runtime.web_server import has_key
 
 _CONNECT_S = 5
 _END = re.compile(rb'^data: ?\[DONE\]|"finish_reason": ?"', re.M)

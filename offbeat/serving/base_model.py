@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from tinker import types
 
-from offbeat.configs.schema import ATTENTION, MLP, LoraConfig
-from offbeat.launch.fleet.engine_support import context_limit
+from offbeat.configs.sections.lora import ATTENTION, MLP, LoraConfig
+from offbeat.launch.placement.engine_limits import context_limit
 from offbeat.launch.preflight import Job
 from offbeat.serving.errors import Refused
+from offbeat.trainer.megatron.tenants.records import HEAD, AdapterSpec
 from offbeat.trainer.model.adapters import adapter_config, adapter_targets
-from offbeat.trainer.tenants.records import HEAD, AdapterSpec
 
 _CACHE_MARGIN = 8  # SGLang takes no request that would all but fill its cache
 

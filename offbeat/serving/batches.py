@@ -9,7 +9,7 @@ from tinker.proto import tinker_public_pb2 as proto
 
 from offbeat.serving.base_model import BaseModel
 from offbeat.serving.errors import Refused
-from offbeat.trainer.tenants.records import SIGNATURES, Datum, LossChoice, Scored
+from offbeat.trainer.megatron.tenants.records import SIGNATURES, Datum, LossChoice, Scored
 
 MAX_DATA = 8192
 MAX_TARGETS = 1 << 23  # in a request: its positions, times the most targets that any of them has

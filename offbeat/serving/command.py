@@ -14,20 +14,24 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.rules import check_serve_rules
-from offbeat.configs.schema import Config, DataConfig, EvalConfig, SyncConfig
-from offbeat.launch import controller, network, preflight
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
+from offbeat.configs.sections.eval import EvalConfig
+from offbeat.configs.sections.sync import SyncConfig
+from offbeat.launch import controller, preflight
 from offbeat.launch.attempt import open_fleet, start_roles
-from offbeat.launch.control.timeline import Timeline
-from offbeat.launch.fleet.engine_support import check_engine_support
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.supervisor import Supervisor
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.launchers.ray_cluster import OwnCluster
-from offbeat.launch.stop import Stop, Stopped
+from offbeat.launch.monitor.timeline import Timeline
+from offbeat.launch.placement.engine_limits import check_engine_support
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.storage.trace import Trace
-from offbeat.rollout.web_server import serve_app
+from offbeat.runtime import network
+from offbeat.runtime.stop import Stop, Stopped
+from offbeat.runtime.supervisor import Supervisor
+from offbeat.runtime.web_server import serve_app
 from offbeat.serving import folder as server_folder
 from offbeat.serving.base_model import BaseModel
 from offbeat.serving.engines import Engines

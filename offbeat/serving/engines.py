@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from offbeat.configs.schema import Config
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.life import Lost
 from offbeat.launch.fleet.members import LiveEngine
 from offbeat.rollout.engines.client import BASE_WEIGHTS, Adapter, EngineClient, RequestFailed
 from offbeat.rollout.engines.pool import EnginePool
+from offbeat.runtime.process_handle import Lost
 from offbeat.serving.errors import Failed
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Engines:
             raise Failed(f"It took longer than rollout.timeout_s={self._timeout_s:g}.") from None
         finally:
             loaded.users -= held
-        engine.life.has_worked = True
+        engine.handle.has_worked = True
         return result
 
     async def _prepare(self, engine: LiveEngine, loaded: _Loaded, folder: Path | None) -> None:

@@ -11,11 +11,11 @@ from offbeat.configs.hiding import hidden
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import digest
 from offbeat.launch.storage.digests import of_weights
-from offbeat.launch.storage.files import (
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime.files import (
     read_json,
     write_json,
 )
-from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.serving.base_model import BaseModel
 from offbeat.trainer.model.checkpoint import tensor_shapes
 

@@ -7,8 +7,8 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from offbeat.launch.fleet.life import Lost
-from offbeat.launch.fleet.supervisor import Changes
+from offbeat.runtime.process_handle import Lost
+from offbeat.runtime.supervisor import Changes
 from offbeat.serving.errors import Busy, Failed, NotFound, Refused
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any
 
 from offbeat.serving.errors import Busy, NotFound
 from offbeat.serving.futures import Order
-from offbeat.trainer.tenants.records import AdapterSpec
+from offbeat.trainer.megatron.tenants.records import AdapterSpec
 
 MAX_SESSIONS = 4096
 _GONE = "Its session has ended, or the server was restarted."

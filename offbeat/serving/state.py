@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from offbeat.launch.fleet.supervisor import Background
+from offbeat.runtime.supervisor import Background
 from offbeat.serving.base_model import BaseModel
 from offbeat.serving.engines import Engines
 from offbeat.serving.futures import Futures

@@ -14,12 +14,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from offbeat.launch.storage.files import (
+from offbeat.runtime.files import (
     flush_to_disk,
     write_json,
 )
 from offbeat.serving.errors import Failed, NotFound, Refused
-from offbeat.trainer.tenants.records import AdapterSpec
+from offbeat.trainer.megatron.tenants.records import AdapterSpec
 
 Kind = Literal["weights", "sampler_weights", "external_weights"]
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.roles.tenants import TenantService
-from offbeat.launch.storage.adapter_files import join_shards
 from offbeat.serving.base_model import BaseModel
 from offbeat.serving.errors import Failed, Refused
 from offbeat.serving.sessions import Model
-from offbeat.trainer.tenants.records import (
+from offbeat.trainer.megatron.tenants.records import (
     OPTIMIZER_FILE,
     WEIGHTS_FILE,
     AdamStep,
@@ -22,6 +21,7 @@ from offbeat.trainer.tenants.records import (
     LossChoice,
     Scored,
 )
+from offbeat.trainer.model.adapter_files import join_shards
 
 _SLICE_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 18}  # for each replica
 

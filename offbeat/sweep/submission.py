@@ -12,11 +12,11 @@ from offbeat.configs.compose import compose
 from offbeat.configs.errors import OffbeatError
 from offbeat.configs.schema import Config
 from offbeat.configs.sweeps import from_hydra
+from offbeat.launch.monitor.metric_export import check_sinks
 from offbeat.launch.preflight import check_model, check_user_code, settle
-from offbeat.launch.result import read_result
 from offbeat.launch.storage import code_copy, resume
+from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.watch.feeding import check_sinks
 from offbeat.sweep.trial import RunTrial, Trial
 
 

@@ -14,14 +14,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.configs.sweeps import from_hydra
-from offbeat.launch import stop
 from offbeat.launch.launchers import slurm_job
-from offbeat.launch.result import read_result
-from offbeat.launch.storage.files import (
+from offbeat.launch.storage.result import read_result
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime import child_process, stop
+from offbeat.runtime.files import (
     write_json,
 )
-from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.rollout import lifeline
 
 _MAX_NAME_BYTES = 120
 
@@ -72,10 +71,10 @@ class RunTrial:
         arguments = self.overrides(trial)
         arguments += ["--config", str(self.config_file)] if self.config_file else []
         in_slurm = os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
-        command = [*lifeline.python_module("offbeat"), "train", *arguments]
+        command = [*child_process.python_module("offbeat"), "train", *arguments]
         if in_slurm:
             meeting = self.records / ".meeting-{}-{}".format(*slurm_job.this_job() or ())
-            command = [*lifeline.python_module("offbeat.slurm"), str(meeting), *arguments]
+            command = [*child_process.python_module("offbeat.slurm"), str(meeting), *arguments]
             if not slurm_job.is_head():
                 _run(command)
                 return None
@@ -95,7 +94,7 @@ def _run(command: list[str]) -> tuple[int, bool]:
     """Its exit code, and whether a signal asked us to stop. That goes on to the trial."""
     with (
         stop.listening(restores=True) as signals,
-        lifeline.running(command, stdout=2) as process,
+        child_process.running(command, stdout=2) as process,
         signals.reacting(lambda: process.send_signal(signal.SIGUSR1)),
     ):
         return process.wait(), signals.requested

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from offbeat.rollout.agents.api import LLM
 from offbeat.rollout.sandboxes.interface import MAX_FILE_BYTES, CommandResult, SandboxError
-from offbeat.rollout.threads import in_thread
+from offbeat.runtime.threads import in_thread
 
 
 class Access(Struct, frozen=True):

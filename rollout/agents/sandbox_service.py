@@ -13,7 +13,7 @@ from aiohttp import web
 from msgspec import Meta
 
 from offbeat.configs.errors import ConfigError, OffbeatError
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.agents.sandbox_client import Access
 from offbeat.rollout.gateway.server import bearer, serve
 from offbeat.rollout.sandboxes.interface import CommandResult, Sandbox, SandboxError

@@ -15,10 +15,10 @@ from offbeat.rollout.agents.api import MARK
 from offbeat.rollout.agents.protocol import Call, Ending
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
 from offbeat.rollout.named_code import load_name
-from offbeat.rollout.proxies import direct_to
-from offbeat.rollout.threads import in_thread
 from offbeat.rollout.workers import process
 from offbeat.rollout.workers.protocol import Hello, Setup
+from offbeat.runtime.proxies import direct_to
+from offbeat.runtime.threads import in_thread
 
 MAX_RESULT_BYTES = 16 << 20
 

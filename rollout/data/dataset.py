@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.data_sets import eval_sources
 from offbeat.configs.errors import ConfigError, DataError
-from offbeat.configs.schema import DataConfig
+from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.data.sources import read_source
 from offbeat.rollout.data.tasks import Task, header_test, make_task

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable
 from fractions import Fraction
 
-from offbeat.configs.schema import DataConfig
+from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout.data.tasks import Task
 
 

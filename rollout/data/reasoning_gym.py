@@ -25,7 +25,7 @@ from offbeat.configs.errors import DataError
 from offbeat.rollout.agents.api import Episode, Task, evaluator
 from offbeat.rollout.agents.sandbox_client import Sandbox
 from offbeat.rollout.data.files import Row
-from offbeat.rollout.lifeline import describe_exit, python_module
+from offbeat.runtime.child_process import describe_exit, python_module
 
 PREFIX = "reasoning-gym:"
 MAX_SIZE = 1_000_000

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError, DataError
-from offbeat.configs.schema import DataConfig
+from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout.data.choices import lettered
 from offbeat.rollout.data.files import ColumnarRow, LocalisedCell, Row
 from offbeat.rollout.data.messages import clean_chat, clean_tools, from_cell, with_role

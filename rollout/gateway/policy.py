@@ -15,7 +15,7 @@ from offbeat.configs.schema import Config
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.engines.client import Completion
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal, Reply
-from offbeat.rollout.gateway.dialect import Dialect, opens_reasoning
+from offbeat.rollout.gateway.chat_format import ChatFormat, opens_reasoning
 from offbeat.rollout.gateway.token_tree import Context, TokenTree
 from offbeat.rollout.rewards.builtin import THINK_START
 
@@ -30,7 +30,7 @@ class Speaker:
     """What all episodes know of the model."""
 
     prompter: Prompter
-    dialect: Dialect
+    chat_format: ChatFormat
     context_tokens: int
     vocab_size: int
     keeps_reasoning: bool = True
@@ -38,7 +38,9 @@ class Speaker:
     @classmethod
     def load(cls, config: Config, model_dir: Path, context: int, vocab_size: int) -> "Speaker":
         prompter = Prompter(model_dir, config.data.chat_template_kwargs)
-        return cls(prompter, Dialect(prompter), context, vocab_size, config.rollout.keep_reasoning)
+        return cls(
+            prompter, ChatFormat(prompter), context, vocab_size, config.rollout.keep_reasoning
+        )
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Policy:
     def __init__(self, speaker: Speaker, generate: Generate) -> None:
         self.tree = TokenTree()
         self._speaker, self._generate = speaker, generate
-        self._prompter, self._dialect = speaker.prompter, speaker.dialect
+        self._prompter, self._chat_format = speaker.prompter, speaker.chat_format
         self._chats: dict[tuple[str, bytes], _History] = defaultdict(_History)
         self._texts: dict[str, list[tuple[str, _Anchor]]] = defaultdict(list)
 
@@ -83,7 +85,7 @@ class Policy:
 
     async def _locate(self, role: str, ask: Ask) -> tuple[_History, Context]:
         """Where the call's messages end in the trie, and the tokens that it is asked with."""
-        setting = [ask.tools, ask.schema, self._dialect.kwargs(ask)]
+        setting = [ask.tools, ask.schema, self._chat_format.kwargs(ask)]
         history = self._chats[role, msgspec.json.encode(setting, order="sorted")]
         anchor, known = None, 0
         for count, message in enumerate(ask.messages, 1):
@@ -98,7 +100,7 @@ class Policy:
         history, context = await self._locate(role, ask)
         reply, anchor, _ = await self._sample(role, context, ask, max_tokens, keeps_end=True)
         text = context.opening + reply.message.content
-        message = self._dialect.read(text, ask, context.in_reasoning)
+        message = self._chat_format.read(text, ask, context.in_reasoning)
         if ask.one_call and len(message.tool_calls) > 1:  # so no later turn follows the others
             message = replace(message, tool_calls=message.tool_calls[:1])
         elif self._speaker.keeps_reasoning or not message.reasoning:
@@ -108,10 +110,10 @@ class Policy:
         return replace(reply, message=replace(message, content=content), text=text)
 
     async def _context(self, ask: Ask, anchor: _Anchor | None, new: list[Message]) -> Context:
-        text = self._dialect.after_reply(new, self._dialect.kwargs(ask)) if anchor else None
+        text = self._chat_format.after_reply(new, self._chat_format.kwargs(ask)) if anchor else None
         if anchor is None or text is None:
-            anchor, text = None, self._dialect.whole(ask)
-        opening = self._dialect.opening(ask, text)
+            anchor, text = None, self._chat_format.whole(ask)
+        opening = self._chat_format.opening(ask, text)
         ids = await self._encode((anchor.rest if anchor else "") + text + opening)
         if anchor and anchor.has_ended:  # the model's own end of turn replaces the template's
             ends = [at for at, id in enumerate(ids[:2], 1) if id in self._prompter.stop_ids]
@@ -149,12 +151,12 @@ class Policy:
         ids = sampled.tokens.tolist()
         has_ended = sampled.finish_reason == "stop" and ids[-1] in self._prompter.stop_ids
         kept = len(ids) - has_ended
-        shown = text = self._dialect.decode(ids[:kept])
+        shown = text = self._chat_format.decode(ids[:kept])
         cut, stop = min(((text.find(s), s) for s in ask.stop if s in text), default=(None, None))
         text, has_ended = text[:cut], has_ended and stop is None
         while not text.startswith(shown):  # the stop string trains, but no later turn follows it
             kept -= 1
-            shown = self._dialect.decode(ids[:kept])
+            shown = self._chat_format.decode(ids[:kept])
         head, end = self.tree.add(role, context, sampled, kept + (has_ended and keeps_end))
         is_cut = sampled.finish_reason == "length" and stop is None
         message = Message("assistant", text)

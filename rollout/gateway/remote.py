@@ -14,8 +14,8 @@ from offbeat.configs.hiding import hidden
 from offbeat.rollout.engines.client import RequestFailed
 from offbeat.rollout.gateway.apis.openai_chat import read_messages
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply
-from offbeat.rollout.proxies import proxy_for, without_password
 from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
+from offbeat.runtime.proxies import proxy_for, without_password
 
 _ATTEMPTS, _FIRST_WAIT_S, _LONGEST_WAIT_S = 6, 0.5, 60
 _PASSING = (408, 409, 429, 500, 502, 503, 504, 529)

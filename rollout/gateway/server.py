@@ -17,7 +17,7 @@ from offbeat.rollout.gateway.apis import anthropic_messages, openai_chat, openai
 from offbeat.rollout.gateway.apis.wire import Answer
 from offbeat.rollout.gateway.chat import Json, Refusal
 from offbeat.rollout.gateway.session import Session
-from offbeat.rollout.web_server import serve_app
+from offbeat.runtime.web_server import serve_app
 
 MAX_BODY_BYTES = 64 << 20
 MODEL_NAME = "policy"

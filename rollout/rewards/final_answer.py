@@ -194,8 +194,8 @@ def _inside(kind: str, text: str) -> tuple[str, int] | None:
     """What a box, tag or field holds, and how much of the text it takes up."""
     if kind == "tag":
         end = _TAG_END.search(text)
-        is_whole = end and (end[0] or len(text) < LONGEST_ANSWER)
-        return (text[: end.start()], end.end()) if end and is_whole else None
+        is_complete = end and (end[0] or len(text) < LONGEST_ANSWER)
+        return (text[: end.start()], end.end()) if end and is_complete else None
     if kind == "field":
         field = _FIELD.match(text)
         return field and (field[field.lastindex or 0].replace("\\\\", "\\"), field.end())

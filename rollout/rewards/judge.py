@@ -4,7 +4,8 @@ import functools
 import re
 import secrets
 
-from offbeat.configs.schema import Config, JudgeConfig
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.judge import JudgeConfig
 from offbeat.rollout.agents.api import Episode, Task, evaluator
 from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.gateway.chat import Ask, Message

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host, supervised
 from offbeat.rollout.sandboxes.interface import Sandbox
 from offbeat.rollout.sandboxes.kind import Kind

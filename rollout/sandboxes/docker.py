@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host, supervised
 from offbeat.rollout.sandboxes.interface import Sandbox, SandboxError
 from offbeat.rollout.sandboxes.kind import Kind, import_sdk

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes.supervised import SCRIPT, arguments
 
 NOBODY = 65534

@@ -7,7 +7,7 @@ from typing import Any
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import install_command
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes.interface import Sandbox
 
 

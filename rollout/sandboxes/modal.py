@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import remote
 from offbeat.rollout.sandboxes.interface import Sandbox
 from offbeat.rollout.sandboxes.kind import Kind, import_sdk

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host
 from offbeat.rollout.sandboxes.interface import Sandbox, SandboxError
 from offbeat.rollout.sandboxes.kind import Kind

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from shlex import join, quote
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import SandboxConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes.interface import MAX_FILE_BYTES, CommandResult, SandboxError
 
 LEASE_S = 300  # the service ends a sandbox that has not heard from us for this long

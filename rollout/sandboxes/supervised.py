@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offbeat.configs.schema import SandboxConfig
-from offbeat.rollout import reaper
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes.forwarder import forward
 from offbeat.rollout.sandboxes.interface import MAX_FILE_BYTES, CommandResult, SandboxError
+from offbeat.runtime import reaper
 
 SCRIPT = Path(__file__).resolve().with_name("inside.py")
 GATEWAY_PORT = 28417  # far from the ports that tasks use

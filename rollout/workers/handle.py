@@ -7,8 +7,8 @@ import os
 import socket
 from typing import Any, Generic, TypeVar
 
-from offbeat.rollout.lifeline import Child, describe_exit, python_module
 from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup, frame, receive
+from offbeat.runtime.child_process import Child, describe_exit, python_module
 
 R = TypeVar("R")
 

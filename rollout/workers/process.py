@@ -17,8 +17,8 @@ from offbeat.configs.text import encodable
 from offbeat.rollout.agents import api
 from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.lifeline import STOP_SIGNALS
 from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup, frame, receive
+from offbeat.runtime.child_process import STOP_SIGNALS
 
 T = TypeVar("T")
 

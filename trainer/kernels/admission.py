@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.nn import attention
 
-from offbeat.configs.schema import Kernel, ParallelConfig, TrainConfig
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.train import Kernel, TrainConfig
 from offbeat.trainer.kernels.checks import CHECKS, Trial
 from offbeat.trainer.kernels.choice import Kernels, describe, suitable_kernels
 from offbeat.trainer.model.architecture import Architecture

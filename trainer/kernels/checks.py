@@ -14,12 +14,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor
 
-from offbeat.configs.schema import Kernel
+from offbeat.configs.sections.train import Kernel
 from offbeat.rollout import records
 from offbeat.trainer.logprobs import Head, token_scores
+from offbeat.trainer.megatron.layers.attention import attend_by_blocks, attend_by_flash
+from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.attention import attend_by_blocks, attend_by_flash
-from offbeat.trainer.model.attention_plan import AttentionPlan
 from offbeat.trainer.packing import Packer
 from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.softmax import Softmax
@@ -180,7 +180,7 @@ def check_experts(trial: Trial) -> None:
 
 def check_deepep(trial: Trial) -> None:
     """A round trip over the job's own ranks, in which expert n multiplies a token by n + 1."""
-    from offbeat.trainer.model.dispatchers import DeepEPDispatcher
+    from offbeat.trainer.megatron.layers.dispatchers import DeepEPDispatcher
 
     size, experts, groups = (
         trial.model.hidden_size,

@@ -3,7 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
-from offbeat.configs.schema import Kernel, ParallelConfig, TrainConfig
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.train import Kernel, TrainConfig
 from offbeat.trainer.model.architecture import Architecture
 
 MAX_FLASH_HEAD_SIZE = 256

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import ATTENTION, MLP, LoraConfig
+from offbeat.configs.sections.lora import ATTENTION, MLP, LoraConfig
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Callable
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.schema import EngineConfig, ParallelConfig
+from offbeat.configs.sections.engine import EngineConfig
+from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.trainer.model.architecture import Architecture
 
 

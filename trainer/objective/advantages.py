@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import AdvantageConfig
+from offbeat.configs.sections.method import AdvantageConfig
 from offbeat.trainer.objective.tokens import Gather, Samples, max_by, total_by
 
 _Block = Callable[[Tensor, Samples, Gather], Tensor]

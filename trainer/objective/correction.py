@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import CorrectionConfig, Gate
+from offbeat.configs.sections.method import CorrectionConfig, Gate
 from offbeat.trainer.objective.tokens import MAX_LOG_RATIO, Metrics, Tokens, binary_kl, bounded_exp
 
 _OUTLIER = 5.0  # a ratio beyond this, either way

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import CreditConfig, MethodConfig
+from offbeat.configs.sections.method import CreditConfig, MethodConfig
 from offbeat.trainer.objective.advantages import moments, sample_advantages, standardised, whitened
 from offbeat.trainer.objective.correction import correction_weight
 from offbeat.trainer.objective.custom import Custom

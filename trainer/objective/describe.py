@@ -1,8 +1,8 @@
 """The loss in use, in one line."""
 
 from offbeat.configs.method_rules import changed_keys, has_idle_ratio
-from offbeat.configs.method_schema import DIRECT_LOSSES
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import DIRECT_LOSSES
 
 _IN_WORDS = (
     "name advantage.baseline advantage.scale credit.kind ratio surrogate.kind surrogate.clip.low "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import MethodConfig, TeacherConfig
+from offbeat.configs.sections.method import MethodConfig, TeacherConfig
 from offbeat.trainer.objective.correction import correction_weight, mismatch_metrics, passes_all
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.regularisers import kl_estimate, kl_penalty, teacher_divergence

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import KlConfig
+from offbeat.configs.sections.method import KlConfig
 from offbeat.trainer.objective.surrogates import Ratio
 from offbeat.trainer.objective.tokens import MAX_LOG_RATIO, Tokens, bounded_exp
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import ClipCovConfig, SelectConfig
+from offbeat.configs.sections.method import ClipCovConfig, SelectConfig
 from offbeat.trainer.objective.correction import drift
 from offbeat.trainer.objective.tokens import Gather, Tokens
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from offbeat.configs.method_schema import RatioConfig, SurrogateConfig
+from offbeat.configs.sections.method import RatioConfig, SurrogateConfig
 from offbeat.trainer.objective.tokens import MAX_LOG_RATIO, Tokens, binary_kl, bounded_exp, total_by
 
 Bounded = tuple[Tensor, Tensor | None]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from offbeat.configs.errors import ConfigError, DataError
-from offbeat.configs.section import Count
+from offbeat.configs.sections.base import Count
 from offbeat.improving.api import Adapter, Feedback, Row
 from offbeat.rollout.data.tasks import fold
 

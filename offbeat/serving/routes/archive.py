@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from offbeat.configs.schema import ATTENTION, MLP
+from offbeat.configs.sections.lora import ATTENTION, MLP
 from offbeat.serving.errors import NotFound, Refused
 from offbeat.serving.routes.common import API, STATE, as_texts, read_plain, reply
 from offbeat.serving.state import State
@@ -101,8 +101,8 @@ async def sign_links(request: web.Request) -> web.Response:
 async def download(request: web.Request) -> web.StreamResponse:
     name = request.match_info["file"]
     path, until, given = (request.query.get(key, "") for key in ("path", "until", "signature"))
-    is_ours = hmac.compare_digest(given.encode(), _signature(name, path, until).encode())
-    if not is_ours or int(until) < time.time():
+    is_managed = hmac.compare_digest(given.encode(), _signature(name, path, until).encode())
+    if not is_managed or int(until) < time.time():
         return reply({"detail": "The link is wrong, or it has expired."}, 403)
     return web.FileResponse(request.app[STATE].store.find(path).folder / name)
 

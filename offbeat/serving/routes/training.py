@@ -16,7 +16,7 @@ from offbeat.serving.routes.common import API, STATE, read, reply
 from offbeat.serving.sessions import Model, Sampler, Session, Snapshot
 from offbeat.serving.state import State
 from offbeat.serving.store import Entry, Kind, expiry
-from offbeat.trainer.tenants.records import AdamStep
+from offbeat.trainer.megatron.tenants.records import AdamStep
 
 routes = web.RouteTableDef()
 

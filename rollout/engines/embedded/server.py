@@ -19,7 +19,7 @@ from offbeat.rollout.engines.embedded.batcher import Batcher, Request
 from offbeat.rollout.engines.embedded.model import CachedModel
 from offbeat.rollout.engines.embedded.sampling import SamplingParams
 from offbeat.rollout.engines.embedded.weights import JoinGroup, Weights
-from offbeat.rollout.web_server import has_key
+from offbeat.runtime.web_server import has_key
 
 MAX_BODY_BYTES = 64 << 20
 _REQUEST_ERRORS = (ValueError, KeyError, RuntimeError, OSError, SafetensorError, MsgspecError)

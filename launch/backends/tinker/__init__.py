@@ -1,0 +1,1 @@
+"""Training and sampling on a Tinker service."""

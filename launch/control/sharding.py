@@ -1,0 +1,39 @@
+"""Deal scored groups to the learner's updates and replicas."""
+
+from collections.abc import Mapping
+
+from offbeat.configs.schema import Config
+from offbeat.launch.control.batch import HeldGroup
+from offbeat.launch.roles.learner import GroupOrder, MinibatchOrder
+from offbeat.trainer.objective.shaping import denominator, is_flat, scored_samples
+
+
+def deal(
+    groups: list[HeldGroup], config: Config, replicas: int, holders: Mapping[int, int] = {}
+) -> list[list[MinibatchOrder]]:
+    """By replica and minibatch. Which groups make a minibatch doesn't depend on the replicas.
+
+    `holders` gives the replica of each prefetched group. The other groups even out the load.
+    """
+    scored = [*zip(groups, scored_samples([g.summary for g in groups], config), strict=True)]
+    skips = config.train.skip_flat_groups and config.method.ignores_flat_groups
+    shares: list[list[MinibatchOrder]] = [[] for _ in range(replicas)]
+    for first in range(step := config.train.minibatches):
+        orders: list[list[GroupOrder]] = [[] for _ in range(replicas)]
+        loads, skipped = [0] * replicas, []
+        for group, _ in scored[first::step]:
+            if group.group_id in holders:
+                loads[holders[group.group_id]] += group.tokens
+        for group, samples in sorted(scored[first::step], key=lambda pair: -pair[0].tokens):
+            if skips and is_flat(samples):
+                skipped += samples
+                continue
+            if (replica := holders.get(group.group_id)) is None:
+                replica = loads.index(min(loads))
+                loads[replica] += group.tokens
+            parts = [(s.episode, s.role, s.facts) for s in samples]
+            orders[replica].append(GroupOrder(group.actor.peer.address, group.group_id, parts))
+        counts = denominator(skipped, config.method.aggregate), denominator(skipped, "token_mean")
+        for replica, share in enumerate(shares):
+            share.append(MinibatchOrder(orders[replica], *(counts if replica == 0 else (0, 0))))
+    return shares

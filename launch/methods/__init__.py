@@ -1,1 +1,0 @@
-"""The blocks of a method that the controller runs. They see counts and rewards, never tokens."""

@@ -1,0 +1,334 @@
+"""Which role gets which node and device. One pure function serves every launcher."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.launch.placement.actor_count import actors_needed
+from offbeat.trainer.model.architecture import Architecture
+
+CORES_PER_PROCESS = 0.25  # what a process without a GPU reserves of a Ray cluster
+_MOST_THREADS = 16  # small matrices gain nothing from more
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    cores: float
+    gpu_bytes: int = 0  # of the smallest; 0 if unknown
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Learner ranks that exist already, as under torchrun."""
+
+    total: int
+    on_this_node: int
+
+
+@dataclass(frozen=True)
+class DeviceAssignment:
+    node: int  # an index into the machines
+    gpus: tuple[int, ...] = ()  # indices into that machine's GPUs
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str  # "cpu" or "cuda"
+    dp: int
+    learners: list[DeviceAssignment]  # by rank
+    engines: list[list[DeviceAssignment]]  # for each engine to start, a seat on each of its nodes
+    actors: list[DeviceAssignment]
+    idle_gpus: int
+    shares_gpus: bool  # engines run on GPUs of the learner's, or with engine.colocate, as if so
+    transport: str
+    learner_threads: int
+    engine_threads: int
+
+    @property
+    def seats(self) -> list[DeviceAssignment]:
+        return [*self.learners, *(seat for seats in self.engines for seat in seats), *self.actors]
+
+
+class _Room:
+    """What is left of each machine's GPUs, or of its room for processes."""
+
+    def __init__(self, sizes: list[float], of_gpus: bool) -> None:
+        self.sizes, self.used, self._of_gpus = sizes, [0] * len(sizes), of_gpus
+
+    def take(
+        self, width: int, nodes: int = 1, spread: bool = False
+    ) -> list[DeviceAssignment] | None:
+        """`width` on each of so many nodes: the first that fit, or with `spread`, the emptiest."""
+        roomy = (n for n, size in enumerate(self.sizes) if self.used[n] + width <= size)
+        fitting = [*itertools.islice(roomy, None if spread else nodes)]
+        if len(fitting) < nodes:
+            return None
+        seats = []
+        for node in (sorted(fitting, key=self.used.__getitem__) if spread else fitting)[:nodes]:
+            first, self.used[node] = self.used[node], self.used[node] + width
+            seats.append(
+                DeviceAssignment(node, tuple(range(first, first + width)) if self._of_gpus else ())
+            )
+        return seats
+
+
+def place(
+    config: Config,
+    machines: Sequence[Machine],
+    ranks: Ranks | None = None,
+    model: Architecture | None = None,
+) -> Placement:
+    """The learner fills the first nodes, and a tensor-parallel group never leaves its node.
+
+    The `model` matters only to the default number of actors.
+    """
+    dp, tp = _data_parallel(config.parallel, ranks), config.parallel.tp
+    total = _replica_ranks(config.parallel) * dp
+    here = ranks.on_this_node if ranks else total
+    on_gpus, on_ray = any(m.gpus for m in machines), config.launcher.kind == "ray"
+    slots = _Room([m.cores // CORES_PER_PROCESS if on_ray else math.inf for m in machines], False)
+    room = _Room([m.gpus for m in machines], True) if on_gpus else slots
+    count = 0 if config.engine.urls or not config.is_online else config.engine.count
+    if (spanned := config.engine.nodes or 1) > len(machines):
+        raise ConfigError(f"engine.nodes={spanned} is more than the job's {len(machines)}.")
+
+    learners: list[DeviceAssignment] = []
+    while len(learners) < here:
+        width = 1 if ranks else tp
+        if not (taken := room.take(width)):
+            raise _too_small(config, machines, here, count)
+        learners += [
+            DeviceAssignment(taken[0].node, taken[0].gpus[i : i + 1]) for i in range(width)
+        ]
+    # The other nodes under torchrun are like this one.
+    learners += [
+        DeviceAssignment(rank // here, learners[rank % here].gpus) for rank in range(here, total)
+    ]
+
+    shares_gpus = config.engine.colocate
+    if shares_gpus and here < total:
+        raise ConfigError(
+            "engine.colocate=true needs engines on every node, and under torchrun they start "
+            "only on the first. Use launcher=ray or slurm/launch.sh."
+        )
+    if shares_gpus and on_gpus:
+        engines: list[list[DeviceAssignment]] | None = _colocated_engines(config, room.used)
+    else:
+        engines = _engines(config, room, count, on_gpus)
+    may_share = on_gpus and len(machines) == 1 and not ((on_ray and count) or config.spare_engines)
+    if engines is None and may_share:
+        # Engines take the last GPUs, and so reach back into the learner's.
+        room.used = [max(0, machines[0].gpus - (count or 1) * config.engine.tp)]
+        engines, shares_gpus = _engines(config, room, count or 1, on_gpus), True
+    if engines is None:
+        raise _too_small(config, machines, here, count)
+
+    sampling = engines[: len(engines) - config.spare_engines]  # the others are mostly idle
+    actor_count = config.rollout.actors or actors_needed(
+        config,
+        model,
+        len(config.engine.urls or sampling),
+        on_gpus,
+        _free_cores(machines, room.used),
+    )
+    actors = _actors(actor_count, machines, slots, room.used)
+    if actors is None:
+        raise _too_few_cores(machines, sum(slots.used) * (not on_gpus), actor_count)
+    engine_ranks = [seat for seats in sampling for seat in seats * (config.engine.tp // len(seats))]
+    return Placement(
+        device="cuda" if on_gpus else "cpu",
+        dp=dp,
+        learners=learners,
+        engines=engines,
+        actors=actors,
+        idle_gpus=_gpus(machines) - sum(room.used) if on_gpus else 0,
+        shares_gpus=shares_gpus,
+        transport=_transport(config, shares_gpus, on_gpus),
+        learner_threads=_threads(machines, learners[:here]),
+        engine_threads=_threads(machines, engine_ranks),
+    )
+
+
+def place_engines(config: Config, machine: Machine) -> Placement:
+    """For an evaluation, which has no learner and stays on one machine."""
+    engine, on_gpus = config.engine, machine.gpus > 0
+    room = _Room([machine.gpus or math.inf], on_gpus)
+    count = engine.count or max(1, machine.gpus // engine.tp)
+    if not (engines := _engines(config, room, count, on_gpus)):
+        raise ConfigError(
+            f"An evaluation runs on one machine, whose {machine.gpus} GPUs don't hold {count} x "
+            f"engine.tp={engine.tp}. Lower engine.count or engine.tp, and unset engine.nodes."
+        )
+    return Placement(
+        device="cuda" if on_gpus else "cpu",
+        dp=0,
+        learners=[],
+        engines=engines,
+        actors=[],
+        idle_gpus=machine.gpus - room.used[0] if on_gpus else 0,
+        shares_gpus=False,
+        transport="disk",
+        learner_threads=0,
+        engine_threads=_threads([machine], [DeviceAssignment(0)] * count * engine.tp),
+    )
+
+
+def _fewest_engines(config: Config, count: int | None) -> int:
+    return 1 + config.spare_engines if count is None else count
+
+
+def _engines(
+    config: Config, room: _Room, count: int | None, on_gpus: bool
+) -> list[list[DeviceAssignment]] | None:
+    """Without a count, as many as the GPUs hold, and at least one for training."""
+    tp, widest = config.engine.tp, max(room.sizes)
+    spans = (nodes for nodes in range(1, tp + 1) if tp % nodes == 0 and tp // nodes <= widest)
+    nodes = config.engine.nodes or next(spans, 1)
+    fewest = _fewest_engines(config, count)
+    most = math.inf if count is None and on_gpus else fewest
+    engines: list[list[DeviceAssignment]] = []
+    while len(engines) < most and (seats := room.take(tp // nodes, nodes, spread=not on_gpus)):
+        engines.append(seats)
+    return engines if len(engines) >= fewest else None
+
+
+def _colocated_engines(config: Config, learner_gpus: list[int]) -> list[list[DeviceAssignment]]:
+    engine, room = config.engine, _Room(list(learner_gpus), of_gpus=True)
+    if engines := _engines(config, room, engine.count, on_gpus=True):
+        return engines
+    raise ConfigError(
+        f"With engine.colocate=true, {engine.count or 1} x engine.tp={engine.tp} must fit the "
+        f"learner's GPUs, which are {' + '.join(str(n) for n in learner_gpus if n)}. "
+        "Raise parallel.dp, or lower engine.count or engine.tp."
+    )
+
+
+def _free_cores(machines: Sequence[Machine], ranks: list[int]) -> int:
+    """After one for each learner or engine rank. A node whose GPUs are all idle is left alone."""
+    nodes = zip(machines, ranks, strict=True)
+    return sum(max(0, int(m.cores) - taken) for m, taken in nodes if taken or not m.gpus)
+
+
+def _actors(
+    count: int, machines: Sequence[Machine], slots: _Room, in_use: list[int]
+) -> list[DeviceAssignment] | None:
+    """Nodes without GPUs come first, and then those that the run has already."""
+    nodes = range(len(machines))
+    kinds = [
+        (machine.gpus > 0, machine.gpus > 0 and not in_use[n]) for n, machine in enumerate(machines)
+    ]
+    used, seats = list(slots.used), []
+    for _ in range(count):
+        free = [node for node in nodes if used[node] + 1 <= slots.sizes[node]]
+        if not free:
+            return None
+        node = min(free, key=lambda node: (kinds[node], used[node]))
+        used[node] += 1
+        seats.append(DeviceAssignment(node))
+    return seats
+
+
+def _too_small(
+    config: Config, machines: Sequence[Machine], learners: int, count: int | None
+) -> ConfigError:
+    engines = _fewest_engines(config, count) * config.engine.tp
+    sizes = Counter(m.gpus or m.cores for m in machines if m.gpus or not _gpus(machines))
+    layout = " and ".join(f"{nodes} x {size:g}" for size, nodes in sorted(sizes.items()))
+    if _gpus(machines):
+        needed, held = learners + engines, float(_gpus(machines))
+        asked = f"{needed} GPUs ({learners} for the learner and {engines} for engines)"
+    else:
+        needed, held = learners + engines, sum(m.cores // CORES_PER_PROCESS for m in machines)
+        if needed > held:
+            return _too_few_cores(machines, needed, config.rollout.actors or 1)
+        asked = f"{needed * CORES_PER_PROCESS:g} CPUs"
+    if needed <= held:
+        return ConfigError(
+            f"The job needs {asked}, which don't fit nodes of {layout}. Each group of parallel.tp="
+            f"{config.parallel.tp} needs one node, and each engine equal parts of engine.tp="
+            f"{config.engine.tp} on its nodes (engine.nodes)."
+        )
+    where = "this node has" if config.launcher.kind == "local" else "the cluster has free"
+    return ConfigError(
+        f"The job needs {asked}, and {where} {held:g}. "
+        "The learner takes parallel.tp x pp x cp x dp. Lower those, engine.count or engine.tp."
+    )
+
+
+def _too_few_cores(machines: Sequence[Machine], ranks: int, actors: int) -> ConfigError:
+    return ConfigError(
+        f"The job needs {(ranks + actors) * CORES_PER_PROCESS:g} CPUs, at {CORES_PER_PROCESS} for "
+        f"each of {ranks + actors} processes without a GPU, and the cluster has free "
+        f"{sum(m.cores for m in machines):g}. Ask for more CPUs, or for fewer processes."
+    )
+
+
+def _gpus(machines: Sequence[Machine]) -> int:
+    return sum(machine.gpus for machine in machines)
+
+
+def _threads(machines: Sequence[Machine], ranks: list[DeviceAssignment]) -> int:
+    shares = (machines[n].cores // k for n, k in Counter(seat.node for seat in ranks).items())
+    return int(max(1, min(min(shares, default=1), _MOST_THREADS)))
+
+
+def _replica_ranks(parallel: ParallelConfig) -> int:
+    return parallel.tp * parallel.cp * parallel.pp
+
+
+def _data_parallel(parallel: ParallelConfig, ranks: Ranks | None) -> int:
+    # A layer's experts are spread over the tp x cp x dp ranks of its stage.
+    fewest = parallel.ep // math.gcd(parallel.ep, parallel.tp * parallel.cp)
+    dp, replica = parallel.dp or fewest, _replica_ranks(parallel)
+    if ranks:
+        if ranks.total % (replica * dp) or (parallel.dp and ranks.total != replica * dp):
+            sizes = {name: getattr(parallel, name) for name in ("tp", "pp", "cp", "ep", "dp")}
+            given = (f"parallel.{k}={v}" for k, v in sizes.items() if v and (v > 1 or k == "dp"))
+            other = ", or leave parallel.dp unset" if parallel.dp else " or a multiple of that"
+            raise ConfigError(
+                f"torchrun started {ranks.total} processes, which {' '.join(given)} can't use. "
+                f"Start {replica * dp}{other}."
+            )
+        dp = ranks.total // replica
+    if parallel.overlap_grad_reduce and dp * parallel.cp == 1:
+        raise ConfigError(
+            "parallel.overlap_grad_reduce=true has no reduction to overlap with one replica. "
+            "Unset it, or raise parallel.dp."
+        )
+    return dp
+
+
+def _transport(config: Config, shares_gpus: bool, on_gpus: bool) -> str:
+    if config.lora.rank:
+        return "disk"
+    if config.sync.transport == "delta":
+        if config.model.dtype == "float32" or (config.model.dtype == "auto" and not on_gpus):
+            raise ConfigError(
+                "In float32 a step changes nearly every weight, so sync.transport=delta gains "
+                "nothing. Set model.dtype=bfloat16, or unset it."
+            )
+        return "disk" if config.engine.urls else "delta"  # the user's servers lack our loader
+    # A user's server on this machine may be on the learner's GPU, and nothing tells us.
+    hosts = {urlsplit(url).hostname for url in config.engine.urls}
+    if on_gpus and config.sync.transport == "auto" and hosts & {"127.0.0.1", "localhost"}:
+        if config.sync.pause == "in_place":
+            raise ConfigError(
+                "sync.pause=in_place needs a broadcast. If the servers of engine.urls have GPUs "
+                "of their own, set sync.transport=broadcast."
+            )
+        shares_gpus = True
+    if not shares_gpus:
+        return "broadcast" if config.sync.transport == "auto" else config.sync.transport
+    if config.sync.transport == "broadcast" or config.sync.pause == "in_place":
+        raise ConfigError(
+            "The learner and an engine share a GPU, where NCCL can't broadcast. "
+            "Leave sync.transport and sync.pause at their defaults, or add GPUs."
+        )
+    return "disk"

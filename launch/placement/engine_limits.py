@@ -1,0 +1,101 @@
+"""What a model and a config ask of the engines, and what engines can't do. This needs no torch."""
+
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.schema import Config
+from offbeat.rollout.routing import Routing
+from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.weight_sync.engine_layout import CPU_MLP_MULTIPLE, EngineModelInfo
+
+_ONE_TURN_KEYS = "rollout.max_new_tokens or data.max_prompt_tokens"
+_SGLANG_MARGIN = 8  # it refuses requests that come this close to the end of the context
+# SGLang joins these into one adapter. It fails on a part of the group that lacks the needed ones.
+_LORA_GROUPS = {
+    ("q_proj", "k_proj", "v_proj"): ("q_proj", "v_proj"),
+    ("gate_proj", "up_proj"): ("gate_proj",),
+}
+
+
+def context_limit(config: Config, model: Architecture) -> int:
+    """The most tokens that a prompt and its reply may have."""
+    most = model.context_tokens - _SGLANG_MARGIN * (config.engine.kind == "sglang")
+    return min(most, config.rollout.max_context_tokens or most)
+
+
+def replayed_routing(config: Config, model: Architecture) -> Routing | None:
+    is_wanted = config.train.replay_routing and config.method.routing != "old"
+    if (
+        not (model.experts and is_wanted)
+        or config.method.is_supervised
+        or config.backend == "tinker"
+    ):
+        return None
+    experts = model.experts
+    return Routing(model.num_hidden_layers, experts.per_token, experts.count, experts.layers)
+
+
+def engine_model_info(model: Architecture) -> EngineModelInfo:
+    experts, latent = model.experts, model.latent
+    return EngineModelInfo(
+        kv_heads=model.num_key_value_heads,
+        experts=experts.count if experts else 0,
+        expert_width=experts.width if experts else 0,
+        is_latent=latent is not None,
+        has_latent_queries=bool(latent and latent.query_rank),
+    )
+
+
+def length_keys(config: Config) -> str:
+    """Those that bound an episode's length."""
+    return "rollout.max_context_tokens" if config.has_agent else _ONE_TURN_KEYS
+
+
+def check_engine_support(config: Config, model: Architecture, longest_episode: int) -> None:
+    if config.lora.rank and model.fp8_block and config.backend == "megatron":
+        raise ConfigError(
+            "lora.rank is set, and model.path has a quantization_config. A sync sends only the "
+            "adapter, so the engines would never get the dequantised weights that the learner "
+            "trains on. Use the model's bfloat16 checkpoint, or set lora.rank=0."
+        )
+    if config.engine.kind != "sglang":
+        return
+    window = min(filter(None, model.windows), default=longest_episode)
+    if window < longest_episode:
+        raise ConfigError(
+            f"SGLang ignores the sliding window of {model.model_type} models. This one's is "
+            f"{window} tokens, and an episode may have {longest_episode}. Lower "
+            f"{length_keys(config)}, or use engine=embedded."
+        )
+    if model.experts and not model.latent:
+        has_dense = len(model.experts.layers) < model.num_hidden_layers
+        if has_dense or model.tie_word_embeddings:
+            feature = "dense layers" if has_dense else "tie_word_embeddings"
+            raise ConfigError(
+                f"SGLang can't serve a {model.model_type} model with {feature}. "
+                "Use engine=embedded."
+            )
+    targets = adapter_targets(model, config.lora)
+    for group, needed in _LORA_GROUPS.items():
+        given, lacking = [n for n in group if n in targets], [n for n in needed if n not in targets]
+        if given and lacking:
+            raise ConfigError(
+                f"SGLang can't serve an adapter on {given[0]} without one on {lacking[0]}. "
+                "Add it to lora.targets, or use engine=embedded."
+            )
+
+
+def check_sglang_on_cpu(config: Config, model: Architecture) -> None:
+    if config.engine.ep > 1:
+        raise ConfigError(f"On a CPU, SGLang can't run engine.ep={config.engine.ep}. Unset it.")
+    multiple = CPU_MLP_MULTIPLE * config.engine.tp
+    on_mlp = {"gate_proj", "up_proj", "down_proj"} & set(adapter_targets(model, config.lora))
+    if config.lora.rank and on_mlp and model.intermediate_size % multiple:
+        raise ConfigError(
+            f"On a CPU, SGLang pads the MLP width of {model.intermediate_size} to a multiple of "
+            f"{multiple}, and then no adapter fits it. Set lora.targets=[q_proj,k_proj,v_proj,"
+            "o_proj], or use engine=embedded."
+        )
+    if model.latent and model.rope.rope_type != "yarn":
+        raise ConfigError(
+            "On a CPU, SGLang runs latent attention only with YaRN. Use engine=embedded."
+        )

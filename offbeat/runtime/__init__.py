@@ -1,0 +1,1 @@
+"""Processes, RPC, HTTP serving and safe file writes. Nothing here knows of RL."""

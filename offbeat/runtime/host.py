@@ -1,0 +1,70 @@
+"""Start and end processes on one machine. Ray runs this same class as an actor on each node."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from offbeat.configs import hiding
+from offbeat.configs.errors import ConfigError
+from offbeat.runtime import log_file, network
+from offbeat.runtime.child_process import Child, short_temporary_folder
+
+
+@dataclass(frozen=True)
+class HostInfo:
+    name: str  # for messages
+    address: str
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    scratch: str  # on a local disk: file stores need locks, which the run folder's may lack
+
+
+class Host:
+    def __init__(self, address: str, interface: str | None, gpus: list[str]) -> None:
+        address = network.address_on(interface, address)
+        self._stack = contextlib.ExitStack()
+        scratch = self._stack.enter_context(short_temporary_folder())
+        self.info = HostInfo(network.host_name(), address, gpus, str(scratch))
+        collectives = network.collective_env(address)
+        self._env = os.environ | collectives if interface else collectives | os.environ
+        self._children: dict[int, tuple[Child, threading.Thread]] = {}
+
+    async def reserve_port(self) -> int:
+        return self._stack.enter_context(network.reserve_port(self.info.address)).getsockname()[1]
+
+    async def spawn(self, command: list[str], env: dict[str, str], log: str) -> int:
+        """Gives the pid. `env` holds only what is added to this machine's own."""
+        if not Path(log).parent.is_dir():
+            raise ConfigError(
+                f"{self.info.name} can't see {Path(log).parent}. "
+                "Put run.dir on a file system that all nodes share."
+            )
+        env = self._env | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"} | env
+        env[log_file.VARIABLE] = log
+        if hiding.VARIABLE in env:  # on a Ray node, this process has not read the config
+            os.environ[hiding.VARIABLE] = env[hiding.VARIABLE]
+        with log_file.pipe_into(Path(log)) as (output, copier):
+            child = await Child.start(command, env=env, stdout=output, stderr=subprocess.STDOUT)
+        self._children[child.pid] = child, copier
+        return child.pid
+
+    async def wait(self, pid: int) -> int:
+        """Gives the exit code, once the log has the last of its output."""
+        child, copier = self._children[pid]
+        code = await child.process.wait()
+        await asyncio.to_thread(copier.join, log_file.DRAIN_S)
+        return code
+
+    async def kill(self, pid: int) -> None:
+        if pid in self._children:
+            child, copier = self._children[pid]
+            await child.kill()
+            await asyncio.to_thread(copier.join, log_file.DRAIN_S)
+            self._children.pop(pid, None)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*map(self.kill, list(self._children)))
+        self._stack.close()

@@ -1,0 +1,80 @@
+"""Start and end all that an actor needs: its workers, its gateway and its sandboxes."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.sandbox import SandboxConfig
+from offbeat.rollout.agents.pool import AgentPool
+from offbeat.rollout.agents.runner import AgentRunner
+from offbeat.rollout.agents.sandbox_service import SandboxService
+from offbeat.rollout.gateway.server import Gateway
+from offbeat.rollout.named_code import reward_names
+from offbeat.rollout.rewards.pool import RewardPool
+from offbeat.rollout.workers.protocol import Setup
+from offbeat.runtime.child_process import short_temporary_folder
+
+
+@dataclass(frozen=True)
+class ActorResources:
+    rewards: dict[str, RewardPool]  # by name
+    agent: AgentRunner | None
+    sandboxes: SandboxService | None
+
+
+@contextlib.asynccontextmanager
+async def start_resources(
+    config: Config, copies: Path | None, run_id: str
+) -> AsyncIterator[ActorResources]:
+    """`copies` has the run's copy of the user's code. The sandboxes' cap is for one `run_id`."""
+
+    def setup(name: str) -> Setup:
+        return Setup(name, config, str(copies) if copies else None)
+
+    # A model behind a URL gives no tokens, so even a single turn goes through the gateway.
+    name = config.agent or config.env or ("chat" if config.model.url else None)
+    rewards = {reward: RewardPool(setup(reward)) for reward in reward_names(config)}
+    agents = AgentPool(setup(name)) if name else None
+    pools: list[RewardPool | AgentPool] = [*rewards.values(), *filter(None, [agents])]
+    async with contextlib.AsyncExitStack() as stack:
+        for pool in pools:
+            stack.push_async_callback(pool.close)
+        for outcome in await asyncio.gather(*(p.start() for p in pools), return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        needs = {pool.sandbox_use for pool in pools} - {"never"}
+        agent = sandboxes = path = None
+        if agents:
+            gateway, inner = Gateway(), None
+            if needs:
+                path, inner = _private_socket(stack)
+            stack.push_async_callback(gateway.close)
+            await gateway.listen(inner)
+            agent = AgentRunner(config, gateway, agents)
+        if needs:
+            sandboxes = SandboxService(_sandbox_config(config), path, run_id)
+            await sandboxes.listen()
+            stack.push_async_callback(sandboxes.close)
+            if "always" in needs:
+                await sandboxes.pool()
+        yield ActorResources(rewards, agent, sandboxes)
+
+
+def _private_socket(stack: contextlib.AsyncExitStack) -> tuple[Path, socket.socket]:
+    path = stack.enter_context(short_temporary_folder()) / "gateway"
+    return path, socket.create_server(os.fspath(path), family=socket.AF_UNIX)
+
+
+def _sandbox_config(config: Config) -> SandboxConfig:
+    """These libraries run what the model wrote, so the sandbox gets the packages that we have."""
+    if config.env != "skyrl" and "reasoning_gym" not in reward_names(config):
+        return config.sandbox
+    return replace(config.sandbox, mounts=[*dict.fromkeys([*config.sandbox.mounts, sys.prefix])])

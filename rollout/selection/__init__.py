@@ -1,0 +1,1 @@
+"""The choice of which task to sample next."""

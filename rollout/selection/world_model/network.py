@@ -1,0 +1,127 @@
+"""A joint-embedding predictive network: it predicts the next state's embedding, not its text.
+
+Its head for outcome and uncertainty is a Gaussian process over the embeddings. So it learns from
+a few dozen results, and takes in a new one without a gradient step.
+"""
+
+import copy
+import functools
+import heapq
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from offbeat.rollout.selection.world_model.features import Feature, Features
+
+WIDTH = 64
+_ROWS = 4093  # a prime
+_START_LOG_SCALE = -0.3  # at 0, texts that differ a little would tell little of each other
+_MOST_IN_A_BAG = 512
+_TARGET_DECAY = 0.95  # a fit has a few hundred steps
+_LEAST_SPREAD = 0.1  # of each dimension over a batch, against collapse
+_LEAST_NOISE = 0.03  # as a share of the outcomes' variance
+
+
+class Bags(NamedTuple):
+    """Each text's features, as [texts, most features]. Padding has the weight 0."""
+
+    ids: Tensor
+    kinds: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, bags: list[Features]) -> "Bags":
+        """Features are hashed, so one that no fit has seen still tells texts apart."""
+        table = np.zeros((len(bags), min(_MOST_IN_A_BAG, max(1, *map(len, bags))), 3), np.float32)
+        for row, bag in zip(table, bags, strict=True):
+            heaviest = heapq.nlargest(len(row), bag, key=bag.__getitem__)
+            row[: len(heaviest)] = [(*_places(feature), bag[feature]) for feature in heaviest] or 0
+        ids, kinds, weights = torch.from_numpy(table).unbind(2)
+        return cls(ids.long(), kinds.long(), weights.contiguous())
+
+    def rows(self, chosen: Tensor) -> "Bags":
+        return Bags(*(part[chosen] for part in self))
+
+
+@functools.lru_cache(2**16)
+def _places(feature: Feature) -> tuple[int, int]:
+    whole, kind = (zlib.crc32(ascii(part).encode()) for part in (feature, feature[0]))
+    return whole % _ROWS, kind % _ROWS
+
+
+class Encoder(nn.Module):
+    """At first a random projection, which keeps the distances between features."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(_ROWS, WIDTH) / WIDTH**0.5)
+        self.log_scale = nn.Parameter(torch.tensor(_START_LOG_SCALE))
+        self.log_relevance = nn.Parameter(torch.zeros(_ROWS))  # of each kind
+
+    def forward(self, bags: Bags) -> Tensor:
+        weights = bags.weights * (self.log_scale + self.log_relevance[bags.kinds]).exp()
+        return functional.embedding_bag(
+            bags.ids, self.table, mode="sum", per_sample_weights=weights
+        )
+
+
+class Network(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.state, self.action = Encoder(), Encoder()
+        self.target = copy.deepcopy(self.state).requires_grad_(False)
+        self.predictor = nn.Sequential(
+            nn.Linear(2 * WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH)
+        )
+        # What states, actions, both together, the predicted state and noise add to the variance.
+        self.log_variances = nn.Parameter(torch.tensor([0.5, 0.3, 0.6, 0.1, 0.1]).log())
+
+    def forward(self, states: Bags, actions: Bags) -> Tensor:
+        """[n, 3, WIDTH]: the state, the action and the predicted next state."""
+        state, action = self.state(states), self.action(actions)
+        return torch.stack([state, action, self.predictor(torch.cat([state, action], 1))], 1)
+
+    def covariance(self, these: Tensor, those: Tensor) -> Tensor:
+        """[these, those], between outcomes."""
+        left, right = these.transpose(0, 1), those.transpose(0, 1)
+        squares = left.square().sum(2)[:, :, None] + right.square().sum(2)[:, None]
+        state, action, following = (2 * left @ right.mT - squares).exp()
+        likeness = torch.stack([state, action, state * action, following], 2)
+        return likeness @ self.log_variances[:4].exp().to(these)
+
+    @property
+    def variance(self) -> Tensor:
+        """Of an outcome that is like none seen."""
+        return self.log_variances[:4].exp().sum()
+
+    def noisy_covariance(self, embedded: Tensor) -> Tensor:
+        noise = self.log_variances[4].exp() + _LEAST_NOISE
+        return self.covariance(embedded, embedded) + noise * torch.eye(len(embedded))
+
+    def outcome_loss(self, embedded: Tensor, outcomes: Tensor) -> Tensor:
+        """Their negative log-likelihood, each."""
+        root = torch.linalg.cholesky(self.noisy_covariance(embedded))
+        whitened = torch.linalg.solve_triangular(root, outcomes[:, None], upper=False)
+        return (whitened.square().sum() / 2 + root.diagonal().log().sum()) / max(1, len(outcomes))
+
+    def latent_loss(self, embedded: Tensor, following: Bags) -> Tensor:
+        distance = (embedded[:, 2] - self.target(following)).square().sum(1).mean()
+        return distance + collapse(self.state(following))
+
+    @torch.no_grad()
+    def move_target(self) -> None:
+        for slow, fast in zip(self.target.parameters(), self.state.parameters(), strict=True):
+            slow.lerp_(fast, 1 - _TARGET_DECAY)
+
+
+def collapse(embeddings: Tensor) -> Tensor:
+    """Above 0 if dimensions hardly vary over the batch, or vary together."""
+    centred = embeddings - embeddings.mean(0)
+    covariance = centred.T @ centred / max(1, len(embeddings) - 1)
+    spread = (covariance.diagonal() + 1e-6).sqrt()
+    shared = covariance - covariance.diagonal().diag()
+    return (_LEAST_SPREAD - spread).relu().sum() + shared.square().sum()

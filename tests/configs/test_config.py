@@ -1,0 +1,336 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from offbeat import ConfigError, DataError
+from offbeat.cli import main
+from offbeat.configs import reference
+from offbeat.configs.compose import compose, to_yaml
+from offbeat.configs.extras import require
+from offbeat.configs.keys import KEY_TYPES
+from offbeat.configs.text import printable
+from offbeat.launch.launchers.local import LocalCluster
+from offbeat.launch.preflight import preflight, settle
+from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.runtime.files import append_lines
+from tests.support.running import ROOT
+
+BASE = ["model.path=m", "data.train=d.jsonl"]
+COLOCATED = "engine=sglang engine.colocate=true staleness.max_lag=0"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "données.csv",
+        "C(1).csv",
+        "~/x.csv",
+        "2024_01",
+        "a b,c.csv",
+        "1e3",
+        "it's\\",
+        "x=y:z",
+        "true",
+        "[1].csv",
+    ],
+)
+def test_paths_stay_as_typed(text):
+    config = compose([*BASE, f"data.train={text}", f"run.dir={text}", f"data.eval.mine={text}"])
+    assert (config.data.train, config.run.dir, config.data.eval) == (text, text, {"mine": text})
+
+
+def test_lists_mappings_and_references():
+    config = compose(
+        [
+            *BASE,
+            "engine=sglang",
+            "data.train=[é.csv, 'a,b.csv', bob's.csv,ann's.csv]",
+            'data.eval={"one":C(1).csv,2024:[builtin:largest,b.csv]}',
+            "+data.chat_template_kwargs.enable_thinking=false",
+            "engine.args=--log-level debug --x 'a b'",
+            "train.betas=[0.8,0.9]",
+            "parallel={pp:2,stage_layers:[3,1]}",
+            "lora.rank=4",
+            "lora.targets=q_proj,v_proj",
+            "run.dir=runs/${train.seed}",
+        ]
+    )
+    assert config.data.train == ["é.csv", "a,b.csv", "bob's.csv", "ann's.csv"]
+    assert config.data.eval == {"one": "C(1).csv", "2024": ["builtin:largest", "b.csv"]}
+    assert config.data.chat_template_kwargs == {"enable_thinking": False}
+    assert config.engine.args == ["--log-level", "debug", "--x", "a b"]
+    assert (config.train.betas, config.run.dir) == ((0.8, 0.9), "runs/0")
+    assert (config.parallel.stage_layers, config.lora.targets) == ([3, 1], ["q_proj", "v_proj"])
+
+
+def test_named_evaluation_sets_replace_a_recipes():
+    assert compose(["recipe=quickstart", "data.eval.mine=a.csv"]).data.eval == {"mine": "a.csv"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Cost: ${price}, \\${x} 'or' \"so\"\nend\\", r"${\frac{1}{2}}$ ${1, 2}$", "007", "1e3", "no"],
+)
+def test_prompts_stay_text_and_the_saved_config_reads_back(tmp_path, text):
+    config = compose(["recipe=quickstart", f"data.system_prompt={text}"])
+    assert config.data.system_prompt == text
+    (tmp_path / "c.yaml").write_text(to_yaml(config))
+    assert compose([], tmp_path / "c.yaml") == config
+
+
+def test_a_prompt_may_be_a_long_run_of_backslashes():
+    text = "\\" * 1_000_000
+    assert compose([*BASE, f"data.system_prompt={text}"]).data.system_prompt == text
+
+
+def test_the_file_beats_the_recipe_and_overrides_beat_the_file(tmp_path):
+    text = "recipe: quickstart\nengine: sglang\nengine.tp: 3\n"
+    text += "train:\n  lr: 1e-4\n  seed: 1\ntrain.steps: 7\n"
+    (tmp_path / "c.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    config = compose(["train.seed=2"], tmp_path / "c.yaml")
+    assert (config.train.lr, config.train.seed, config.train.steps) == (1e-4, 2, 7)
+    assert (config.engine.kind, config.engine.tp, config.rollout.max_new_tokens) == (
+        "sglang",
+        3,
+        16,
+    )
+
+
+def test_a_file_may_be_written_in_many_ways(tmp_path):
+    lines = [
+        "engine.count: 2",
+        "engine: sglang",
+        "method: {surrogate.clip.high: 0.28}",
+        "recipe: null",
+        "train:",
+        "run: {dir: 2024_01}",
+        "data: {eval: {2024: a.csv}}",
+    ]
+    (tmp_path / "c.yaml").write_text("\n".join(lines))
+    config = compose(BASE, tmp_path / "c.yaml")
+    assert (config.engine.count, config.engine.kind) == (2, "sglang")
+    assert (config.method.surrogate.clip.high, config.run.dir) == (0.28, "2024_01")
+    for typed, expected in [("{b:b.csv}", {"b": "b.csv"}), ("[b.csv]", ["b.csv"])]:
+        assert compose([*BASE, f"data.eval={typed}"], tmp_path / "c.yaml").data.eval == expected
+
+
+def test_lora_takes_ten_times_a_learning_rate_that_the_user_did_not_give(tmp_path):
+    config = compose([*BASE, "lora.rank=8", "run.dir=runs/${train.lr}"])
+    assert (config.train.lr, config.run.dir) == (1e-5, "runs/1e-05")
+    assert compose(["recipe=quickstart", "lora.rank=8"]).train.lr == 2e-4
+    assert compose([*BASE, "lora.rank=8", "train={lr:1e-6}"]).train.lr == 1e-6
+    (tmp_path / "c.yaml").write_text(to_yaml(config))
+    assert compose([], tmp_path / "c.yaml") == config
+
+
+def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
+    (tmp_path / "c.yaml").write_text(to_yaml(compose(BASE)))
+    assert compose(["engine=sglang"], tmp_path / "c.yaml").engine.kind == "sglang"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("staleness.max_lag=0 staleness.overdue=mask", "no effect at staleness.max_lag=0"),
+        ("data.eval=e eval.engines=2 engine.count=2", "leaves none of engine.count=2 for training"),
+        ("data.eval=e eval.engines=1 engine=sglang engine.urls=http://a", "or engine.urls"),
+        ("train.lrr=1", "Did you mean train.lr"),
+        ("+train.lrr=1", "Did you mean train.lr"),
+        ("++max_lag=1", "Did you mean staleness.max_lag"),
+        ("train={lrr:1}", "Did you mean train.lr"),
+        ("parallel.xyzzy=2", "The keys of parallel are parallel.tp"),
+        ("train=3", "train"),
+        ("train.steps=0", "train.steps=0 is not allowed. Give a whole number at least 1"),
+        ("train.steps=2.5", "whole number"),
+        ("train.lr=nan", "finite number"),
+        ("train.lr=1e-6,3e-6", "train.lr"),
+        ("train.lr=(", "train.lr"),
+        pytest.param("train.seed=" + "9" * 5000, "whole number", id="long"),
+        pytest.param("train.betas=" + "[" * 300 + "]" * 300, "nested too deeply", id="deep"),
+        ("run.dir=caf\udce9", "run.dir holds text that is not UTF-8"),
+        ("train.optimizer=adam", "one of adamw, sgd"),
+        ("rollout.temperature=0", "at least 0.01"),
+        ("rollout.samples_per_prompt=1", "2 or more"),
+        ("train.minibatches=64", "whole groups"),
+        ("recipe=quikstart", "Use one of deepseek-v3, quickstart"),
+        ("model.path=null", "model.path is not set"),
+        ("run.dir=${nothing}", "nothing"),
+        ("mine.yaml", "--config"),
+        ("eval.every=5", "data.eval"),
+        ("engine.args=[--max-total-tokens,abc]", "whole number"),
+        ("method.name=DAPO", "Did you mean dapo"),
+        ("engine.tp=2", "Add engine=sglang"),
+        ("engine.args=--log-level", "has no flag --log-level"),
+        ("engine=sglang engine.args=--enable-lora", "Use lora.rank"),
+        ("engine=sglang engine.args=--ep-size=2", "Use engine.ep"),
+        ("engine=sglang engine.args=--quantization=fp8", "It quantises weights"),
+        ("engine=sglang engine.ep=2", "engine.ep=2 does not divide engine.tp=1"),
+        ("engine.colocate=true", "Add engine=sglang"),
+        ("engine=sglang engine.colocate=true", "Set staleness.max_lag=0"),
+        (f"{COLOCATED} sync.transport=broadcast", "syncs through files"),
+        (f"{COLOCATED} sync.transport=delta", "has nothing to change"),
+        ("sync.transport=delta sync.pause=in_place", "needs sync.transport=broadcast"),
+        ("sync.transport=delta lora.rank=4", "Leave sync.transport"),
+        (f"{COLOCATED} engine.urls=http://127.0.0.1:1", "engine.colocate has no effect"),
+        (f"{COLOCATED} data.replay=run", "starts no engine"),
+        ("parallel={tp:2,dp:3,ep:4}", "parallel.ep=4 does not divide the 6 ranks of a stage"),
+        ("parallel.vpp=2", "Raise parallel.pp"),
+        ("parallel.pp=2 parallel.vpp=2 parallel.stage_layers=[3,1]", "each of the 4 chunks"),
+        ("lora.alpha=8", "lora.alpha has no effect with lora.rank=0"),
+        ("lora.rank=4 sync.verify_every=2", "no effect on adapters"),
+        ("train.optimizer=sgd train.betas=[0,0]", "train.betas has no effect"),
+        ("lora.rank=x", "lora.rank='x' is not allowed"),
+        ("lora.rank=4 lora.targets=[q_proj,q_proj]", "twice"),
+        ("lora.rank=4 lora.targets=[query]", "each one of down_proj, gate_proj"),
+        ("lora.rank=4 train.transformer_engine=true", "runs on Megatron's local ones"),
+        ("train.fp8=blockwise train.transformer_engine=false", "train.fp8=blockwise needs"),
+        ("train.fused_attention=true model.dtype=float32", "needs bfloat16"),
+        ("train.offload_optimizer=true train.optimizer=sgd", "sgd has none"),
+        ("engine=sglang engine.args=--admin-api-key=k", "may not hold --admin-api-key"),
+        ("engine=sglang engine.urls=localhost:1", "Give a URL"),
+        ("engine=sglang engine.urls=http://127.0.0.1:1 engine.count=2", "no effect"),
+        ("method.ratio.anchor=behaviour", "counts the ratio twice"),
+        ("method.correction.weight=none", "leaves stale samples uncorrected"),
+    ],
+)
+def test_mistakes_are_named_with_the_fix(overrides, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        compose(BASE + overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trian: {lr: 1}", "c.yaml"),
+        ("train: {lrr: 1}", "Did you mean train.lr"),
+        ("train: 5", "is a section"),
+        ("train: {lr: 1}\ntrain: {steps: 2}", "line 2 repeats train"),
+        ("train: [", "not valid YAML"),
+        ("train: {seed: !!bool 1}", "not valid YAML"),
+        (r'run: {dir: "\U99999999"}', "not valid YAML"),
+        ("- 1", "must hold a mapping"),
+        ("data: &a {eval: *a}", "limit"),
+    ],
+)
+def test_mistakes_in_a_file(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        compose(BASE, tmp_path / "c.yaml")
+
+
+def checked(config):
+    return preflight(settle(config)[0], LocalCluster(config, "token"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes", "message"),
+    [
+        (
+            "parallel.tp=3",
+            {},
+            "parallel.tp=3 does not divide the model's 4 attention heads. Use 1, 2 or 4.",
+        ),
+        ("parallel.pp=5", {}, "parallel.pp=5 needs 5 layers, and the model has 4."),
+        ("engine=sglang engine.tp=4", {}, "must divide the model's 2 key-value heads"),
+        ("launcher.interface=nonesuch0", {}, "has no IPv4 address"),
+        ("train.fp8=tensorwise", {}, "train.fp8=tensorwise needs GPUs"),
+        ("rollout.max_new_tokens=512", {}, "leaves no room"),
+        ("engine=sglang engine.python=/no/python", {}, "is not a program"),
+        ("model.path=./nowhere", {}, "is not a folder"),
+        ("", {"model_type": "gpt2"}, "Supported: deepseek_v3, llama, mistral"),
+        ("", {"rope_parameters": {"rope_type": "longrope"}}, "uses longrope RoPE scaling"),
+        ("", {"attention_bias": True}, "uses attention_bias"),
+        ("", {"num_hidden_layers": 2}, "has no place for it"),
+        ("", {"intermediate_size": 64}, "but config.json gives it"),
+        ("", {"tie_word_embeddings": False}, "such as lm_head.weight"),
+    ],
+)
+def test_the_model_is_checked_up_front(
+    tmp_path, model_dir, tasks_file, overrides, changes, message
+):
+    model = shutil.copytree(model_dir, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | changes))
+    base = [f"model.path={model}", f"data.train={tasks_file}", "rollout.max_new_tokens=8"]
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        checked(compose([*base, f"run.dir={tmp_path}/run", *overrides.split()]))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_replay_needs_whole_steps_and_their_temperature(tmp_path, model_dir):
+    source = RunFolder(tmp_path / "source")
+    source.create()
+    source.config.write_text(
+        to_yaml(compose([*BASE, "rollout.temperature=0.5", "staleness.max_lag=3"]))
+    )
+    for recorded in (4, 2):
+        append_lines(source.metrics, {"groups/trained": 4, "groups/recorded": recorded})
+    base = [f"model.path={model_dir}", f"data.replay={source.path}"]
+    with pytest.raises(DataError, match=r"step-000001.jsonl is missing"):
+        checked(compose(base))
+    (source.episodes / "step-000001.jsonl").touch()
+    with pytest.raises(DataError, match=r"run.record=all, or replay with train.steps=1"):
+        checked(compose(base))
+    with pytest.raises(ConfigError, match=r"rollout.temperature=0.5"):
+        checked(compose([*base, "train.steps=1", "rollout.temperature=0.9"]))
+    config = checked(compose([*base, "train.steps=1"])).config
+    assert (config.rollout.temperature, config.staleness.max_lag) == (0.5, 3)
+
+
+def test_errors_exit_with_2_and_cannot_drive_the_terminal(capsys):
+    assert main(["train", "recipe=\x1b[2Jx"]) == 2
+    assert capsys.readouterr().err.startswith("error: recipe=\\x1b[2Jx does not exist")
+    assert printable("a\rb\x9b\né") == "a\\rb\\x9b\né"
+
+
+@pytest.mark.parametrize("command", ["eval", "check", "improve", "train -m"])
+def test_a_command_with_processes_of_its_own_refuses_torchrun(command, monkeypatch, capsys):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
+        monkeypatch.setenv(name, "1")
+    assert main(command.split()) == 2
+    assert "without torchrun" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["check --gpus-per-node 4", "plan --gpu cpu --gpus 8"])
+def test_a_count_of_gpus_needs_their_kind(command, capsys):
+    with pytest.raises(SystemExit):
+        main(command.split())
+    assert "need a GPU" in capsys.readouterr().err
+
+
+def test_a_missing_package_is_asked_for_in_a_version_that_works():
+    with pytest.raises(ConfigError, match=r"X needs tinker. Run: pip install 'tinker<[\d.]+,>="):
+        require("tinker", "X", "no_such_module")
+
+
+SIDE_FEATURES = """offbeat.serving offbeat.reporting offbeat.planning offbeat.checking offbeat.sweep
+offbeat.improving.command offbeat.router.command offbeat.rollout.selection.world_model.model
+tinker mcp sklearn playwright docker daytona modal wandb mlflow tensorboard openai anthropic"""
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("offbeat.cli", f"torch hydra numpy {SIDE_FEATURES}"),
+        ("offbeat.launch.controller", f"torch ray {SIDE_FEATURES}"),
+    ],
+    ids=["cli", "controller"],
+)
+def test_light_imports_stay_light(module, absent):
+    code = f"import sys, {module}; assert not set({absent.split()}) & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_key_is_documented_and_every_recipe_composes():
+    pages = [(ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "method-blocks")]
+    documented = set(re.findall(r"^\| `([\w.]+)`", pages[0], re.M))
+    documented |= set(re.findall(r"^\| `(method\.[\w.]+)`", pages[1], re.M))
+    assert documented - {"recipe", "benchmark", "method", "engine", "launcher"} == set(KEY_TYPES)
+    assert [*map(reference.filled, pages)] == pages, "Run `make docs`."
+    assert reference.filled("| `train.steps` |") == "| `train.steps` | 100 | Batches to train on |"
+    recipes = list((ROOT / "configs/recipe").glob("*.yaml"))
+    assert recipes and all(compose([f"recipe={path.stem}"]).model.path for path in recipes)

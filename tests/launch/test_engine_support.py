@@ -1,0 +1,204 @@
+"""What is refused of engines, and how colocated roles take turns. No server runs here."""
+
+import asyncio
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from offbeat import ConfigError
+from offbeat.configs.compose import compose
+from offbeat.launch.fleet.engine_check import take_over
+from offbeat.launch.fleet.members import LiveEngine
+from offbeat.launch.placement.engine_limits import (
+    check_engine_support,
+    check_sglang_on_cpu,
+    context_limit,
+)
+from offbeat.launch.preflight import task_limits
+from offbeat.rollout.engines.client import Endpoint
+from offbeat.runtime.process_handle import ProcessHandle
+from offbeat.trainer.model.architecture import Experts, read_architecture
+from offbeat.weight_sync.colocation import Turns
+
+GPU_SERVER = {
+    "device": "cuda",
+    "dtype": "bfloat16",
+    "tp_size": 2,
+    "ep_size": 2,
+    "max_total_num_tokens": 1000,
+    "moe_runner_backend": "triton",
+    "disable_shared_experts_fusion": True,
+    "enable_return_routed_experts": True,
+    "enable_lora": None,
+    "max_lora_rank": None,
+}
+
+
+def sglang_config(*overrides):
+    return compose(["model.path=m", "data.train=d", "engine=sglang", *overrides])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes", "message"),
+    [
+        ([], {"windows": (None, 99, None, None)}, "ignores the sliding window.* 99 tokens"),
+        ([], {"experts": Experts(4, 2, 8, layers=(1, 3))}, "with dense layers"),
+        (["lora.rank=4"], {"fp8_block": (8, 8)}, "quantization_config"),
+        (["lora.rank=4", "lora.targets=[q_proj]"], {}, "on q_proj without one on v_proj"),
+        (["lora.rank=4", "lora.targets=[up_proj]"], {}, "on up_proj without one on gate_proj"),
+    ],
+)
+def test_what_sglang_would_get_wrong_is_refused(model_dir, overrides, changes, message):
+    model = read_architecture(model_dir)
+    check_engine_support(sglang_config("lora.rank=4"), replace(model, windows=(100,) * 4), 100)
+    with pytest.raises(ConfigError, match=message):
+        check_engine_support(sglang_config(*overrides), replace(model, **changes), 100)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [(["engine.tp=2", "engine.ep=2"], "engine.ep=2"), (["lora.rank=4"], "MLP width of 48")],
+)
+def test_what_sglang_cannot_do_on_a_cpu_is_refused(model_dir, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        check_sglang_on_cpu(sglang_config(*overrides), read_architecture(model_dir))
+
+
+class UsersServer:
+    name, endpoint = "engine-0", Endpoint("engine-0", "http://127.0.0.1:1")
+
+    def __init__(self, holds="o_proj.weight", version="default", **flags):
+        self._holds, self._version, self._flags = holds, version, flags
+
+    async def server_info(self):
+        return GPU_SERVER | self._flags
+
+    async def model_info(self):
+        return {"weight_version": self._version}
+
+    async def checksums(self, names):
+        return {0: {self._holds: ""}}
+
+    async def pause(self, mode):
+        pass
+
+    async def end_update(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("rank", "server", "message"),
+    [
+        (0, UsersServer(enable_return_routed_experts=False), "--enable-return-routed-experts"),
+        (0, UsersServer(moe_runner_backend="flashinfer_trtllm"), "--moe-runner-backend triton"),
+        (0, UsersServer(moe_a2a_backend="deepep"), "without --moe-a2a-backend"),
+        (0, UsersServer(disable_shared_experts_fusion=False), "--disable-shared-experts-fusion"),
+        (0, UsersServer(holds="o_proj.weight_scale_inv"), "holds quantised weights"),
+        (8, UsersServer(enable_lora=True, max_lora_rank=4), "--enable-lora --max-lora-rank 8"),
+        (8, UsersServer(enable_lora=True, max_lora_rank=8, version="3"), "weights changed"),
+    ],
+)
+def test_a_users_server_is_told_what_it_lacks(model_dir, rank, server, message):
+    experts = Experts(count=4, per_token=2, width=8, layers=(1,), shared_width=8)
+    job = SimpleNamespace(
+        config=sglang_config(f"lora.rank={rank}"),
+        architecture=replace(read_architecture(model_dir), experts=experts),
+        dtype="bfloat16",
+        placement=SimpleNamespace(transport="disk"),
+        dataset=SimpleNamespace(longest_episode=100),
+    )
+    suitable = UsersServer(enable_lora=rank > 0, max_lora_rank=rank)
+    assert asyncio.run(take_over(job, suitable, "", is_managed=False)).ep == 2
+    with pytest.raises(ConfigError, match=message):
+        asyncio.run(take_over(job, server, "", is_managed=False))
+
+
+class Gpu:
+    """Fails if the learner and an engine hold it at once. Each call takes a random time."""
+
+    def __init__(self, rng):
+        self.holders, self._rng = set(), rng
+
+    async def delay(self, *arguments):
+        for _ in range(self._rng.randrange(6)):
+            await asyncio.sleep(0)
+
+    async def take(self, name):
+        self.holders.add(name)
+        assert self.holders == {"learner"} or "learner" not in self.holders
+        await self.delay()
+
+    async def leave(self, name):
+        await self.delay()
+        self.holders.remove(name)
+
+    def client(self, name):
+        return SimpleNamespace(
+            pause=self.delay,
+            release_memory=lambda: self.leave(name),
+            reclaim_memory=lambda: self.take(name),
+        )
+
+
+def test_colocated_roles_never_hold_the_memory_together_while_engines_start():
+    async def run(gpu):
+        turns = Turns(True, engines := [])
+
+        async def start_engines(names):
+            for name in names:
+                await gpu.delay()
+                async with turns.for_engines(starting=(handle := ProcessHandle(name))):
+                    await gpu.take(name)
+                if name == "b":  # its start fails, and it is killed a while later
+                    await gpu.leave(name)
+                    handle.closed.set()
+                else:
+                    engines.append(LiveEngine(handle, gpu.client(name), None, is_managed=True))
+
+        async def train():
+            for version in range(4):
+                async with turns.for_learner(lambda: gpu.leave("learner")):
+                    await gpu.take("learner")
+                await gpu.delay()
+                async with turns.for_engines():
+                    for engine in list(engines):
+                        await engine.wake()
+                        engine.version = version
+
+        await asyncio.gather(train(), start_engines("abc"), start_engines("def"))
+        assert gpu.holders == set("acdef")
+
+    for seed in range(50):
+        asyncio.run(run(Gpu(random.Random(seed))))
+
+
+@pytest.mark.parametrize(
+    ("longest", "scaling", "context"),
+    [
+        (32768, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        (40960, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        (32768, {"rope_type": "yarn", "factor": 2.0}, 65536),
+        (163840, {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}, 163840),
+        (
+            131072,
+            {"type": "llama3", "factor": 32, "original_max_position_embeddings": 8192},
+            131072,
+        ),
+    ],
+)
+def test_yarn_stretches_the_context(model_dir, tmp_path, longest, scaling, context):
+    given = json.loads((model_dir / "config.json").read_text())
+    given |= {"max_position_embeddings": longest, "rope_scaling": scaling, "rope_parameters": None}
+    (tmp_path / "config.json").write_text(json.dumps(given))
+    model = read_architecture(tmp_path)
+    assert (
+        context_limit(compose(["model.path=m", "data.train=d", "engine=embedded"]), model)
+        == context
+    )
+    assert (
+        task_limits(sglang_config("rollout.max_context_tokens=65000"), model).context_tokens
+        == 65000
+    )

@@ -1,0 +1,333 @@
+"""One contract for both engines, through the one client. Many checks share a server."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from offbeat.launch.placement.engine_limits import engine_model_info
+from offbeat.rollout.engines.client import (
+    DELTA_LOADER,
+    Endpoint,
+    EngineClient,
+    EngineError,
+    RequestFailed,
+    Sampling,
+    new_session,
+)
+from offbeat.runtime import network
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.checkpoint import tensor_shapes
+from offbeat.weight_sync.buckets import plan_buckets
+from offbeat.weight_sync.checksums import Checksums
+from offbeat.weight_sync.engine_layout import EngineLayout
+from offbeat.weight_sync.transports.broadcast_sender import Sender
+from offbeat.weight_sync.transports.delta_writer import DeltaWriter
+from tests.support.servers import KEY, Server
+from tests.support.tiny import EOS, load_reference, make_model, reference_logprobs
+
+BUCKET_BYTES = 20_000
+PROMPT = list(range(5, 45))
+SERVERS = [
+    pytest.param(("embedded", "qwen3", 1), id="embedded"),
+    pytest.param(("sglang", "qwen2", 2), id="sglang-tp2", marks=pytest.mark.sglang),
+]
+
+
+class Harness:
+    """A server, and two sets of weights that it can be given. Even versions are the first."""
+
+    def __init__(self, server, client, folders, tp):
+        self.server, self.client, self.folders, self.tp = server, client, folders, tp
+        self.references = [load_reference(folder) for folder in folders]
+        self.model = read_architecture(folders[0])
+        self.sender = Sender("group", network.listen(network.LOOPBACK), 1 + tp, "gloo", 60)
+        self.joined = False
+
+    def weights(self, version):
+        saved = load_file(self.folders[version % 2] / "model.safetensors")
+        return {name: saved[name] for name in tensor_shapes(self.model)}
+
+    async def push(self, version, pause="retract", withhold=None, between=None):
+        tensors = [(name, w) for name, w in self.weights(version).items() if name != withhold]
+        shapes = {name: list(tensor.shape) for name, tensor in tensors}
+        buckets = plan_buckets(shapes, lambda name: "float32", BUCKET_BYTES)
+        await self.client.pause(pause)
+        sending = asyncio.create_task(
+            asyncio.to_thread(self.sender.send, tensors, buckets, BUCKET_BYTES)
+        )
+        if not self.joined:
+            await self.client.join_group("group", self.sender.address, 1, 1 + self.tp, "gloo")
+            self.joined = True
+        await self.client.begin_update()
+        for bucket in buckets:
+            last = bucket is buckets[-1]
+            flush = last and pause == "retract"
+            await self.client.receive_bucket(
+                "group", bucket.shapes, bucket.dtype, version if last else None, flush
+            )
+            if between and bucket is buckets[0]:
+                await between()
+        assert await sending is None
+        await self.client.end_update()
+        await self.client.resume()
+
+    async def mismatched(self, weights):
+        layout = EngineLayout.of(await self.client.server_info())
+        sums = Checksums(layout, engine_model_info(self.model))
+        for name, tensor in weights.items():
+            sums.add(name, tensor)
+        held = await self.client.checksums(list(sums.digests()))
+        return [
+            n for n, want in sums.digests().items() if [held[r][n] for r in sorted(held)] != want
+        ]
+
+    def error(self, prompt, completion, temperature=1.0):
+        """How far each log-prob is from that of the version that is recorded for its token."""
+        tokens = prompt + completion.tokens.tolist()
+        with torch.no_grad():
+            both = [
+                reference_logprobs(m, tokens, temperature)[len(prompt) - 1 :]
+                for m in self.references
+            ]
+        return abs(np.where(completion.versions % 2, both[1], both[0]) - completion.logprobs).max()
+
+    async def endless(self, rid, tokens=450):
+        params = {"max_new_tokens": tokens, "ignore_eos": True}
+        body = {"rid": rid, "input_ids": PROMPT, "sampling_params": params, "return_logprob": True}
+        return await self.client._send("/generate", body)  # `call` has a control call's deadline
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with asyncio.Runner() as runner:
+        yield runner
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def engine(request, runner, tmp_path_factory):
+    kind, family, tp = request.param
+    root = tmp_path_factory.mktemp(kind)
+    folders = [make_model(root / str(seed), family, seed) for seed in (0, 1)]
+    python = request.getfixturevalue("sglang_python") if kind == "sglang" else None
+
+    async def connect(url):
+        session = new_session()
+        return session, EngineClient(session, Endpoint("engine", url, KEY, KEY), 60)
+
+    flags = ["--max-total-tokens", "2048", *["--custom-weight-loader", DELTA_LOADER] * bool(python)]
+    with Server(folders[0], root / "log", python, tp, *flags) as server:
+        session, client = runner.run(connect(server.url))
+        yield Harness(server, client, folders, tp)
+        runner.run(session.close())
+
+
+@pytest.fixture
+def check(engine, runner):
+    """Runs a coroutine against a server that holds version 0."""
+    runner.run(engine.push(0))
+    return runner.run
+
+
+def test_logprobs_match_transformers_in_a_mixed_batch(engine, check):
+    async def run():
+        rng = np.random.default_rng(0)
+        # Together these need more than the cache holds, so some wait and old entries go.
+        prompts = [
+            PROMPT[: rng.integers(1, 40)] + rng.integers(1, 99, n).tolist()
+            for n in range(0, 240, 8)
+        ]
+        settings = [
+            Sampling(int(rng.integers(1, 30)), t, p) for t, p in [(1, 1), (0.6, 1), (1.4, 0.5)] * 10
+        ]
+        results = await asyncio.gather(*map(engine.client.generate, prompts, settings))
+        for prompt, sampling, result in zip(prompts, settings, results, strict=True):
+            assert engine.error(prompt, result, sampling.temperature) < 1e-4
+            stopped = result.tokens[-1] == EOS
+            assert stopped or len(result.tokens) == sampling.max_new_tokens
+            assert len(result.tokens) == sampling.max_new_tokens or result.finish_reason == "stop"
+
+    check(run())
+
+
+def test_given_tokens_are_scored_as_a_teacher_needs(engine, check):
+    """Beside a running request, twice at once, and after their prefix has been cached."""
+    tokens = [*PROMPT, *(n * 7 % 100 + 1 for n in range(300))]
+
+    async def score():
+        running = asyncio.create_task(engine.client.generate(PROMPT, Sampling(20, 1.0)))
+        asked = [(tokens, 40, 3), (tokens, 1, 0), (tokens[:41], 40, 1)]
+        scored = await asyncio.gather(*(engine.client.score(*arguments) for arguments in asked))
+        assert engine.error(PROMPT, await running) < 1e-4
+        return [*scored, await engine.client.score(tokens, 40, 3)]
+
+    with torch.no_grad():
+        want = reference_logprobs(engine.references[0], tokens)
+        top = engine.references[0](torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).topk(3)
+    for (logprobs, ids, values), start in zip(check(score()), (40, 1, 40, 40), strict=True):
+        span, k = slice(start - 1, start - 1 + len(logprobs)), ids.shape[1]
+        np.testing.assert_allclose(logprobs, want[span], atol=1e-4)
+        np.testing.assert_allclose(values, top.values[span, :k], atol=1e-4)
+        assert (ids == top.indices[span, :k].numpy()).all()
+
+
+def test_greedy_decoding_and_stop_tokens(engine, check):
+    ids = torch.tensor([PROMPT])
+    expected = (
+        engine.references[0].generate(ids, max_new_tokens=8, do_sample=False)[0, 40:].tolist()
+    )
+    result = check(engine.client.generate(PROMPT, Sampling(8, 0)))
+    assert result.tokens.tolist() == expected
+    assert engine.error(PROMPT, result) < 1e-4
+    stopped = check(engine.client.generate(PROMPT, Sampling(8, 0, stop_token_ids=[expected[0]])))
+    assert (stopped.tokens.tolist(), stopped.finish_reason) == (expected[:1], "stop")
+
+
+def test_samples_follow_the_distribution_within_top_p(engine, check):
+    async def run():
+        draws = (engine.client.generate(PROMPT, Sampling(1, 0.3, 0.7)) for _ in range(400))
+        return np.bincount(
+            [result.tokens[0] for result in await asyncio.gather(*draws)], minlength=101
+        )
+
+    probs = (engine.references[0](torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1).detach()
+    ranked, order = probs.sort(descending=True)
+    probs[order[ranked.cumsum(0) - ranked > 0.7]] = 0
+    expected, counts = (400 * probs / probs.sum()).numpy(), check(run())
+    assert not counts[expected == 0].any()
+    assert (abs(counts - expected) <= 6 * np.sqrt(expected) + 1).all()
+
+
+def test_a_prefix_is_cached_until_the_weights_change(engine, check):
+    async def run():
+        first, again = [await engine.client.generate(PROMPT, Sampling(4, 1)) for _ in range(2)]
+        assert (first.cached_tokens, again.cached_tokens) == (0, len(PROMPT) - 1)
+        await engine.push(1)
+        after = await engine.client.generate(PROMPT, Sampling(4, 1))
+        assert (after.cached_tokens, set(after.versions)) == (0, {1})
+        assert engine.error(PROMPT, after) < 1e-4
+
+    check(run())
+
+
+def test_requests_in_flight_go_on_under_each_version(engine, check):
+    async def run():
+        requests = [asyncio.create_task(engine.endless(f"flight{n}")) for n in range(6)]
+        for version in range(1, 400):
+            await asyncio.sleep(0.05 * version)
+            await engine.push(version)
+            if all(request.done() for request in requests):
+                break
+        results = [engine.client._completion(await request, 0) for request in requests]
+        assert any(len(set(result.versions)) > 1 for result in results)
+        for result in results:
+            assert len(result.tokens) == 450
+            assert (np.diff(result.versions) >= 0).all()
+            assert engine.error(PROMPT, result) < 1e-4
+
+    check(run())
+
+
+def test_nothing_is_served_between_the_first_bucket_and_the_last(engine, check):
+    async def run():
+        started = []
+
+        async def ask():
+            started.append(asyncio.create_task(engine.client.generate(PROMPT, Sampling(2, 1))))
+            await asyncio.sleep(0.5)
+            assert not started[0].done()
+
+        await engine.push(1, between=ask)
+        result = await started[0]
+        assert set(result.versions) == {1}
+        assert engine.error(PROMPT, result) < 1e-4
+
+    check(run())
+
+
+def test_a_salt_keeps_new_requests_from_a_cache_kept_in_place(engine, check):
+    async def run():
+        await engine.client.generate(PROMPT, Sampling(2, 1), "0")
+        await engine.push(1, pause="in_place")
+        stale, fresh = [await engine.client.generate(PROMPT, Sampling(4, 1), s) for s in "01"]
+        assert engine.error(PROMPT, stale) > 1e-2
+        assert engine.error(PROMPT, fresh) < 1e-4
+
+    check(run())
+
+
+def test_checksums_find_a_withheld_tensor(engine, check):
+    assert check(engine.mismatched(engine.weights(0))) == []
+    name = next(n for n in engine.weights(0) if n.startswith("model.layers.2.") and "up_proj" in n)
+    check(engine.push(1, withhold=name))
+    (found,) = check(engine.mismatched(engine.weights(1)))
+    assert found.startswith("model.layers.2.mlp.")
+
+
+def test_weights_load_from_a_folder(engine, check):
+    check(engine.client.pause("retract"))
+    check(engine.client.load_folder(str(engine.folders[1]), 7))
+    check(engine.client.resume())
+    assert check(engine.mismatched(engine.weights(1))) == []
+    assert check(engine.client.model_info())["weight_version"] == "7"
+
+
+def test_a_delta_changes_its_elements_and_no_others(engine, check, tmp_path):
+    def whole(name, tensor):
+        return SimpleNamespace(tensor=tensor, locate=lambda *at: [(name, [*tensor.shape], *at)])
+
+    weights = {name: tensor.clone() for name, tensor in engine.weights(0).items()}
+    writer = DeltaWriter([whole(*item) for item in weights.items()])
+    for tensor in weights.values():
+        tensor.view(-1)[::7] += 1
+    (folder := tmp_path / "données").mkdir()
+    assert writer.write(folder / "0.safetensors")
+    check(engine.client.generate(PROMPT, Sampling(1, 1)))
+    check(engine.client.pause("retract"))
+    check(engine.client.load_delta(str(folder), 8))
+    check(engine.client.resume())
+    assert check(engine.mismatched(weights)) == []
+    after = check(engine.client.generate(PROMPT, Sampling(1, 1)))
+    assert (after.cached_tokens, set(after.versions)) == (0, {8})
+
+
+def test_an_abort_is_no_finished_sample(engine, check):
+    async def run():
+        await engine.client.pause("in_place")
+        request = asyncio.create_task(engine.endless("doomed"))
+        await asyncio.sleep(0.3)
+        await engine.client.call("/abort_request", {"rid": "doomed"})
+        await engine.client.resume()
+        with pytest.raises(RequestFailed, match="aborted"):
+            engine.client._completion(await request, 0)
+
+    check(run())
+
+
+def test_bad_requests_fail_alone(engine, check):
+    for prompt, sampling in [
+        ([], Sampling(2, 1)),
+        (PROMPT, Sampling(480, 1)),
+        (PROMPT, Sampling(2, -1)),
+    ]:
+        with pytest.raises(RequestFailed, match="HTTP 400"):
+            check(engine.client.generate(prompt, sampling))
+    with pytest.raises(RequestFailed):
+        check(engine.client.end_update())
+    assert len(check(engine.client.generate(PROMPT, Sampling(1, 1))).tokens) == 1
+
+
+def test_routes_need_the_key_and_it_is_in_no_log(engine, check):
+    async def run():
+        async with new_session() as session:
+            stranger = EngineClient(session, Endpoint("engine", engine.server.url), 60)
+            with pytest.raises(EngineError, match="SGLANG_API_KEY"):
+                await stranger.generate(PROMPT, Sampling(1, 1))
+            with pytest.raises(EngineError, match="SGLANG_ADMIN_API_KEY"):
+                await stranger.pause("abort")
+
+    check(run())
+    assert KEY not in engine.server.log.read_text()

@@ -1,0 +1,139 @@
+"""The world model, and the choice of tasks in training that it makes."""
+
+import asyncio
+import itertools
+import random
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+
+from offbeat.configs.compose import read_config
+from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.selection.predicted_flat import ChoiceState, Result, TaskChoice
+from offbeat.rollout.selection.world_model import features
+from offbeat.rollout.selection.world_model.model import WorldModel
+from offbeat.rollout.selection.world_model.network import WIDTH, Bags, collapse
+from offbeat.rollout.selection.world_model.transition import Transition
+from tests.support.running import REWARDS, Run
+
+EFFECTS = {"red": 0, "green": 30, "blue": 60}
+
+
+def trial(site, colour, size):
+    outcome = EFFECTS[colour] + size
+    return Transition(f"site: {site}", f"colour: {colour}\nsize: {size}", f"{colour} glow", outcome)
+
+
+TRIALS = [trial(*setting) for setting in itertools.product("ABCD", EFFECTS, (1, 2, 4))]
+NEW = [trial("E", colour, 3) for colour in EFFECTS]
+
+
+def pairs(transitions):
+    return [(t.state, t.action) for t in transitions]
+
+
+@pytest.fixture(scope="module")
+def world():
+    return WorldModel.fit(TRIALS, seed=0)
+
+
+def test_it_carries_an_effect_over_to_a_new_state_and_is_less_sure_there(world):
+    mean, spread = world.predict(pairs(NEW))
+    assert mean == pytest.approx([t.outcome for t in NEW], abs=12)
+    assert spread.min() > world.predict(pairs(TRIALS)).spread.max()
+
+
+def test_it_learns_what_is_left_to_do_from_how_lines_share_words_that_it_never_saw():
+    def clicks(wanted, other):
+        for mark, right in ((" ", wanted), ("x", "Submit")):
+            state = f"Tick {wanted}\n[{mark}] {wanted}\n[ ] {other}\n[button] Submit"
+            for action in (wanted, other, "Submit"):
+                yield Transition(state, action, "", float(action == right))
+
+    known = itertools.permutations(["fig", "oak", "elm", "yew"], 2)
+    world = WorldModel.fit([click for words in known for click in clicks(*words)], seed=0)
+    new = [*clicks("ash", "fir")]
+    assert world.predict(pairs(new)).mean == pytest.approx([t.outcome for t in new], abs=0.3)
+
+
+def test_the_head_is_the_textbook_posterior_with_later_results_too(world):
+    tried = [trial("E", "red", 1), trial("E", "blue", 9)]
+    known, network = [*TRIALS, *tried], world.network
+    seen, asked = world._embed(pairs(known)), world._embed(pairs(NEW))
+    inverse = np.linalg.inv(network.noisy_covariance(seen).double().numpy())
+    across = network.covariance(asked, seen).double().numpy()
+    outcomes = np.array([t.outcome for t in known]) - world.centre
+    variance = float(network.variance) - np.diag(across @ inverse @ across.T)
+    mean, spread = world.predict(pairs(NEW), tried)
+    assert mean == pytest.approx(world.centre + across @ inverse @ outcomes, abs=0.02)
+    assert spread == pytest.approx(world.scale * variance**0.5, rel=0.01)
+
+
+def test_it_predicts_the_next_states_embedding_only_with_its_latent_loss():
+    def distances(model):
+        glows = model.network.target(Bags.of([features.of_state(t.observation) for t in NEW]))
+        return torch.cdist(model._embed(pairs(NEW))[:, 2], glows)
+
+    many = TRIALS * 50  # a fit to a few dozen results is too short for the predictor
+    world, without = WorldModel.fit(many, seed=0), WorldModel.fit(many, seed=0, latent_weight=0)
+    assert distances(world).argmin(1).tolist() == [0, 1, 2]
+    assert distances(world).diagonal().mean() < 0.7 * distances(without).diagonal().mean()
+
+
+def test_the_guard_objects_to_embeddings_that_are_all_alike_or_on_one_line():
+    spread = torch.randn(4096, WIDTH, generator=torch.Generator().manual_seed(0)) / 8
+    assert collapse(torch.ones(32, WIDTH)) == pytest.approx(WIDTH * 0.099)
+    assert collapse(spread[:, :1].expand(-1, WIDTH)) > 0.5 > 0.01 > collapse(spread)
+
+
+def test_a_saved_model_and_a_second_fit_predict_the_same(world, tmp_path):
+    (tmp_path / "world").write_bytes(world.to_bytes())
+    for other in (WorldModel.load(tmp_path / "world"), WorldModel.fit(TRIALS, seed=0)):
+        assert np.allclose(other.predict(pairs(NEW)), world.predict(pairs(NEW)), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "9" * 100_000, "a: ٣\n\ud800 0.0", "a a a " * 50_000], ids=len
+)
+def test_any_text_gives_a_finite_prediction(world, text):
+    assert np.isfinite(world.predict([(text, text)])).all()
+
+
+def test_where_every_task_is_flat_groups_still_get_one_each_and_keep_it_after_a_resume():
+    config = read_config(["method.filter.predicted_flat=0.5"], None)
+
+    def task_at(position):
+        return Task(str(position), "", [{"role": "user", "content": f"Say {position}"}], [], "")
+
+    async def assigned(choice, groups):
+        return await asyncio.gather(*map(choice.assign, groups))
+
+    recent = [Result(position, 0.0, True) for position in range(20)]
+    choice = TaskChoice(config, task_at, ChoiceState(20, {}, recent))
+    positions = asyncio.run(assigned(choice, range(40)))
+    assert len(set(positions)) == 40 and min(positions) >= 20
+    assert 100 < choice.state.skipped == choice.state.cursor - 20 - 40 <= 15 * 40
+    saved = msgspec.json.decode(msgspec.json.encode(choice.state), type=ChoiceState)
+    *again, new = asyncio.run(assigned(TaskChoice(config, task_at, saved), range(41)))
+    assert again == positions and new > max(positions)
+
+
+@pytest.mark.slow
+def test_training_skips_trivial_and_hopeless_tasks_and_remembers_them_on_resume(
+    tmp_path, warm, model_dir
+):
+    rng, tasks = random.Random(0), tmp_path / "tasks.csv"
+    kinds = [rng.choice(["Copy", "Prove", "Write", "Spell"]) for _ in range(400)]
+    tasks.write_text("id,prompt\n" + "".join(f"{n},{kind} {n}\n" for n, kind in enumerate(kinds)))
+    job = [f"reward={REWARDS}:by_verb", "method.filter.predicted_flat=0.5", "data.shuffle=false"]
+    job += ["train.prompts_per_step=8", "staleness.max_lag=0"]
+    Run(tmp_path, model_dir, tasks, *job, "train.steps=4", launcher=warm).finish()
+    run = Run(tmp_path, model_dir, tasks, *job, "train.steps=10", launcher=warm).finish()
+    trained = sorted({int(e["task_id"]) for step in range(1, 11) for e in run.episodes(step)})
+    assert len(trained) == 80
+    assert sum(line["groups/skipped"] for line in run.metrics) == trained[-1] + 1 - 80
+    unchosen = sum(kind in ("Copy", "Prove") for kind in kinds[:80])
+    assert sum(line["groups/flat"] for line in run.metrics) <= 2 / 3 * unchosen
+    assert sum(line["groups/flat"] for line in run.metrics[4:6]) <= 4

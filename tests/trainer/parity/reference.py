@@ -1,0 +1,87 @@
+"""transformers and peft on one process, a plain sequence at a time. It shares no learner code."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.tiny import forced_experts, load_reference, reference_logprobs
+from tests.trainer.parity.batch import ADAM, ADAM_CLIP, ADAM_LR, TEMPERATURE, flat
+
+
+def stored(folder):
+    return {n: t for path in Path(folder).glob("*.safetensors") for n, t in load_file(path).items()}
+
+
+class Reference:
+    def __init__(self, folder, groups, lora=None, adapter=None):
+        self.groups, self.model = groups, load_reference(folder)
+        if adapter:
+            peft = pytest.importorskip("peft")  # a GPU machine may lack it
+            targets = sorted({name.split(".")[-3] for name in adapter})
+            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+            self.model = peft.get_peft_model(self.model, config)
+            assert set(peft.get_peft_model_state_dict(self.model)) == set(adapter)
+            peft.set_peft_model_state_dict(self.model, adapter)
+        self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.routed = []  # for each sequence: by layer, its own choices and those that it took
+
+    def score(self, sequence):
+        with forced_experts(self.model, sequence.arrays.get("experts")) as choices:
+            self.routed.append(choices)
+            return reference_logprobs(self.model, sequence.tokens, TEMPERATURE)
+
+    def backward(self, sequences, old=None):
+        """The default method, written out: a clipped ratio to the old policy, a capped weight."""
+        self.model.zero_grad()
+        total, scores = sum(sequence.arrays["loss_mask"].sum() for sequence in sequences), []
+        for index, sequence in enumerate(sequences):
+            arrays = {name: torch.from_numpy(array[1:]) for name, array in sequence.arrays.items()}
+            logprobs = self.score(sequence)
+            scores.append(logprobs.detach())
+            before = scores[-1] if old is None else old[index]
+            ratio, advantage = (logprobs - before).exp(), arrays["advantages"]
+            surrogate = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            weight = (before - arrays["logprobs"]).exp().clamp(max=2)
+            ((weight * surrogate)[arrays["loss_mask"]].sum() / total).backward()
+        return scores
+
+    def as_stored(self, values):
+        """A value for each trained parameter, named as the library names them on disk."""
+        kept = [weight.data for weight in self.trained]
+        for weight, value in zip(self.trained, values, strict=True):
+            weight.data = value
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.save_pretrained(folder)
+            tensors = {name: tensor.clone() for name, tensor in stored(folder).items()}
+        for weight, value in zip(self.trained, kept, strict=True):
+            weight.data = value
+        return {n: t * (not n.endswith("correction_bias")) for n, t in tensors.items()}
+
+    @functools.cached_property
+    def first_pass(self):
+        """Each sequence's log-probs, and the gradient."""
+        scores = self.backward(flat(self.groups))
+        return scores, self.as_stored([weight.grad for weight in self.trained])
+
+    @functools.cached_property
+    def adam(self):
+        """What two updates take from the weights, and the second's gradient norm."""
+        self.first_pass  # noqa: B018  (before the weights move)
+        start = [weight.detach().clone() for weight in self.trained]
+        halves = [flat(self.groups[:2]), flat(self.groups[2:])]
+        old = [[self.score(sequence).detach() for sequence in half] for half in halves]
+        matrices = [weight for weight in self.trained if weight.ndim > 1]
+        vectors = [weight for weight in self.trained if weight.ndim == 1]
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+        optimizer = torch.optim.AdamW(groups, lr=ADAM_LR, **ADAM)
+        for half, before in zip(halves, old, strict=True):
+            self.backward(half, before)
+            norm = torch.nn.utils.clip_grad_norm_(self.trained, ADAM_CLIP).item()
+            optimizer.step()
+        return self.as_stored(
+            [a - b.detach() for a, b in zip(start, self.trained, strict=True)]
+        ), norm

@@ -1,0 +1,53 @@
+"""The order of calls as a sync group forms. The engines and the learner are stand-ins."""
+
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from offbeat.configs.schema import Config
+from offbeat.launch.fleet.members import LiveEngine
+from offbeat.rollout.engines.client import EngineError
+from offbeat.runtime.process_handle import ProcessHandle
+from offbeat.weight_sync.rank_weights import NO_CHECKSUMS
+from offbeat.weight_sync.transports.broadcast import BroadcastTransport
+
+
+def engine(name, events, join_turns, refuses=False):
+    async def join_group(*arguments):
+        for _ in range(join_turns):
+            await asyncio.sleep(0)
+        events.append(f"{name} joined")
+
+    async def receive_bucket(*arguments):
+        events.append(f"{name} got a bucket")
+        if refuses:
+            raise EngineError("That has another shape.")
+
+    client = AsyncMock(join_group=join_group, receive_bucket=receive_bucket)
+    return LiveEngine(
+        ProcessHandle(name), client, SimpleNamespace(tp=1, as_sent=True), is_managed=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "first"),
+    [
+        ("cpu", ["misfit joined", "slow joined"]),
+        ("cuda", ["misfit joined", "misfit got a bucket"]),  # NCCL may connect only then
+    ],
+)
+def test_an_engine_that_refuses_its_weights_strands_none_that_still_joins(device, first):
+    async def sync():
+        job = SimpleNamespace(config=Config(), placement=Mock(device=device, learners=[0]))
+        weights = AsyncMock(new_channel=Mock())
+        weights.open_senders.return_value = [(("127.0.0.1", 1), [Mock()])]
+        weights.broadcast.return_value = []
+        engines = [engine("slow", events, 50), engine("misfit", events, 0, refuses=True)]
+        assert await BroadcastTransport(job, weights).send(engines, 1, NO_CHECKSUMS) == []
+        return [each.handle.cause for each in engines]
+
+    events = []
+    assert asyncio.run(sync()) == [None, "That has another shape."]
+    assert events[:2] == first

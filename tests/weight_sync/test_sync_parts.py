@@ -1,0 +1,135 @@
+"""Buckets, shards, checksums and adapter folders, in this process."""
+
+import hashlib
+import json
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from offbeat import RunError
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.runtime import network
+from offbeat.trainer.model.adapter_files import finish_adapter_folder
+from offbeat.trainer.model.adapters import adapter_shapes
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.model_files import copy_description, tensor_dtype
+from offbeat.weight_sync.buckets import plan_buckets
+from offbeat.weight_sync.checksums import Checksums
+from offbeat.weight_sync.engine_layout import EngineLayout, EngineModelInfo
+from offbeat.weight_sync.shards import write_shards
+from offbeat.weight_sync.transports.broadcast_sender import Sender
+from tests.support.references import make_adapter, with_adapter
+from tests.support.tiny import reference_logprobs
+
+BUCKET_BYTES = 8 << 20
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made inside the block held at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+            if (address := storage.data_ptr()) not in self._live:
+                self._live[address] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, address)
+        self.peak = max(self.peak, sum(self._live.values()))
+        return result
+
+
+def send(tensors, shapes, folder):
+    sender = Sender("group", network.listen(network.LOOPBACK), 1, "gloo", 60)
+    buckets = plan_buckets(shapes, lambda name: "float32", BUCKET_BYTES)
+    assert sender.send(tensors, buckets, BUCKET_BYTES) is None
+    sender.close()
+
+
+def write(tensors, shapes, folder):
+    assert list(write_shards(tensors, folder, 0, BUCKET_BYTES)) == list(shapes)
+
+
+@pytest.mark.parametrize("sink", [send, write])
+@pytest.mark.parametrize("largest_mb", [3, 24])
+def test_extra_memory_stays_within_two_buckets_or_two_of_the_largest_tensor(
+    sink, largest_mb, tmp_path
+):
+    sizes_mb = [largest_mb, largest_mb, *[1] * 20, 3, 3, 3]
+    shapes = {
+        f"model.layers.{n}.mlp.down_proj.weight": [256 * mb, 1024] for n, mb in enumerate(sizes_mb)
+    }
+    gathered = ((name, torch.zeros(shape)) for name, shape in shapes.items())
+    with PeakMemory() as memory:
+        sink(gathered, shapes, tmp_path)
+    assert BUCKET_BYTES <= memory.peak <= 2 * max(BUCKET_BYTES, largest_mb << 20)
+
+
+def test_a_routing_bias_travels_in_a_float32_bucket():
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    shapes = {"a": [3], "b": [5], bias: [2], "c": [9], "d": [1]}
+    buckets = plan_buckets(shapes, lambda name: tensor_dtype(name, "bfloat16"), 16)
+    assert [(bucket.dtype, list(bucket.shapes)) for bucket in buckets] == [
+        ("bfloat16", ["a", "b"]),
+        ("float32", [bias]),
+        ("bfloat16", ["c"]),
+        ("bfloat16", ["d"]),
+    ]
+
+
+def test_experts_are_hashed_as_four_ranks_in_two_expert_groups_hold_them():
+    gate, up, down = torch.randn(4, 6, 5), torch.randn(4, 6, 5), torch.randn(4, 5, 6)
+    sums = Checksums(
+        EngineLayout(tp=4, ep=2), EngineModelInfo(kv_heads=4, experts=4, expert_width=6)
+    )
+    for expert in range(4):
+        for name, stacked in {"w1": gate, "w3": up, "w2": down}.items():
+            sums.add(f"moe.experts.{expert}.{name}.weight", stacked[expert])
+    places = [(experts, width) for experts in ([0, 1], [2, 3]) for width in (slice(3), slice(3, 6))]
+    held = {
+        "moe.experts.w13_weight": [torch.cat([gate[e, w], up[e, w]], 1) for e, w in places],
+        "moe.experts.w2_weight": [down[e, :, w] for e, w in places],
+    }
+    assert sums.digests() == {
+        name: [hashlib.sha256(shard.numpy().tobytes()).hexdigest() for shard in shards]
+        for name, shards in held.items()
+    }
+
+
+def test_the_shards_of_stages_become_a_folder_that_peft_loads(model_dir, tmp_path):
+    model, lora = read_architecture(model_dir), LoraConfig(rank=4, alpha=8.0)
+    original = make_adapter(tmp_path / "peft", model_dir, 0, "all-linear")
+    saved = load_file(original / "adapter_model.safetensors")
+    tensors = [(name, saved[name]) for name in adapter_shapes(model, lora)]
+
+    def finish(folder, *stages):
+        folder.mkdir()
+        files = {}
+        for stage, part in enumerate(stages):
+            files |= write_shards(part, folder, stage, 3000)
+        finish_adapter_folder(folder, files, model, lora, "base")
+        return folder
+
+    joined = finish(tmp_path / "joined", tensors[:20], tensors[20:])
+    assert {path.stem for path in joined.iterdir()} == {"adapter_config", "adapter_model"}
+    got, want = (
+        reference_logprobs(with_adapter(model_dir, f), range(9)) for f in (joined, original)
+    )
+    assert torch.equal(got, want)
+    with pytest.raises(RunError, match=r"layers\.3\.mlp\.down_proj\.lora_B\.weight as None"):
+        finish(tmp_path / "short", tensors[:-1])
+
+
+def test_a_description_leaves_out_what_the_learner_dropped(tmp_path):
+    config = {"quantization_config": {"quant_method": "fp8"}, "num_nextn_predict_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (copy := tmp_path / "copy").mkdir()
+    copy_description(copy, tmp_path, "bfloat16")
+    written = json.loads((copy / "config.json").read_text())
+    assert written == {"num_nextn_predict_layers": 0, "dtype": "bfloat16"}

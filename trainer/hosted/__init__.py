@@ -1,0 +1,1 @@
+"""Training backends whose models live at a service."""

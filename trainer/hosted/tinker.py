@@ -1,0 +1,145 @@
+"""The three verbs on a Tinker service. It gives log-probs, and takes their gradient back.
+
+So every loss runs here, in the same blocks as on Megatron.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import tinker
+import torch
+from torch import Tensor
+
+from offbeat.configs.errors import RunError
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import ATTENTION, MLP
+from offbeat.rollout.records import Sequence
+from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.scoring import CANDIDATES, ENTROPY, LOGPROB, Scoring
+
+_ADAM_EPS = 1e-8  # as on Megatron
+
+
+class TinkerLearner:
+    has_scores, peak_flops = True, math.inf
+
+    def __init__(self, client: tinker.TrainingClient, config: Config) -> None:
+        self.client, self._train = client, config.train
+        self._gradients: list[tuple[Sequence, np.ndarray]] = []
+        # At today's weights, by id. Each entry holds its sequence, so no other can get that id.
+        self._known: dict[int, tuple[Sequence, np.ndarray]] = {}
+
+    def forward(
+        self, sequences: list[Sequence], scoring: Scoring, *, keeps_experts: bool = False
+    ) -> Tensor:
+        """The entropy is estimated, as the negated log-prob of the token that came."""
+        if new := [s for s in sequences if id(s) not in self._known and _count(s)]:
+            self._known |= {id(s): (s, p) for s, p in zip(new, self.score(new), strict=True)}
+        return _as_scores([self._known[id(s)][1] for s in sequences if id(s) in self._known])
+
+    def score(self, sequences: list[Sequence]) -> list[np.ndarray]:
+        data = [_datum(sequence, 0) for sequence in sequences]
+        outputs = self.client.forward(data, "cross_entropy").result().loss_fn_outputs
+        pairs = zip(outputs, sequences, strict=True)
+        return [output["logprobs"].to_numpy()[s.arrays["loss_mask"][1:]] for output, s in pairs]
+
+    def forward_backward(
+        self,
+        sequences: list[Sequence],
+        loss: Callable[[list[int], Tensor], Tensor],
+        scoring: Scoring,
+        is_last: bool = False,
+    ) -> dict[str, float]:
+        """The gradient waits here, since only `optim_step` knows what to divide it by."""
+        if len(scores := self.forward(sequences, scoring).requires_grad_()):
+            (gradient,) = torch.autograd.grad(loss([*range(len(sequences))], scores), scores)
+            if gradient[:, ENTROPY].any():
+                raise RunError(
+                    "method.custom.loss needs the gradient of tokens.entropy, which "
+                    "backend=tinker lacks. Use tokens.entropy.detach(), or backend=megatron."
+                )
+            parts = gradient[:, LOGPROB].split([*map(_count, sequences)])
+            self._gradients += [(s, g.numpy()) for s, g in zip(sequences, parts, strict=True)]
+        return {"tokens/computed": sum(len(s.tokens) - 1 for s in sequences), "flops": 0}
+
+    def optim_step(self, lr: float, denominator: int) -> float | None:
+        """Without any gradient, nothing is sent."""
+        gradients = [(s, gradient) for s, gradient in self._gradients if gradient.any()]
+        self._gradients, self._known, train = [], {}, self._train
+        if not all(np.isfinite(gradient).all() for _, gradient in gradients):
+            return math.nan
+        if not (gradients and denominator):
+            return 0.0
+        data = [_datum(sequence, -gradient / denominator) for sequence, gradient in gradients]
+        params = tinker.AdamParams(
+            learning_rate=lr,
+            beta1=train.betas[0],
+            beta2=train.betas[1],
+            eps=_ADAM_EPS,
+            weight_decay=train.weight_decay,
+            grad_clip_norm=train.max_grad_norm,
+        )
+        backward = self.client.forward_backward(data, "cross_entropy")
+        step = self.client.optim_step(params)
+        backward.result()
+        return (step.result().metrics or {}).get("grad_norm")
+
+    def gather(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def expert_load(self) -> dict[str, float]:
+        return {}
+
+
+class TinkerModels:
+    critic = None
+
+    def __init__(
+        self, service: tinker.ServiceClient, model: Architecture, config: Config, saved: str | None
+    ) -> None:
+        def untrained() -> tinker.TrainingClient:
+            targets = adapter_targets(model, config.lora)
+            return service.create_lora_training_client(
+                config.model.path or "",
+                config.lora.rank,
+                config.train.seed,
+                train_attn=ATTENTION[0] in targets,
+                train_mlp=MLP[0] in targets,
+                train_unembed=False,
+            ).result()
+
+        resumed = saved and service.create_training_client_from_state_with_optimizer(saved).result()
+        self.policy = TinkerLearner(resumed or untrained(), config)
+        if config.method.has_reference:  # a new adapter adds nothing to the starting model
+            self._reference = TinkerLearner(untrained(), config)
+
+    def reference_scores(self, sequences: list[Sequence], scoring: Scoring) -> Tensor:
+        scored = [*filter(_count, sequences)]
+        return _as_scores(self._reference.score(scored) if scored else [])
+
+    def after_step(self, step: int) -> None:
+        """The reference never moves."""
+
+
+def _count(sequence: Sequence) -> int:
+    return int(sequence.arrays["loss_mask"].sum())
+
+
+def _datum(sequence: Sequence, weights: np.ndarray | int) -> tinker.Datum:
+    """Takes a weight for each token with loss."""
+    tokens, spread = sequence.tokens, np.zeros(len(sequence.tokens) - 1, np.float32)
+    spread[sequence.arrays["loss_mask"][1:]] = weights
+    targets, tensor = tokens[1:].astype(np.int64), tinker.TensorData.from_numpy
+    return tinker.Datum(
+        model_input=tinker.ModelInput.from_ints(tokens[:-1].tolist()),
+        loss_fn_inputs={"target_tokens": tensor(targets), "weights": tensor(spread)},
+    )
+
+
+def _as_scores(logprobs: list[np.ndarray]) -> Tensor:
+    joined = torch.from_numpy(np.concatenate([np.empty(0, np.float32), *logprobs]))
+    scores = joined.new_zeros(len(joined), CANDIDATES)
+    scores[:, LOGPROB], scores[:, ENTROPY] = joined, -joined
+    return scores

@@ -1,0 +1,1 @@
+"""The learner on Megatron-Core: its schedule, optimizer, layers and weights."""

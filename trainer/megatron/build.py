@@ -1,0 +1,43 @@
+"""Build this rank's chunks of a model, with no values in them yet."""
+
+import itertools
+
+import torch
+from megatron.core import parallel_state
+
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.train import TrainConfig
+from offbeat.trainer.kernels.admission import admitted_kernels
+from offbeat.trainer.megatron.layers.gpt import PolicyModel
+from offbeat.trainer.megatron.layers.lora import add_adapters
+from offbeat.trainer.megatron.megatron_config import transformer_config, uses_transformer_engine
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.splits import chunk_layers
+
+
+def build_chunks(
+    model: Architecture,
+    train: TrainConfig,
+    parallel: ParallelConfig,
+    lora: LoraConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    is_critic: bool = False,
+) -> list[PolicyModel]:
+    with_engine = uses_transformer_engine(train, lora, device)
+    kernels = admitted_kernels(model, train, parallel, dtype, device, with_engine)
+    config = transformer_config(model, train, parallel, dtype, device, kernels)
+    edges = [0, *itertools.accumulate(chunk_layers(model, parallel))]
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    mine = [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]
+    chunks = [
+        PolicyModel(
+            model, config, layers, kernels, turn if parallel.vpp > 1 else None, device, is_critic
+        )
+        for turn, layers in enumerate(mine)
+    ]
+    if lora.rank:
+        for chunk in chunks:
+            add_adapters(chunk, model, lora, train.seed)
+    return chunks

@@ -1,0 +1,150 @@
+"""One chunk of a Megatron GPT model: a run of its layers, as this rank holds them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+
+from offbeat.trainer.kernels.choice import Kernels
+from offbeat.trainer.megatron.layers.attention import FusedTreeAttention, TreeAttention
+from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
+from offbeat.trainer.megatron.layers.latent import LatentAttention
+from offbeat.trainer.megatron.layers.replicated import Norm
+from offbeat.trainer.megatron.layers.router import Router, Routing
+from offbeat.trainer.model import rope
+from offbeat.trainer.model.architecture import Architecture
+
+
+@dataclass
+class Plan(PackedSeqParams):
+    """Megatron hands this to every layer. Its own packed formats stay switched off."""
+
+    attention: AttentionPlan | None = None
+    routing: Routing | None = None
+    rotation: tuple[Tensor, Tensor] | None = None  # cosines and sines, for our rotary kernel
+
+
+class PolicyModel(GPTModel):
+    """It takes explicit positions, and stops before the output layer."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        config: TransformerConfig,
+        layers: range,
+        kernels: Kernels,
+        vp_stage: int | None,
+        device: torch.device,
+        is_critic: bool = False,
+    ) -> None:
+        """A critic has a `value_head` in place of the output layer."""
+        specs = [_layer_spec(model, config, index, kernels) for index in layers]
+        super().__init__(
+            config,
+            TransformerBlockSubmodules(specs, Norm),
+            vocab_size=model.vocab_size + -model.vocab_size % config.tensor_model_parallel_size,
+            max_sequence_length=model.context_tokens,
+            pre_process=layers.start == 0,
+            post_process=layers.stop == model.num_hidden_layers,
+            share_embeddings_and_output_weights=model.tie_word_embeddings and not is_critic,
+            position_embedding_type="none",  # its own RoPE can't restart inside a prefix tree
+            vp_stage=vp_stage,
+        )
+        self.first_layer, self.is_critic, self.kernels = layers.start, is_critic, kernels
+        self.head_adapter: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+        if is_critic and self.post_process:
+            del self.output_layer
+            # Each tensor-parallel rank applies it to all tokens, so its gradient needs no sum.
+            self.value_head = nn.Parameter(
+                torch.zeros(model.hidden_size, dtype=config.params_dtype)
+            )
+        self.expert_layers = [index for index in layers if model.experts_in(index)]
+        for index, layer in zip(layers, self.decoder.layers, strict=True):
+            if experts := model.experts_in(index):
+                Router(config, experts, index).attach(layer)
+                _tune_experts(layer.mlp, kernels, device)
+        if "swiglu" in kernels.tuned:
+            from offbeat.trainer.kernels.swiglu import swiglu
+
+            for mlp in (module for module in self.modules() if isinstance(module, MLP)):
+                mlp.activation_func = swiglu
+        self.to(device)
+        self._frequencies = rope.frequencies(model).to(device)
+
+    def forward(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+        """Takes [tokens] twice, and gives hidden states: [tokens, 1, hidden size]."""
+        hidden = None
+        if self.pre_process:
+            hidden = self.embedding(tokens[None], None)
+            if self.config.recompute_granularity and not hidden.requires_grad:
+                hidden.requires_grad_()  # or a frozen embedding would switch the recompute off
+        angles = torch.outer(positions.float(), self._frequencies)
+        if "rotary" in self.kernels.tuned:
+            plan.rotation = angles.cos(), angles.sin()
+        for_megatron = None if plan.rotation else angles.repeat(1, 2)[:, None, None]
+        return self.decoder(hidden, None, rotary_pos_emb=for_megatron, packed_seq_params=plan)
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Parameters, and the buffers that a checkpoint holds."""
+        yield from self.named_parameters()
+        yield from (pair for pair in self.named_buffers() if pair[0].endswith(".choice_bias"))
+
+    @property
+    def output_weight(self) -> Tensor:
+        if self.share_embeddings_and_output_weights:
+            return self.shared_embedding_or_output_weight()
+        return self.output_layer.weight
+
+
+def _tune_experts(layer: Any, kernels: Kernels, device: torch.device) -> None:
+    """Put our experts and dispatcher in the place of those in one of Megatron's MoE layers."""
+    if not {"experts", "deepep"} & kernels.tuned:
+        return
+    from offbeat.trainer.megatron.layers.dispatchers import DeepEPDispatcher, SortingDispatcher
+    from offbeat.trainer.megatron.layers.experts import GroupedExperts
+
+    config = layer.config
+    dispatcher = DeepEPDispatcher if "deepep" in kernels.tuned else SortingDispatcher
+    layer.token_dispatcher = dispatcher(config, get_default_pg_collection())
+    if "experts" in kernels.tuned:
+        sizes = (layer.num_local_experts, config.hidden_size, config.moe_ffn_hidden_size)
+        layer.experts = GroupedExperts(*sizes, config.params_dtype, device)
+
+
+def _layer_spec(
+    model: Architecture, config: TransformerConfig, index: int, kernels: Kernels
+) -> Any:
+    experts = model.experts_in(index)
+    features = {
+        "num_experts": experts.count if experts else None,
+        "moe_grouped_gemm": config.moe_grouped_gemm,
+        "qk_layernorm": model.qk_norm,
+        "multi_latent_attention": model.latent is not None,
+    }
+    if kernels.transformer_engine:
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**features)
+    else:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **features)
+        spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = Norm
+        if model.qk_norm:
+            heads = spec.submodules.self_attention.submodules
+            heads.q_layernorm = heads.k_layernorm = Norm
+    attention = spec.submodules.self_attention
+    attention.submodules.core_attention = functools.partial(
+        FusedTreeAttention if kernels.fused_attention else TreeAttention,
+        model.windows[index],
+        rope.softmax_scale(model),
+        "attention" in kernels.tuned,
+    )
+    if model.latent:
+        attention.module, attention.params = LatentAttention, {"model": model}
+    return spec

@@ -1,0 +1,122 @@
+"""Low-rank adapters on Megatron's parallel linear layers. Ranks exchange only the low rank."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.trainer.megatron.layers import replicated
+from offbeat.trainer.megatron.layers.gpt import PolicyModel
+from offbeat.trainer.megatron.weights.layouts import Layout, Vocabulary
+from offbeat.trainer.megatron.weights.mapping import VALUE_HEAD, Binding, bind, key_of
+from offbeat.trainer.model.adapters import adapter_name, adapter_targets
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.checkpoint import tensor_shapes
+
+
+class Adapter(nn.Module):
+    """Each projection of a fused layer has its own A, as in PEFT, and its own rows of B."""
+
+    def __init__(
+        self, config: TransformerConfig, a: Tensor, row_scales: Tensor, splits_rows: bool
+    ) -> None:
+        """`row_scales` is [this rank's rows, projections], and 0 but at a targeted row's own."""
+        super().__init__()
+        self.is_on = True
+        self._config, self._splits_rows, self._row_scales = config, splits_rows, row_scales
+        rows, projections = row_scales.shape
+        self.A = replicated.parameter(config, *a.shape)
+        self.B = replicated.parameter(config, rows, len(a) // projections)
+        self.A.data.copy_(a)
+        self.B.data.zero_()
+
+    def add_to(
+        self, linear: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Tensor | None]
+    ) -> tuple[Tensor, Tensor | None]:
+        if not self.is_on:
+            return outputs
+        exchange = replicated.to_all_ranks if self._splits_rows else replicated.from_all_ranks
+        low = exchange(nn.functional.linear(inputs[0], self.A.to(inputs[0].dtype)), self._config)
+        blocks = (self._row_scales[:, :, None] * self.B[:, None]).flatten(1).to(low.dtype)
+        return outputs[0] + nn.functional.linear(low, blocks), outputs[1]
+
+
+class HeadAdapter:
+    """On the output layer, as further columns of the hidden states and of that layer's weight."""
+
+    def __init__(self, chunk: PolicyModel, lora: LoraConfig, seed: int) -> None:
+        name, weight = "lm_head.weight", chunk.output_weight
+        self.A = nn.Parameter(_random_a(name, lora.rank, weight.shape[1], seed).to(weight.device))
+        self.B = nn.Parameter(torch.zeros(len(weight), lora.rank, device=weight.device))
+        self.bindings = [
+            Binding(f"output_layer.adapter.{factor}", layout, [adapter_name(name, factor)])
+            for factor, layout in (("A", Layout()), ("B", Vocabulary()))
+        ]
+        self._scale = lora.alpha / lora.rank
+
+    def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        low = self._scale * nn.functional.linear(hidden, self.A.to(hidden.dtype))
+        return torch.cat([hidden, low], 1), self.B.to(hidden.dtype)
+
+
+def add_adapters(chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed: int) -> None:
+    """Freezes the rest, but for a value head."""
+    for name, weight in chunk.named_parameters():
+        weight.requires_grad_(name == VALUE_HEAD)
+    for linear, adapter, _ in make_adapters(chunk, model, lora, seed):
+        linear.adapter = adapter
+        linear.register_forward_hook(adapter.add_to)
+
+
+def make_adapters(
+    chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed: int
+) -> Iterator[tuple[nn.Module, Adapter, tuple[Binding, Binding]]]:
+    """Each with its layer and the bindings of A and B. Their values don't depend on the layout."""
+    targets, shapes = adapter_targets(model, lora), tensor_shapes(model)
+    group = parallel_state.get_tensor_model_parallel_group()
+
+    def mine(binding: Binding, parts: list[Tensor]) -> Tensor:
+        return binding.layout.shard(parts, model, group.rank(), group.size())
+
+    for name, weight in [*chunk.named_parameters()]:
+        key = key_of(name, chunk.first_layer, first_expert=0)
+        base = bind(key, model)
+        names = [name for name in base.hf_names if name]
+        chosen = [name.split(".")[-2] in targets for name in names]
+        if weight.ndim < 2 or not any(chosen):
+            continue
+        a, b = (bind(key.replace(".weight", f".adapter.{f}"), model, targets) for f in "AB")
+        starts = [_random_a(name, lora.rank, shapes[name][1], seed) for name in names]
+        scales = torch.diag(torch.tensor(chosen) * lora.alpha / lora.rank)
+        rows = [
+            scale.expand(shapes[name][0], -1) for name, scale in zip(names, scales, strict=True)
+        ]
+        adapter = Adapter(
+            chunk.config, mine(a, starts), mine(b, rows).to(weight.device), b.is_split
+        )
+        yield chunk.get_submodule(name.removesuffix(".weight")), adapter.to(weight.device), (a, b)
+
+
+@contextlib.contextmanager
+def switched_off(chunks: Sequence[nn.Module]) -> Iterator[None]:
+    adapters = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Adapter)]
+    if not adapters:
+        raise ValueError("Only a learner with LoRA still holds its starting weights.")
+    try:
+        for adapter in adapters:
+            adapter.is_on = False
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.is_on = True
+
+
+def _random_a(name: str, rank: int, inputs: int, seed: int) -> Tensor:
+    """Uniform, within PEFT's bound."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
+    return (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5

@@ -1,0 +1,132 @@
+"""One rank of the Megatron learner, and its three verbs.
+
+All ranks make the same calls in the same order. The ranks of one data-parallel replica pass the
+same sequences, and a replica may pass none.
+"""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.train import TrainConfig
+from offbeat.rollout.records import Sequence
+from offbeat.trainer.flops import peak_flops, training_flops
+from offbeat.trainer.megatron.build import build_chunks
+from offbeat.trainer.megatron.layers.lora import switched_off
+from offbeat.trainer.megatron.offload import Parked
+from offbeat.trainer.megatron.optimizer import Optimizer
+from offbeat.trainer.megatron.schedule import Loss, Schedule
+from offbeat.trainer.megatron.weights.state import TrainingState
+from offbeat.trainer.megatron.weights.transfer import StageWeights
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.scoring import Scoring
+
+
+class Learner:
+    def __init__(
+        self,
+        folder: Path,
+        model: Architecture,
+        train: TrainConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        checkpoint: Path | None = None,
+        parallel: ParallelConfig | None = None,
+        lora: LoraConfig | None = None,
+        is_critic: bool = False,
+    ) -> None:
+        """`parallel` is the layout that the world was split by."""
+        parallel, lora = parallel or ParallelConfig(), lora or LoraConfig()
+        self.device = device
+        self._flops = functools.partial(training_flops, model, frozen=lora.rank > 0)
+        self.peak_flops = peak_flops(device, dtype)
+        self._chunks = build_chunks(model, train, parallel, lora, dtype, device, is_critic)
+        self.has_scores, self.kernels = self._chunks[-1].post_process, self._chunks[0].kernels
+        self.weights = StageWeights(self._chunks, model, lora)
+        if checkpoint is None or lora.rank:
+            self.weights.load(folder)
+        self._optimizer = Optimizer(self._chunks, train, parallel.overlap_grad_reduce)
+        self.schedule = Schedule(self._optimizer.chunks, model, train, parallel, device)
+        self.state = TrainingState(self.weights.trained, self._optimizer)
+        if checkpoint:
+            self.state.load(checkpoint)
+        self._parked: Parked | None = None
+
+    def forward(
+        self,
+        sequences: list[Sequence],
+        scoring: Scoring,
+        as_reference: bool = False,
+        keeps_experts: bool = False,
+    ) -> Tensor:
+        """See `Schedule.score`. With LoRA, `as_reference` scores with the starting model."""
+        with switched_off(self._chunks) if as_reference else contextlib.nullcontext():
+            return self.schedule.score(sequences, scoring, keeps_experts)
+
+    def forward_backward(
+        self, sequences: list[Sequence], loss: Loss, scoring: Scoring, is_last: bool = False
+    ) -> dict[str, float]:
+        """Add the gradient of the summed loss. Gives the work that it took this replica.
+
+        `is_last` promises that `optim_step` comes next, so that the reduction may start early.
+        """
+        packs = self.schedule.packs(sequences, at_least=is_last and self._optimizer.overlaps)
+        with self._optimizer.accumulating(is_last):
+            self.schedule.run(packs, scoring, loss, forward_only=False)
+        return {
+            "tokens/computed": sum(len(pack.tokens) for pack in packs if pack.members),
+            "flops": float(sum(map(self._flops, packs))),
+        }
+
+    def optim_step(self, lr: float, denominator: int) -> float:
+        """Reduce the gradients, divide by all replicas' denominators, clip and step.
+
+        Gives their norm. If it isn't finite, or the divisor is 0, no rank changes its weights.
+        """
+        share = denominator if parallel_state.get_context_parallel_rank() == 0 else 0
+        return self._optimizer.step(lr, share)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """The rows of all data-parallel replicas, joined."""
+        group = parallel_state.get_data_parallel_group()
+        if group.size() == 1:
+            return rows
+        counts = torch.zeros(group.size(), dtype=torch.int64, device=self.device)
+        counts[group.rank()] = len(rows)
+        dist.all_reduce(counts, group=group)
+        sizes = counts.tolist()
+        padded = rows.new_zeros(max(1, *sizes), *rows.shape[1:], device=self.device)
+        padded[: len(rows)] = rows.to(self.device)
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded, group)
+        return torch.cat([part[:n] for part, n in zip(parts, sizes, strict=True)]).to(rows.device)
+
+    def expert_load(self) -> dict[str, float]:
+        """Over all ranks, and all calls of `forward_backward` since this was last asked."""
+        return self.schedule.load.collect() if self.schedule.load else {}
+
+    def trained_state(self) -> list[Tensor]:
+        """The weights that train, and this rank's masters and moments."""
+        return [weight for weight, _ in self.weights.trained] + self._optimizer.tensors()
+
+    def rest(self) -> None:
+        """Between steps, leave the GPU's memory to an engine. Nothing else works until `wake`."""
+        if self._parked:
+            return
+        weights = [weight for chunk in self._chunks for _, weight in chunk.named_weights()]
+        grads = [vars(weight)["main_grad"] for weight in weights if weight.requires_grad]
+        for module in (module for chunk in self._chunks for module in chunk.modules()):
+            getattr(module, "_fp8_workspaces", {}).clear()  # Transformer Engine's copies of weights
+        self._parked = Parked([*weights, *self._optimizer.tensors()], zeros=grads)
+
+    def wake(self) -> None:
+        if self._parked:
+            self._parked.bring_back()
+            self._parked = None

@@ -1,0 +1,119 @@
+"""A model and a layout, in Megatron's terms."""
+
+import importlib.util
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
+
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.train import Recompute, TrainConfig
+from offbeat.trainer.kernels.choice import Kernels
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.splits import chunk_layers
+
+
+def uses_transformer_engine(train: TrainConfig, lora: LoraConfig, device: torch.device) -> bool:
+    """Its layers hide the normalised input that an adapter needs."""
+    if device.type != "cuda" or lora.rank or train.transformer_engine is False:
+        return False
+    return importlib.util.find_spec("transformer_engine") is not None
+
+
+def transformer_config(
+    model: Architecture,
+    train: TrainConfig,
+    parallel: ParallelConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: Kernels,
+) -> TransformerConfig:
+    options = _shape(model) | _layout(model, parallel) | _recompute(model, train.recompute)
+    if kernels.transformer_engine:
+        options |= {"apply_rope_fusion": True, "bias_activation_fusion": True}
+        options |= dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion"), bool(model.experts))
+    # With this, an MLP hands the gate and the up projection to its `activation_func` together.
+    options["use_te_activation_func"] = "swiglu" in kernels.tuned
+    if train.fp8:
+        options |= {
+            "fp8": "e4m3" if train.fp8 == "blockwise" else "hybrid",
+            "fp8_recipe": train.fp8,
+        }
+    return TransformerConfig(
+        **options,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        attention_backend=AttnBackend.fused,  # rather an error than a dense fallback
+        use_cpu_initialization=device.type != "cuda",
+        perform_initialization=False,
+        # The schedule then neither divides losses nor, with no finalize function, reduces them.
+        calculate_per_token_loss=True,
+    )
+
+
+def _shape(model: Architecture) -> dict[str, Any]:
+    shape = {
+        "num_layers": model.num_hidden_layers,
+        "hidden_size": model.hidden_size,
+        "ffn_hidden_size": model.intermediate_size,
+        "num_attention_heads": model.num_attention_heads,
+        "num_query_groups": model.num_key_value_heads,
+        "kv_channels": model.head_dim,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.rms_norm_eps,
+        "qk_layernorm": model.qk_norm,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": model.qkv_bias,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
+    if not (experts := model.experts):
+        return shape
+    return shape | {
+        "num_moe_experts": experts.count,
+        "moe_router_topk": experts.per_token,
+        "moe_ffn_hidden_size": experts.width,
+        "moe_shared_expert_intermediate_size": experts.shared_width or None,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_router_pre_softmax": True,  # unused, but demanded with one expert for each token
+    }
+
+
+def _recompute(model: Architecture, recompute: Recompute) -> dict[str, Any]:
+    """The launch replaces `auto` by its choice. A learner that is built without it keeps all."""
+    if recompute in (False, "auto"):
+        return {}
+    if recompute == "selective":  # flash attention keeps no scores, so its own would save little
+        return {"recompute_granularity": "selective", "recompute_modules": ["mlp", "moe"]}
+    return {
+        "recompute_granularity": "full",
+        "recompute_method": "block",  # the first so many layers of a chunk, each by itself
+        "recompute_num_layers": model.num_hidden_layers if recompute is True else recompute,
+    }
+
+
+def _layout(model: Architecture, parallel: ParallelConfig) -> dict[str, Any]:
+    chunks = [["decoder"] * count for count in chunk_layers(model, parallel)]
+    chunks[0].insert(0, "embedding")
+    chunks[-1].append("loss")
+    is_plain = parallel.vpp == 1
+    return {
+        "tensor_model_parallel_size": parallel.tp,
+        "sequence_parallel": parallel.sp and parallel.tp > 1,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep,
+        "expert_tensor_parallel_size": 1,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": None if is_plain else parallel.vpp,
+        "pipeline_model_parallel_layout": chunks if parallel.pp > 1 else None,
+        "batch_p2p_comm": is_plain,  # interleaved stages would swap batched messages
+        "batch_p2p_sync": False,  # a wait on the host, for a race in old versions of torch
+        "moe_token_dispatcher_type": "alltoall",
+    }

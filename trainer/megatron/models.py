@@ -1,0 +1,69 @@
+"""One learner rank's models: the policy, and a reference and a critic if the method has them."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from offbeat.configs.schema import Config
+from offbeat.rollout.records import Sequence
+from offbeat.trainer.megatron.learner import Learner
+from offbeat.trainer.megatron.reference import Reference
+from offbeat.trainer.megatron.weights.state import Snapshot
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.scoring import Scoring
+
+
+class Models:
+    def __init__(
+        self,
+        folder: Path,
+        model: Architecture,
+        config: Config,
+        dtype: torch.dtype,
+        device: torch.device,
+        checkpoint: Path | None = None,
+    ) -> None:
+        def learner(saved: Path | None, is_critic: bool) -> Learner:
+            train, parallel, lora = config.train, config.parallel, config.lora
+            return Learner(folder, model, train, dtype, device, saved, parallel, lora, is_critic)
+
+        method = self._method = config.method
+        self.policy = learner(checkpoint, is_critic=False)
+        self.critic: Learner | None = None
+        self.reference: Reference | None = None
+        self._states = {".": self.policy.state}  # by folder of a checkpoint
+        if method.has_critic:
+            self.critic = learner(checkpoint and checkpoint / "critic", is_critic=True)
+            self._states["critic"] = self.critic.state
+        if method.has_reference and not config.lora.rank:  # under adapters, it is there already
+            self.reference = Reference(folder, model, config, dtype, device)
+            if state := self.reference.state:
+                self._states["reference"] = state
+                if checkpoint:
+                    state.load(checkpoint / "reference")
+
+    @property
+    def _all(self) -> list[Learner | Reference]:
+        return [model for model in (self.policy, self.critic, self.reference) if model]
+
+    def reference_scores(self, sequences: list[Sequence], scoring: Scoring) -> Tensor:
+        if self.reference:
+            return self.reference.schedule.score(sequences, scoring)
+        return self.policy.forward(sequences, scoring, as_reference=True)
+
+    def after_step(self, step: int) -> None:
+        config = self._method.reference
+        if self.reference and config.kind == "bema" and step % config.every == 0:
+            self.reference.follow([weight for weight, _ in self.policy.weights.trained], step)
+
+    def snapshot(self, copy: bool) -> dict[str, Snapshot]:
+        return {folder: state.snapshot(copy) for folder, state in self._states.items()}
+
+    def rest(self) -> None:
+        for model in self._all:
+            model.rest()
+
+    def wake(self) -> None:
+        for model in self._all:
+            model.wake()

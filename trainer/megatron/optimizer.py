@@ -1,0 +1,231 @@
+"""Megatron's gradient buffers and optimizer, with one reduction for each step."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.transformer.module import param_is_not_shared
+from torch import Tensor
+
+from offbeat.configs.sections.train import TrainConfig
+from offbeat.trainer.megatron.layers.gpt import PolicyModel
+from offbeat.trainer.megatron.offload import MOMENTS, OffloadedAdamW
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The part of a flattened parameter that this rank optimises, in float32."""
+
+    master: Tensor
+    span: slice
+    moments: dict[str, list[Tensor]]  # each flattened, in pieces. Empty before the first update
+
+
+class _Accumulating(DistributedDataParallel):
+    """A chunk whose Transformer Engine layers add their weights' gradients straight to `main_grad`.
+
+    That is switched on layer by layer. Megatron's `gradient_accumulation_fusion` would also reach
+    the output layer, which refuses it without Apex.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._has_gradients = False
+        for layer in self.modules():
+            if hasattr(layer, "fuse_wgrad_accumulation"):
+                layer.fuse_wgrad_accumulation = True
+
+    def set_is_first_microbatch(self) -> None:
+        """Each schedule calls this, and a step may run several.
+
+        In FP8, the layers then quantise their weights again and overwrite `main_grad`. So once a
+        step has gradients, no microbatch counts as a first one.
+        """
+        if not self._has_gradients:
+            super().set_is_first_microbatch()
+        self._has_gradients |= torch.is_grad_enabled()
+
+    def zero_grad_buffer(self) -> None:
+        super().zero_grad_buffer()
+        self._has_gradients = False
+
+
+class Optimizer:
+    """Make it once the weights are loaded, since it copies them."""
+
+    def __init__(self, chunks: Sequence[PolicyModel], train: TrainConfig, overlaps: bool) -> None:
+        self.updates = 0
+        self.moments = MOMENTS if train.optimizer == "adamw" else ()
+        self._train, self._config = train, chunks[0].config
+        self._device = next(chunks[0].parameters()).device
+        replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        if self._config.num_moe_experts:
+            replicas = max(replicas, parallel_state.get_expert_data_parallel_world_size())
+        # The distributed optimizer insists on Adam, and with one replica it only adds copies.
+        self.is_distributed = bool(self.moments) and replicas > 1
+        self.overlaps, self._is_reducing = overlaps and replicas > 1, False
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=self.is_distributed,
+            overlap_grad_reduce=self.overlaps,
+        )
+        self.chunks = [
+            # Only the first chunk's backward pass ends late enough for small buckets to help.
+            _Accumulating(self._config, ddp, chunk, disable_bucketing=turn > 0)
+            for turn, chunk in enumerate(chunks)
+        ]
+        config = OptimizerConfig(
+            optimizer="adam" if self.moments else "sgd",
+            lr=train.lr,
+            bf16=self._config.bf16,
+            params_dtype=self._config.params_dtype,
+            use_distributed_optimizer=self.is_distributed,
+        )
+        self._megatron = get_megatron_optimizer(config, self.chunks, use_gloo_process_groups=False)
+        self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer]
+        for part in self._parts:  # one for experts, and one for the rest
+            part.optimizer = _update_rule(part.optimizer.param_groups, train)
+
+    @contextlib.contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        """Around a schedule. With overlap, the last one's last microbatch starts the reduction."""
+        self._is_reducing = is_last and self.overlaps
+        self._config.no_sync_func = self._holding_back if self._is_reducing else None
+        with contextlib.nullcontext() if self._is_reducing else self._holding_back():
+            yield
+
+    @contextlib.contextmanager
+    def _holding_back(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for chunk in self.chunks:
+                stack.enter_context(chunk.no_sync())
+            yield
+
+    @torch.no_grad()
+    def step(self, lr: float, tokens: int) -> float:
+        """Reduce the gradients, divide by all replicas' `tokens`, clip and update. Gives the norm.
+
+        The host waits once, to learn whether the norm is finite.
+        """
+        if self.overlaps and not self._is_reducing:
+            for chunk in self.chunks:
+                chunk.start_grad_sync()
+        finalize_model_grads(self.chunks)
+        self._megatron.prepare_grads()
+        total, square = torch.stack([self._total(tokens), self._squared_norm()]).tolist()
+        norm, limit = math.sqrt(square) / (total or 1), self._train.max_grad_norm
+        if total > 0 and math.isfinite(norm):
+            masters = [master for part in self._parts for master in part.get_parameters()]
+            if grads := [master.grad for master in masters if master.grad is not None]:
+                torch._foreach_mul_(grads, (limit / norm if 0 < limit < norm else 1) / total)
+            for part in self._parts:
+                for group in part.optimizer.param_groups:
+                    group["lr"] = lr
+            self._megatron.step_with_ready_grads()
+            self.updates += 1
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self._megatron.zero_grad()
+        self._is_reducing = False
+        return norm
+
+    def _total(self, tokens: int) -> Tensor:
+        """The sum over replicas of the last pipeline stage's counts."""
+        total = torch.full((), tokens, dtype=torch.float64, device=self._device)
+        stages = parallel_state.get_pipeline_model_parallel_group()
+        dist.broadcast(total, group=stages, group_src=stages.size() - 1)
+        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        dist.all_reduce(total, group=replicas)
+        return total
+
+    def _squared_norm(self) -> Tensor:
+        """Of the whole model's gradient. Megatron's own may read each parameter's on the host."""
+        squares = []
+        for part in self._megatron.chained_optimizers:  # an empty one joins the sum too
+            grads = [
+                master.grad
+                for master in part.get_parameters()
+                if master.grad is not None
+                and param_is_not_shared(master)
+                and tensor_parallel.param_is_not_tensor_parallel_duplicate(master)
+            ]
+            norms = torch._foreach_norm(grads or [torch.zeros(1, device=self._device)])
+            squares.append(torch.stack(norms).double().square().sum())
+            dist.all_reduce(squares[-1], group=part.get_grad_stats_parallel_group())
+        return torch.stack(squares).sum()
+
+    def slices(self) -> dict[Tensor, Slice]:
+        """By parameter. With the distributed optimizer, a rank has no part in most.
+
+        Moments in host memory are up to date on return, and until the next `step`.
+        """
+        slices = {}
+        for part in self._parts:
+            rule, moments = part.optimizer, _moments(part.optimizer)
+            if self.is_distributed:
+                for parameter, (group, place) in part.model_param_group_index_map.items():
+                    master = rule.param_groups[group]["params"][place]
+                    span = part._get_model_param_range_map(parameter)["param"]
+                    slices[parameter] = Slice(
+                        master, slice(span.start, span.end), moments.get(master, {})
+                    )
+                continue
+            masters = set(part.get_parameters())
+            for parameter in (p for chunk in self.chunks for p in chunk.parameters()):
+                if (master := getattr(parameter, "main_param", parameter)) in masters:
+                    slices[parameter] = Slice(master, slice(None), moments.get(master, {}))
+        return slices
+
+    def tensors(self) -> list[Tensor]:
+        """This rank's master weights and moments."""
+        return [
+            tensor
+            for part in self.slices().values()
+            for tensor in itertools.chain([part.master], *part.moments.values())
+        ]
+
+    def resume_at(self, updates: int) -> None:
+        """Set the count of updates, and make moments for the caller to fill through `slices`."""
+        self.updates = updates
+        for part in self._parts if self.moments else ():
+            if isinstance(part.optimizer, OffloadedAdamW):
+                part.optimizer.allocate(updates)
+                continue
+            for master in part.get_parameters():
+                state = {kind: torch.zeros_like(master) for kind in MOMENTS}
+                part.optimizer.state[master] = state | {"step": master.new_full((), updates)}
+
+
+def _moments(rule: torch.optim.Optimizer) -> dict[Tensor, dict[str, list[Tensor]]]:
+    if isinstance(rule, OffloadedAdamW):
+        return rule.moments()
+    return {
+        master: {kind: [state[kind].view(-1)] for kind in MOMENTS if kind in state}
+        for master, state in rule.state.items()
+    }
+
+
+def _update_rule(groups: list[dict[str, Any]], train: TrainConfig) -> torch.optim.Optimizer:
+    """torch's own, so that its state is the same whether or not Transformer Engine is there."""
+    # Megatron's multiplier is 0 for norms and biases.
+    empty = [{"params": [], "weight_decay": train.weight_decay * g["wd_mult"]} for g in groups]
+    if train.optimizer == "sgd":
+        rule: torch.optim.Optimizer = torch.optim.SGD(empty, train.lr)
+    else:
+        adam = OffloadedAdamW if train.offload_optimizer else torch.optim.AdamW
+        rule = adam(empty, train.lr, train.betas, fused=True)
+    for ours, theirs in zip(rule.param_groups, groups, strict=True):
+        ours["params"] = theirs["params"]  # views of weights, which the constructor would refuse
+    return rule

@@ -1,0 +1,69 @@
+"""Tinker's losses. Each takes one datum's log-probs, and gives a term for each of them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offbeat.trainer.megatron.tenants.records import Datum, LossChoice
+from offbeat.trainer.uploads import upload
+
+
+def _cross_entropy(p: Tensor, weights: Tensor) -> Tensor:
+    return -weights * p
+
+
+def _importance_sampling(p: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
+    return -(p - logprobs).exp() * advantages
+
+
+def _ppo(
+    p: Tensor,
+    logprobs: Tensor,
+    advantages: Tensor,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+) -> Tensor:
+    ratio = (p - logprobs).exp()
+    clipped = ratio.clamp(clip_low_threshold, clip_high_threshold)
+    return -torch.minimum(ratio * advantages, clipped * advantages)
+
+
+def _cispo(
+    p: Tensor,
+    logprobs: Tensor,
+    advantages: Tensor,
+    clip_low_threshold: float,
+    clip_high_threshold: float,
+) -> Tensor:
+    weight = (p.detach() - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold)
+    return -weight * p * advantages
+
+
+def _dro(p: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor:
+    return beta / 2 * (p - logprobs).square() - p * advantages
+
+
+def _gspo(
+    p: Tensor, logprobs: Tensor, advantages: Tensor, sequence_ratio_mask: Tensor, **clips: float
+) -> Tensor:
+    counted = sequence_ratio_mask.sum()
+    mean = ((p - logprobs) * sequence_ratio_mask).sum() / torch.where(counted > 0, counted, 1)
+    return _ppo(p, (p - mean).detach(), advantages, **clips)
+
+
+_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "cross_entropy": _cross_entropy,
+    "importance_sampling": _importance_sampling,
+    "ppo": _ppo,
+    "cispo": _cispo,
+    "dro": _dro,
+    "gspo": _gspo,
+}
+
+
+def summed_loss(choice: LossChoice, logprobs: Tensor, datum: Datum) -> Tensor:
+    arrays = upload([np.array(v, np.float32) for v in datum.inputs.values()], logprobs.device)
+    inputs = dict(zip(datum.inputs, arrays, strict=True))
+    return _LOSSES[choice.name](logprobs, **inputs, **choice.settings).sum()

@@ -1,0 +1,75 @@
+"""The frozen model that all tenants share. Each pass runs with one tenant's adapter."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.rollout import records
+from offbeat.rollout.records import Sequence
+from offbeat.trainer.megatron.build import build_chunks
+from offbeat.trainer.megatron.schedule import Schedule
+from offbeat.trainer.megatron.tenants.losses import summed_loss
+from offbeat.trainer.megatron.tenants.records import AdapterSpec, Datum, LossChoice, Scored
+from offbeat.trainer.megatron.tenants.tenant import Tenant
+from offbeat.trainer.megatron.weights.transfer import StageWeights
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.scoring import CANDIDATES, Scoring
+
+
+class SharedModel:
+    def __init__(
+        self,
+        folder: Path,
+        model: Architecture,
+        config: Config,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._model, self._device = model, device
+        train = replace(config.train, transformer_engine=False)  # adapters need Megatron's layers
+        self._chunks = build_chunks(model, train, config.parallel, LoraConfig(), dtype, device)
+        self.kernels = self._chunks[0].kernels
+        for chunk in self._chunks:
+            chunk.requires_grad_(False)
+        StageWeights(self._chunks, model, LoraConfig()).load(folder)
+        self._schedule = Schedule(self._chunks, model, train, config.parallel, device)
+
+    def new_tenant(self, spec: AdapterSpec) -> Tenant:
+        return Tenant(self._chunks, self._model, spec, self._device)
+
+    def run(
+        self, tenant: Tenant, data: list[Datum], choice: LossChoice, forward_only: bool
+    ) -> Scored:
+        """Takes this replica's data. Only the last stage has a result."""
+        width = max((datum.targets.shape[1] for datum in data), default=1)
+        found: dict[int, Tensor] = {}
+        totals: list[Tensor] = []
+
+        def loss(members: list[int], scores: Tensor) -> Tensor:
+            parts = scores[:, CANDIDATES:].split([len(data[index].tokens) for index in members])
+            terms = []
+            for index, part in zip(members, parts, strict=True):
+                logprobs = part[:, : data[index].targets.shape[1]]
+                found[index] = logprobs.detach()
+                terms.append(summed_loss(choice, logprobs, data[index]))
+            total = torch.stack(terms).sum()
+            totals.append(total.detach().clone())
+            return total
+
+        packs = self._schedule.packs([_as_sequence(datum, width) for datum in data])
+        with tenant.attached(), torch.set_grad_enabled(not forward_only):
+            self._schedule.run(packs, Scoring(), loss, forward_only)
+        logprobs = [found[index].cpu().numpy() for index in sorted(found)]
+        return Scored(logprobs, sum(map(float, totals), 0.0))
+
+
+def _as_sequence(datum: Datum, width: int) -> Sequence:
+    """A target need not be the next token, so all are candidates. The added token is no input."""
+    tokens = np.pad(datum.tokens, (0, 1))
+    targets = np.pad(datum.targets, [(1, 0), (0, width - datum.targets.shape[1])])
+    return Sequence(tokens, {"loss_mask": np.arange(len(tokens)) > 0, records.CANDIDATES: targets})

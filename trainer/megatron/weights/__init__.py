@@ -1,0 +1,1 @@
+"""Loading, saving and exporting a Megatron model's weights."""

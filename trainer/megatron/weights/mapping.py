@@ -1,0 +1,135 @@
+"""The one mapping between Megatron's parameters and Hugging Face's, for load, sync and export.
+
+A parameter's key is its name in a model on one rank, whichever library built its layer.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from offbeat.trainer.megatron.weights.layouts import Columns, GroupedQKV, Layout, Rows, Vocabulary
+from offbeat.trainer.model.adapters import adapter_name
+from offbeat.trainer.model.architecture import Architecture, Experts
+from offbeat.trainer.model.checkpoint import ROUTING_BIAS
+
+Rules = dict[str, tuple[Layout, list[str]]]
+
+VALUE_HEAD = "value_head"  # of a critic. It starts at zero, and is never sent
+
+_WHOLE, _COLUMNS, _ROWS, _GATE_UP = Layout(), Columns(), Rows(), Rows(parts=2)
+_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(.+)")
+_LOCAL_EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?(linear_fc\d\.weight)(\d*)")
+
+# Transformer Engine fuses these norms into the linear layer after them.
+_FUSED_NORMS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+
+
+def _mlp(
+    ours: str, theirs: str, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> Rules:
+    gate, up, down = (f"{theirs}.{name}.weight" for name in names)
+    return {
+        f"{ours}.linear_fc1.weight": (_GATE_UP, [gate, up]),
+        f"{ours}.linear_fc2.weight": (_COLUMNS, [down]),
+    }
+
+
+def _attention(ours: str, layout: Layout, *theirs: str, kind: str = "weight") -> Rules:
+    return {f"self_attention.{ours}.{kind}": (layout, [f"self_attn.{n}.{kind}" for n in theirs])}
+
+
+# A family uses the rules whose parameters its model has.
+_MODEL_RULES: Rules = {
+    _EMBEDDING: (Vocabulary(), ["model.embed_tokens.weight"]),
+    "decoder.final_layernorm.weight": (_WHOLE, ["model.norm.weight"]),
+    _OUTPUT: (Vocabulary(), ["lm_head.weight"]),
+    VALUE_HEAD: (_WHOLE, []),
+}
+_LAYER_RULES: Rules = {
+    _FUSED_NORMS["input_layernorm.weight"]: (_WHOLE, ["input_layernorm.weight"]),
+    _FUSED_NORMS["pre_mlp_layernorm.weight"]: (_WHOLE, ["post_attention_layernorm.weight"]),
+    **_attention("linear_qkv", GroupedQKV(), "q_proj", "k_proj", "v_proj"),
+    **_attention("linear_qkv", GroupedQKV(), "q_proj", "k_proj", "v_proj", kind="bias"),
+    **_attention("q_layernorm", _WHOLE, "q_norm"),
+    **_attention("k_layernorm", _WHOLE, "k_norm"),
+    **_attention("linear_proj", _COLUMNS, "o_proj"),
+    **_attention("query_down", _WHOLE, "q_a_proj"),
+    **_attention("query_norm", _WHOLE, "q_a_layernorm"),
+    **_attention("query_up", _ROWS, "q_b_proj"),
+    **_attention("query", _ROWS, "q_proj"),
+    **_attention("kv_down", _WHOLE, "kv_a_proj_with_mqa"),
+    **_attention("kv_norm", _WHOLE, "kv_a_layernorm"),
+    **_attention("kv_up", _ROWS, "kv_b_proj"),
+    **_mlp("mlp", "mlp"),
+}
+
+
+def _expert_rules(experts: Experts, index: str) -> Rules:
+    return {
+        "mlp.router.weight": (_WHOLE, [f"{experts.module}.gate.weight"]),
+        "mlp.router.choice_bias": (_WHOLE, [f"{experts.module}.{ROUTING_BIAS}"]),
+        **_mlp("mlp.shared_experts", f"{experts.module}.shared_experts"),
+        **_mlp(f"mlp.experts.{index}", f"{experts.module}.experts.{index}", experts.projections),
+    }
+
+
+@dataclass(frozen=True)
+class Binding:
+    key: str
+    layout: Layout
+    hf_names: list[str | None]  # None for a part of an adapter that is not a target
+    is_expert: bool = False  # whole on one expert-parallel rank, and not split any further
+    is_copy: bool = False  # the last stage's copy of tied embeddings: loaded, but never sent
+
+    @property
+    def is_split(self) -> bool:
+        """Over tensor-parallel ranks."""
+        return self.layout.dim is not None and not self.is_expert
+
+    def join(self, shards: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
+        parts = self.layout.join(shards, model, len(self.hf_names))
+        return ((name, part) for name, part in zip(self.hf_names, parts, strict=True) if name)
+
+
+def key_of(name: str, first_layer: int, first_expert: int) -> str:
+    """The other arguments are the model-wide indices of a chunk's layer 0 and a rank's expert 0."""
+    if not (layer := _LAYER.fullmatch(name)):
+        return name
+    within = _FUSED_NORMS.get(layer[2], layer[2])
+    if expert := _LOCAL_EXPERT.fullmatch(within):
+        within = f"mlp.experts.{first_expert + int(expert[1] or expert[3])}.{expert[2]}"
+    return f"decoder.layers.{first_layer + int(layer[1])}.{within}"
+
+
+def bind(key: str, model: Architecture, targets: Sequence[str] = ()) -> Binding:
+    """`targets` are the projections that have adapters."""
+    linear, is_adapter, factor = key.partition(".adapter.")
+    if is_adapter:
+        return _bind_adapter(key, bind(f"{linear}.weight", model), factor, targets)
+    if key == _OUTPUT and model.tie_word_embeddings:
+        return Binding(_EMBEDDING, Vocabulary(), [*_MODEL_RULES[_EMBEDDING][1]], is_copy=True)
+    if not (layer := _LAYER.fullmatch(key)):
+        layout, names = _MODEL_RULES[key]
+        return Binding(key, layout, [*names])
+    expert, rules = _EXPERT.fullmatch(layer[2]), _LAYER_RULES
+    if model.experts and layer[2] not in rules:
+        rules = _expert_rules(model.experts, expert[1] if expert else "")
+    layout, names = rules[layer[2]]
+    return Binding(key, layout, [f"model.layers.{layer[1]}.{name}" for name in names], bool(expert))
+
+
+def _bind_adapter(key: str, base: Binding, factor: str, targets: Sequence[str]) -> Binding:
+    """A is split as the weight's columns are, and B as its rows."""
+    names = [
+        adapter_name(name, factor) if name and name.split(".")[-2] in targets else None
+        for name in base.hf_names
+    ]
+    is_split = base.layout.dim == {"A": 1, "B": 0}[factor]
+    return Binding(key, base.layout if is_split else _WHOLE, names)

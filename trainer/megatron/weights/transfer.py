@@ -1,0 +1,172 @@
+"""Move one rank's parameters from and to Hugging Face tensors."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.trainer.megatron.layers.gpt import PolicyModel
+from offbeat.trainer.megatron.weights.mapping import VALUE_HEAD, Binding, bind, key_of
+from offbeat.trainer.megatron.weights.own_shard import OwnShard
+from offbeat.trainer.model.adapters import adapter_shapes, adapter_targets
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.checkpoint import tensor_shapes
+from offbeat.trainer.model.source import SourceWeights
+
+
+@dataclass(frozen=True)
+class _Outgoing:
+    binding: Binding
+    tensor: Tensor  # for another rank's expert, the one that has its place on this rank
+    holders: list[int]  # the global ranks that its shards come from. Empty in further replicas
+
+
+class StageWeights:
+    """What is trained, saved and sent is all of the model, or with LoRA, its adapters."""
+
+    def __init__(
+        self, chunks: Sequence[PolicyModel], model: Architecture, lora: LoraConfig
+    ) -> None:
+        self._model = model
+        self._tp = parallel_state.get_tensor_model_parallel_group()
+        self._ep = parallel_state.get_expert_model_parallel_group()
+        self._shapes = adapter_shapes(model, lora) if lora.rank else tensor_shapes(model)
+        targets = adapter_targets(model, lora)
+        per_rank = model.experts.count // self._ep.size() if model.experts else 0
+        self._base: list[tuple[Tensor, Binding]] = []
+        self.trained: list[tuple[Tensor, Binding]] = []
+        self._outgoing: list[_Outgoing] = []
+        for chunk in chunks:
+            for name, tensor in chunk.named_weights():
+                key = key_of(name, chunk.first_layer, self._ep.rank() * per_rank)
+                binding, is_adapter = bind(key, model, targets), ".adapter." in key
+                _mark(tensor, binding)
+                if key == VALUE_HEAD:
+                    self.trained.append((tensor, binding))
+                    continue
+                if not is_adapter:
+                    self._base.append((tensor, binding))
+                if is_adapter != bool(lora.rank):
+                    continue
+                self.trained.append((tensor, binding))
+                for rank in range(self._ep.size() if binding.is_expert else not binding.is_copy):
+                    theirs = bind(key_of(name, chunk.first_layer, rank * per_rank), model, targets)
+                    self._outgoing.append(_Outgoing(theirs, tensor, self._holders(theirs, rank)))
+        order = {name: place for place, name in enumerate(self._shapes)}
+        self._outgoing.sort(key=lambda out: order[next(filter(None, out.binding.hf_names))])
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        source = SourceWeights(folder, self._model)
+        for tensor, binding in self._base:
+            parts = [source.part(name) for name in binding.hf_names if name]
+            tensor.copy_(binding.layout.shard(parts, self._model, *self._place(binding)))
+
+    def shapes(self) -> dict[str, list[int]]:
+        """What `gather` gives, in order."""
+        return {n: self._shapes[n] for out in self._outgoing for n in out.binding.hf_names if n}
+
+    def own_shards(self) -> list[OwnShard]:
+        """Over all ranks, these hold each trained element once. They are the live weights."""
+        return [
+            OwnShard(
+                out.tensor.detach(),
+                out.binding,
+                {name: self._shapes[name] for name in out.binding.hf_names if name},
+                self._model,
+                self._place(out.binding),
+            )
+            for out in self._outgoing
+            if dist.get_rank() in out.holders
+        ]
+
+    def gather(
+        self,
+        batch_bytes: int = 0,
+        host_group: dist.ProcessGroup | None = None,
+        wanted: Callable[[str], bool] = lambda name: True,
+    ) -> Iterator[tuple[str, Tensor]]:
+        """This stage's whole tensors. They may be views of live weights.
+
+        Every rank of the stage must iterate to the end. Only the first is given anything. It
+        receives up to `batch_bytes` at a time, or one parameter. With `host_group`, a gloo group
+        of all ranks, they come through host memory, and none of Megatron's groups is used.
+        """
+        for group in (self._tp, self._ep):
+            if host_group is None and group.size() > 1:  # NCCL needs all for a group's first call
+                dist.all_reduce(self._outgoing[0].tensor.new_zeros(1), group=group)
+        batch: list[_Outgoing] = []
+        room = batch_bytes
+        for out in self._outgoing:
+            if not (out.holders and any(map(wanted, filter(None, out.binding.hf_names)))):
+                continue
+            size = out.tensor.nbytes * len(out.holders)
+            if batch and (size > room or out.binding.is_expert != batch[0].binding.is_expert):
+                yield from self._gather_batch(batch, host_group)
+                batch, room = [], batch_bytes
+            batch.append(out)
+            room -= size
+        if batch:
+            yield from self._gather_batch(batch, host_group)
+
+    def _gather_batch(
+        self, batch: list[_Outgoing], host_group: dist.ProcessGroup | None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each shard goes straight from its holder to the stage's first rank."""
+        group = self._ep if batch[0].binding.is_expert else self._tp
+        me, first = dist.get_rank(), dist.get_global_rank(group, 0)
+        group, device = host_group or group, "cpu" if host_group else batch[0].tensor.device
+        moves = []
+        arrived: deque[tuple[Binding, Tensor]] = deque()
+        for out in batch:
+            mine = out.tensor.detach()
+            if me != first:
+                if me in out.holders:
+                    moves.append(dist.P2POp(dist.isend, mine.to(device), first, group))
+            elif out.holders == [me]:
+                arrived.append((out.binding, mine.to(device)[None]))
+            else:
+                shards = mine.new_empty(len(out.holders), *mine.shape, device=device)
+                for holder, shard in zip(out.holders, shards, strict=True):
+                    if holder == me:
+                        shard.copy_(mine)
+                    else:
+                        moves.append(dist.P2POp(dist.irecv, shard, holder, group))
+                arrived.append((out.binding, shards))
+        for work in dist.batch_isend_irecv(moves) if moves else []:
+            work.wait()
+        moves.clear()
+        while arrived:
+            binding, shards = arrived.popleft()
+            yield from binding.join(shards, self._model)
+
+    def _holders(self, binding: Binding, expert_rank: int) -> list[int]:
+        if binding.is_expert:
+            is_first_replica = parallel_state.get_expert_data_parallel_rank() == 0
+            return [dist.get_global_rank(self._ep, expert_rank)] if is_first_replica else []
+        if parallel_state.get_data_parallel_rank(with_context_parallel=True):
+            return []
+        return dist.get_process_group_ranks(self._tp)[: self._place(binding)[1]]
+
+    def _place(self, binding: Binding) -> tuple[int, int]:
+        return (self._tp.rank(), self._tp.size()) if binding.is_split else (0, 1)
+
+
+def _mark(parameter: Tensor, binding: Binding) -> None:
+    """Tell Megatron how to reduce a gradient, and which ranks' copies count in the norm.
+
+    It marks split parameters only when it initialises them, which we skip. And without expert
+    parallelism it would not sum an expert's gradient over ranks that hold other tokens.
+    """
+    tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    marks: dict[str, object] = {"allreduce": not binding.is_expert}
+    if binding.layout.dim is not None:
+        marks |= {"tensor_model_parallel": True, "partition_dim": binding.layout.dim}
+        marks |= {"sequence_parallel": False}
+    vars(parameter).update(marks)

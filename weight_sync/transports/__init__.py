@@ -1,0 +1,1 @@
+"""The ways in which weights travel from the learner to the engines."""
