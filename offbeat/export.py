@@ -12,6 +12,7 @@ from msgspec import Struct
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
+from offbeat.launch.backends.tinker import state_files
 from offbeat.launch.control.evaluation import mean_scores, read_evaluations
 from offbeat.launch.storage import checkpoints, digests, resume
 from offbeat.launch.storage.checkpoints import Checkpoint

@@ -24,8 +24,8 @@ DAEMON = "setsid env -i /bin/sh -c 'sleep 60 >/dev/null & echo $!'"
 @pytest.mark.parametrize("ending", ["closed", "child dies", "parent killed"])
 def test_a_daemon_ends_with_the_child_that_started_it(ending):
     program = (
-        "import sys; from offbeat.runtime import child_process\n"
-        f"with child_process.running(['/bin/sh', '-c', {f'{DAEMON}; echo $$; sleep 60'!r}]): input()"
+        "import sys; from offbeat.runtime.child_process import running\n"
+        f"with running(['/bin/sh', '-c', {f'{DAEMON}; echo $$; sleep 60'!r}]): input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as parent:

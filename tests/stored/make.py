@@ -1,9 +1,9 @@
 """Make the stored folders that test_stored.py opens, with a released version of offbeat.
 
-    PYTHONPATH=CHECKOUT python -P tests/stored/make.py tests/stored/COMMIT.tar.xz
+    python -m tests.stored.make tests/stored/COMMIT.tar.xz
 
-CHECKOUT is a checkout of that commit. The model and the data are generated. The commands name
-their inputs by relative paths, so `run.dir` is the only absolute path in what they write.
+Run it in a checkout of the commit to release. The model and the data are generated. The commands
+name their inputs by relative paths, so `run.dir` is the only absolute path in what they write.
 """
 
 import io
@@ -17,11 +17,11 @@ import tarfile
 from pathlib import Path
 
 import offbeat
-from tests import warm
-from tests.http_stand_ins import PaidModel, serving
-from tests.serving.reference import ADAM, make_data
-from tests.serving.server import Server
-from tests.tiny import make_model, make_scripted_model, write_tasks
+from tests.commands.serving.reference import ADAM, make_data
+from tests.commands.serving.server import Server
+from tests.support import warm
+from tests.support.http_stand_ins import PaidModel, serving
+from tests.support.tiny import make_model, make_scripted_model, write_tasks
 
 PLACE = Path("/tmp/offbeat-stored")
 REWARD = """def score(completion, task):
