@@ -1,13 +1,34 @@
 """The `sync` section: how weights reach the engines."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
 from offbeat.configs.sections.base import Count, Section
 
 
+class TransportTraits(NamedTuple):
+    """What the config's rules, placement and the planner need to know of a sync transport."""
+
+    # It joins learner and engines in a process group, so they need separate GPUs and one NCCL.
+    # Any other transport goes through files, and engines drop their caches to load those.
+    is_collective: bool = False
+    # It sends only changed elements, so engines must keep their weights and have our loader.
+    is_incremental: bool = False
+
+
+# Each is the module of that name in weight_sync/transports/.
+TRANSPORTS = {
+    "broadcast": TransportTraits(is_collective=True),
+    "delta": TransportTraits(is_incremental=True),
+    "disk": TransportTraits(),
+}
+DEFAULT_TRANSPORT, FALLBACK_TRANSPORT = "broadcast", "disk"  # the second works everywhere
+
+
 class SyncConfig(Section, frozen=True):
+    """How and how carefully each new version of the weights is sent to the engines."""
+
     transport: Literal["auto", "broadcast", "delta", "disk"] = "auto"
     """[`broadcast`, `delta` or `disk`](engines.md#syncs). `auto` is `broadcast`, but `disk` with
     LoRA and where learner and engine may share a GPU."""
@@ -18,3 +39,8 @@ class SyncConfig(Section, frozen=True):
     """Running requests recompute their cache after a sync. With `in_place` they keep it."""
     verify_every: Count = 8
     """Each tensor's checksum is compared once in this many syncs. The first two compare all."""
+
+    @property
+    def traits(self) -> TransportTraits:
+        """The traits of the transport that the user named. `auto` has none until placement."""
+        return TRANSPORTS.get(self.transport, TransportTraits())
