@@ -23,8 +23,7 @@ from offbeat.launch.placement.engine_limits import (
     context_limit,
     length_keys,
 )
-from offbeat.launch.placement.memory import LearnerMemory, check_memory, training_room
-from offbeat.launch.placement.recompute import choose_recompute
+from offbeat.launch.placement.memory import check_memory, training_room
 from offbeat.launch.storage import checkpoints, code_copy, digests, resume
 from offbeat.launch.storage.recording import check_recording, longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
@@ -35,6 +34,8 @@ from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.named_code import check_names
 from offbeat.rollout.rewards.spec import check_task
 from offbeat.runtime.process_setup import import_tokenizers_only
+from offbeat.trainer.memory.estimate import LearnerMemory
+from offbeat.trainer.memory.recompute import choose_recompute
 from offbeat.trainer.model import model_files
 from offbeat.trainer.model.adapters import adapter_parameter_count, check_lora
 from offbeat.trainer.model.architecture import Architecture, read_architecture

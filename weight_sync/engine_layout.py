@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from offbeat.trainer.model.architecture import Architecture
+
 CPU_MLP_MULTIPLE = 32  # for each rank
 
 
@@ -31,3 +33,14 @@ class EngineLayout(Struct, frozen=True):
             return cls(tp, as_sent=True)
         pads = server_info["device"] == "cpu"
         return cls(tp, server_info["ep_size"], CPU_MLP_MULTIPLE * tp if pads else 1)
+
+
+def engine_model_info(model: Architecture) -> EngineModelInfo:
+    experts, latent = model.experts, model.latent
+    return EngineModelInfo(
+        kv_heads=model.num_key_value_heads,
+        experts=experts.count if experts else 0,
+        expert_width=experts.width if experts else 0,
+        is_latent=latent is not None,
+        has_latent_queries=bool(latent and latent.query_rank),
+    )

@@ -25,10 +25,10 @@ from offbeat.configs.text import printable
 from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.placement.devices import Placement
-from offbeat.launch.placement.recompute import describe_recompute
 from offbeat.launch.preflight import Job
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.named_code import reward_names
+from offbeat.trainer.memory.recompute import describe_recompute
 from offbeat.trainer.model.adapters import adapter_parameter_count, adapter_targets
 from offbeat.trainer.model.checkpoint import parameter_count, skipped_tensors
 from offbeat.trainer.model.splits import chunk_layers

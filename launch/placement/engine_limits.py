@@ -5,7 +5,7 @@ from offbeat.configs.schema import Config
 from offbeat.rollout.routing import Routing
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.weight_sync.engine_layout import CPU_MLP_MULTIPLE, EngineModelInfo
+from offbeat.weight_sync.engine_layout import CPU_MLP_MULTIPLE
 
 _ONE_TURN_KEYS = "rollout.max_new_tokens or data.max_prompt_tokens"
 _SGLANG_MARGIN = 8  # it refuses requests that come this close to the end of the context
@@ -32,17 +32,6 @@ def replayed_routing(config: Config, model: Architecture) -> Routing | None:
         return None
     experts = model.experts
     return Routing(model.num_hidden_layers, experts.per_token, experts.count, experts.layers)
-
-
-def engine_model_info(model: Architecture) -> EngineModelInfo:
-    experts, latent = model.experts, model.latent
-    return EngineModelInfo(
-        kv_heads=model.num_key_value_heads,
-        experts=experts.count if experts else 0,
-        expert_width=experts.width if experts else 0,
-        is_latent=latent is not None,
-        has_latent_queries=bool(latent and latent.query_rank),
-    )
 
 
 def length_keys(config: Config) -> str:

@@ -10,11 +10,13 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.placement import memory
 from offbeat.launch.placement.devices import Placement, place
-from offbeat.launch.placement.recompute import choose_recompute, describe_recompute
 from offbeat.launch.preflight import dtype_on
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning.hardware import Hardware, describe_hardware
 from offbeat.trainer.gpus import GB
+from offbeat.trainer.memory.estimate import LearnerMemory
+from offbeat.trainer.memory.recompute import choose_recompute, describe_recompute
+from offbeat.trainer.memory.state import learner_bytes
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import parameter_count
@@ -52,8 +54,8 @@ def memory_notes(
         if placement.idle_gpus:
             text = f"{placement.idle_gpus} GPUs stay idle. Raise parallel.dp or engine.count."
             yield warning("layout", text)
-    state = memory.learner_bytes(config, model, placement.dp, size)
-    learner = memory.LearnerMemory(config, model, placement.dp, longest, size)
+    state = learner_bytes(config, model, placement.dp, size)
+    learner = LearnerMemory(config, model, placement.dp, longest, size)
     room = math.inf
     if hardware:
         room = memory.training_room(config, model, placement.shares_gpus, size, hardware.gpu_bytes)

@@ -28,6 +28,7 @@ from offbeat.planning.hardware import Hardware
 from offbeat.planning.search import Search
 from offbeat.planning.simulation import StepTimes, simulate
 from offbeat.planning.table import Option, Plan, Range
+from offbeat.trainer.memory.state import fullest_state
 from offbeat.trainer.model import model_files
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.architecture import Architecture, read_architecture
@@ -194,7 +195,7 @@ def _option(
         settings["rollout.actors"] = actors
     if job.config.parallel.vpp == 1 and not job.config.parallel.stage_layers:
         del settings["parallel.vpp"], settings["parallel.stage_layers"]
-    state = memory.fullest_state(config, model, setup.dp, size)
+    state = fullest_state(config, model, setup.dp, size)
     sizes = {"TP": p.tp, "PP": p.pp, "VPP": p.vpp, "CP": p.cp, "EP": p.ep, "DP": setup.dp}
     recompute = "recompute" if setup.recompute is True else f"recompute={setup.recompute}"
     savings = [recompute] * bool(setup.recompute) + ["offload"] * config.train.offload_optimizer

@@ -11,12 +11,14 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.train import Kernel, Recompute
 from offbeat.launch.placement import memory
 from offbeat.launch.placement.engine_limits import context_limit
-from offbeat.launch.placement.recompute import choose_recompute, mlp_share, recomputed_share
 from offbeat.launch.preflight import dtype_on
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.workload import Workload
 from offbeat.trainer.gpus import GB
 from offbeat.trainer.kernels.choice import suitable_kernels
+from offbeat.trainer.memory.estimate import LearnerMemory
+from offbeat.trainer.memory.recompute import choose_recompute, mlp_share, recomputed_share
+from offbeat.trainer.memory.state import fullest_state
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import active_weights, parameter_count
@@ -87,9 +89,9 @@ class Setup:
         return BYTES_PER_ELEMENT[dtype_on(self.hardware.device, self.config)]
 
     @cached_property
-    def _memory(self) -> memory.LearnerMemory:
+    def _memory(self) -> LearnerMemory:
         config, model = self.config, self.model
-        return memory.LearnerMemory(config, model, self.dp, self.longest, self.weight_bytes)
+        return LearnerMemory(config, model, self.dp, self.longest, self.weight_bytes)
 
     @cached_property
     def _room(self) -> float:
@@ -189,7 +191,7 @@ class LearnerCosts:
         if parallel.ep > parallel.tp * parallel.cp:  # replicas wait for the dearest microbatch
             self._token_s *= _EXPERT_WAITS
         self._logits_s = self._output_layer_s(backward, scorings)
-        self._state = memory.fullest_state(config, model, setup.dp, setup.weight_bytes)
+        self._state = fullest_state(config, model, setup.dp, setup.weight_bytes)
         launches = passes / 3 * model.num_hidden_layers / parallel.pp * self._launches_of_a_layer()
         traffic = 2 * self._state.weights + 3 * self._state.gradients
         self._microbatch_s = launches * _TRAINING_S[device] + traffic / setup.memory_bytes_per_s

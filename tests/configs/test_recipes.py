@@ -9,15 +9,15 @@ from offbeat.configs.compose import compose
 from offbeat.launch.launchers.ray_cluster import bundles
 from offbeat.launch.placement.devices import Machine, place
 from offbeat.launch.placement.memory import (
-    LearnerMemory,
     cache_bytes,
     cache_bytes_per_token,
     check_memory,
     engine_bytes,
-    learner_bytes,
     training_room,
 )
-from offbeat.launch.placement.recompute import choose_recompute
+from offbeat.trainer.memory.estimate import LearnerMemory
+from offbeat.trainer.memory.recompute import choose_recompute
+from offbeat.trainer.memory.state import learner_bytes
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.checkpoint import parameter_count
 from offbeat.trainer.model.splits import check_engine, check_learner

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from offbeat.configs.compose import compose
-from offbeat.launch.placement.memory import OFFLOAD_STAGING_BYTES
 from offbeat.trainer.megatron import offload
+from offbeat.trainer.memory.estimate import OFFLOAD_STAGING_BYTES
 from tests.support.published import CONFIGS
 from tests.support.running import ROOT
 

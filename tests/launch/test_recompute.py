@@ -12,9 +12,9 @@ from offbeat.configs.compose import compose
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.monitor.display import Display
 from offbeat.launch.placement.devices import Machine, place
-from offbeat.launch.placement.memory import LearnerMemory
-from offbeat.launch.placement.recompute import choose_recompute
 from offbeat.launch.preflight import preflight, settle, with_recompute
+from offbeat.trainer.memory.estimate import LearnerMemory
+from offbeat.trainer.memory.recompute import choose_recompute
 from offbeat.trainer.model.splits import chunk_layers
 from tests.support.published import RECIPES, architecture
 from tests.support.running import tiny_job

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from offbeat.launch.placement.engine_limits import engine_model_info
 from offbeat.rollout.engines.client import (
     DELTA_LOADER,
     Endpoint,
@@ -23,7 +22,7 @@ from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.weight_sync.buckets import plan_buckets
 from offbeat.weight_sync.checksums import Checksums
-from offbeat.weight_sync.engine_layout import EngineLayout
+from offbeat.weight_sync.engine_layout import EngineLayout, engine_model_info
 from offbeat.weight_sync.transports.broadcast_sender import Sender
 from offbeat.weight_sync.transports.delta_writer import DeltaWriter
 from tests.support.servers import KEY, Server

@@ -19,11 +19,12 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from offbeat.configs.compose import compose, with_settings
-from offbeat.launch.placement.memory import LearnerMemory, training_room
-from offbeat.launch.placement.recompute import choose_recompute
+from offbeat.launch.placement.memory import training_room
 from offbeat.trainer.megatron import cpu
 from offbeat.trainer.megatron.weights.mapping import Binding
 from offbeat.trainer.megatron.world import split_world
+from offbeat.trainer.memory.estimate import LearnerMemory
+from offbeat.trainer.memory.recompute import choose_recompute
 from tests.support.peak_memory import tracked_peaks
 from tests.support.published import PROMPT_TOKENS, RECIPES, architecture
 

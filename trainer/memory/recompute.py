@@ -6,8 +6,8 @@ import math
 
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.train import Recompute
-from offbeat.launch.placement.activations import recomputed_layers
-from offbeat.launch.placement.memory import LearnerMemory
+from offbeat.trainer.memory.activations import recomputed_layers
+from offbeat.trainer.memory.estimate import LearnerMemory
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import active_weights, layer_shapes
 from offbeat.trainer.model.splits import chunk_layers

@@ -1,0 +1,64 @@
+"""The peak memory of a learner GPU."""
+
+import functools
+
+from offbeat.configs.schema import Config
+from offbeat.configs.sections.train import Recompute
+from offbeat.trainer.memory.activations import activations
+from offbeat.trainer.memory.state import resident_bytes, stage_states
+from offbeat.trainer.model.adapters import adapter_parameter_count
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.weight_sync.buckets import BUCKET_MB
+
+OFFLOAD_STAGING_BYTES = (
+    3 << 26
+)  # a bucket of moments for each stream of trainer/megatron/offload.py
+_SLACK = 1.15  # on activations: fragmentation, kernels' workspaces, Transformer Engine's layers
+_UNEVEN_EXPERTS = 2  # the tokens that a rank's experts get, over an even share
+
+
+class LearnerMemory:
+    """The bytes on the learner's fullest GPU, for sequences of up to `longest` tokens."""
+
+    def __init__(
+        self, config: Config, model: Architecture, dp: int, longest: int, weight_bytes: int
+    ) -> None:
+        self.config, self.model, self.longest = config, model, longest
+        states = stage_states(config, model, dp, weight_bytes)
+        self._kept = [resident_bytes(config, state) for state in states]
+        # For FP8 products, a weight has one copy by row and one by column.
+        self._fp8_copies = [state.weights * bool(config.train.fp8) for state in states]
+        self._activations = functools.partial(activations, config, model, longest, weight_bytes)
+        self._uneven = self._activations(_UNEVEN_EXPERTS if config.parallel.ep > 1 else 1)
+        # Microbatches, the optimizer's step and a sync take turns, so only the largest counts.
+        staging = OFFLOAD_STAGING_BYTES * config.train.offload_optimizer
+        self._between_steps = max(staging, _sync_bytes(config, model, weight_bytes))
+
+    def peaks(self, recompute: Recompute) -> list[float]:
+        """Of each stage's live tensors, if all experts get equal numbers of tokens."""
+        stages = zip(self._kept, self._activations().by_stage(recompute), strict=True)
+        return [kept + max(passing, self._between_steps) for kept, passing in stages]
+
+    def peak(self, recompute: Recompute) -> float:
+        return max(self.peaks(recompute))
+
+    def needed(self, recompute: Recompute) -> float:
+        """The peak with allowances for what it leaves out. This must fit in `training_room`."""
+        stages = zip(self._kept, self._fp8_copies, self._uneven.by_stage(recompute), strict=True)
+        return max(
+            kept + copies + max(_SLACK * passing, self._between_steps)
+            for kept, copies, passing in stages
+        )
+
+
+def _sync_bytes(config: Config, model: Architecture, weight_bytes: int) -> float:
+    """On a stage's first rank: shards that have arrived, their joined copy, and a bucket in flight.
+
+    A tensor that is larger than a bucket goes whole. The vocabulary's shards need no joining.
+    """
+    if config.lora.rank:
+        return 2 * adapter_parameter_count(model, config.lora) * weight_bytes
+    bucket = (config.sync.bucket_mb or BUCKET_MB["cuda"]) * 2**20
+    row = model.hidden_size * weight_bytes * (config.parallel.tp > 1)  # or nothing is gathered
+    joined = max(bucket, 2 * model.intermediate_size * row)
+    return max(2 * joined, model.vocab_size * row + joined) + bucket
