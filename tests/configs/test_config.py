@@ -1,22 +1,14 @@
-import json
+"""Composing a config from overrides and files, and the mistakes that are refused."""
+
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 
-from offbeat import ConfigError, DataError
-from offbeat.cli import main
+from offbeat import ConfigError
 from offbeat.configs import reference
 from offbeat.configs.compose import compose, to_yaml
 from offbeat.configs.extras import require
 from offbeat.configs.keys import KEY_TYPES
-from offbeat.configs.text import printable
-from offbeat.launch.launchers.local import LocalCluster
-from offbeat.launch.preflight import preflight, settle
-from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.runtime.files import append_lines
 from tests.support.running import ROOT
 
 BASE = ["model.path=m", "data.train=d.jsonl"]
@@ -222,107 +214,9 @@ def test_mistakes_in_a_file(tmp_path, text, message):
         compose(BASE, tmp_path / "c.yaml")
 
 
-def checked(config):
-    return preflight(settle(config)[0], LocalCluster(config, "token"))
-
-
-@pytest.mark.parametrize(
-    ("overrides", "changes", "message"),
-    [
-        (
-            "parallel.tp=3",
-            {},
-            "parallel.tp=3 does not divide the model's 4 attention heads. Use 1, 2 or 4.",
-        ),
-        ("parallel.pp=5", {}, "parallel.pp=5 needs 5 layers, and the model has 4."),
-        ("engine=sglang engine.tp=4", {}, "must divide the model's 2 key-value heads"),
-        ("launcher.interface=nonesuch0", {}, "has no IPv4 address"),
-        ("train.fp8=tensorwise", {}, "train.fp8=tensorwise needs GPUs"),
-        ("rollout.max_new_tokens=512", {}, "leaves no room"),
-        ("engine=sglang engine.python=/no/python", {}, "is not a program"),
-        ("model.path=./nowhere", {}, "is not a folder"),
-        ("", {"model_type": "gpt2"}, "Supported: deepseek_v3, llama, mistral"),
-        ("", {"rope_parameters": {"rope_type": "longrope"}}, "uses longrope RoPE scaling"),
-        ("", {"attention_bias": True}, "uses attention_bias"),
-        ("", {"num_hidden_layers": 2}, "has no place for it"),
-        ("", {"intermediate_size": 64}, "but config.json gives it"),
-        ("", {"tie_word_embeddings": False}, "such as lm_head.weight"),
-    ],
-)
-def test_the_model_is_checked_up_front(
-    tmp_path, model_dir, tasks_file, overrides, changes, message
-):
-    model = shutil.copytree(model_dir, tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | changes))
-    base = [f"model.path={model}", f"data.train={tasks_file}", "rollout.max_new_tokens=8"]
-    with pytest.raises(ConfigError, match=re.escape(message)):
-        checked(compose([*base, f"run.dir={tmp_path}/run", *overrides.split()]))
-    assert not (tmp_path / "run").exists()
-
-
-def test_a_replay_needs_whole_steps_and_their_temperature(tmp_path, model_dir):
-    source = RunFolder(tmp_path / "source")
-    source.create()
-    source.config.write_text(
-        to_yaml(compose([*BASE, "rollout.temperature=0.5", "staleness.max_lag=3"]))
-    )
-    for recorded in (4, 2):
-        append_lines(source.metrics, {"groups/trained": 4, "groups/recorded": recorded})
-    base = [f"model.path={model_dir}", f"data.replay={source.path}"]
-    with pytest.raises(DataError, match=r"step-000001.jsonl is missing"):
-        checked(compose(base))
-    (source.episodes / "step-000001.jsonl").touch()
-    with pytest.raises(DataError, match=r"run.record=all, or replay with train.steps=1"):
-        checked(compose(base))
-    with pytest.raises(ConfigError, match=r"rollout.temperature=0.5"):
-        checked(compose([*base, "train.steps=1", "rollout.temperature=0.9"]))
-    config = checked(compose([*base, "train.steps=1"])).config
-    assert (config.rollout.temperature, config.staleness.max_lag) == (0.5, 3)
-
-
-def test_errors_exit_with_2_and_cannot_drive_the_terminal(capsys):
-    assert main(["train", "recipe=\x1b[2Jx"]) == 2
-    assert capsys.readouterr().err.startswith("error: recipe=\\x1b[2Jx does not exist")
-    assert printable("a\rb\x9b\né") == "a\\rb\\x9b\né"
-
-
-@pytest.mark.parametrize("command", ["eval", "check", "improve", "train -m"])
-def test_a_command_with_processes_of_its_own_refuses_torchrun(command, monkeypatch, capsys):
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
-        monkeypatch.setenv(name, "1")
-    assert main(command.split()) == 2
-    assert "without torchrun" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("command", ["check --gpus-per-node 4", "plan --gpu cpu --gpus 8"])
-def test_a_count_of_gpus_needs_their_kind(command, capsys):
-    with pytest.raises(SystemExit):
-        main(command.split())
-    assert "need a GPU" in capsys.readouterr().err
-
-
 def test_a_missing_package_is_asked_for_in_a_version_that_works():
     with pytest.raises(ConfigError, match=r"X needs tinker. Run: pip install 'tinker<[\d.]+,>="):
         require("tinker", "X", "no_such_module")
-
-
-SIDE_FEATURES = """offbeat.serving offbeat.reporting offbeat.planning offbeat.checking offbeat.sweep
-offbeat.improving.command offbeat.router.command offbeat.rollout.selection.world_model.model
-tinker mcp sklearn playwright docker daytona modal wandb mlflow tensorboard openai anthropic"""
-
-
-@pytest.mark.parametrize(
-    ("module", "absent"),
-    [
-        ("offbeat.cli", f"torch hydra numpy {SIDE_FEATURES}"),
-        ("offbeat.launch.controller", f"torch ray {SIDE_FEATURES}"),
-    ],
-    ids=["cli", "controller"],
-)
-def test_light_imports_stay_light(module, absent):
-    code = f"import sys, {module}; assert not set({absent.split()}) & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_every_key_is_documented_and_every_recipe_composes():
