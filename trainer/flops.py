@@ -50,10 +50,8 @@ def prefix_flops(model: Architecture, frozen: bool = False) -> Callable[[int], i
 
 def _flops(model: Architecture, products: int, pairs: int, frozen: bool) -> int:
     """Takes the multiplications by a weight, and the pairs of a query and a key in all layers."""
-    value_dim = model.latent.value_dim if model.latent else model.head_dim
-    attention = pairs * model.num_attention_heads * (model.head_dim + value_dim)
     # A multiplication and an addition, going forward and for each factor's gradient.
-    return (4 if frozen else 6) * products + 6 * attention
+    return (4 if frozen else 6) * products + 6 * pairs * model.attention.pair_products(model)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -17,7 +17,6 @@ from offbeat.weight_sync.engine_layout import EngineLayout, EngineModelInfo
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
 _MLP_DIMS = {"gate_proj": 0, "up_proj": 0, "down_proj": 1, "w1": 0, "w3": 0, "w2": 1}
-_BY_HEADS = ("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj")
 _VOCAB_MULTIPLE = 64
 _HASHED_ELEMENTS = 1 << 20  # at a time, which bounds the copies that hashing makes
 
@@ -40,11 +39,7 @@ class Checksums:
         self._layout, self._model, self._turn, self._every = layout, model, turn, every
         self._hashes: dict[str, list[Any]] = {}
         self._fused_into = dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
-        if not model.is_latent:
-            self._fused_into |= dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
-        elif model.has_latent_queries:
-            latents = ("q_a_proj", "kv_a_proj_with_mqa")
-            self._fused_into |= dict.fromkeys(latents, "fused_qkv_a_proj_with_mqa")
+        self._fused_into |= model.attention.sglang_fusions()
 
     def is_due(self, name: str) -> bool:
         return (zlib.crc32(self._held_as(name).encode()) + self._turn) % self._every == 0
@@ -76,10 +71,9 @@ class Checksums:
         if module in ("k_proj", "v_proj") and len(ranks) > model.kv_heads:
             heads = tensor.chunk(model.kv_heads)
             return [_Shard(rank, heads[rank * model.kv_heads // len(ranks)]) for rank in ranks]
-        if module in _BY_HEADS:
-            return _split(tensor, 0, len(tensor), ranks)
-        if module == "o_proj":
-            return _split(tensor, 1, tensor.shape[1], ranks)
+        if (split := model.attention.split_of(module)) not in (None, "whole"):
+            dim = int(split == "columns")
+            return _split(tensor, dim, tensor.shape[dim], ranks)
         if module in ("embed_tokens", "lm_head"):
             rows = _rounded_up(len(tensor), _VOCAB_MULTIPLE)
             if rows % len(ranks):

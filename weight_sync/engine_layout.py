@@ -6,6 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.layers.grouped_query import GroupedQuery
+from offbeat.trainer.model.layers.spec import AttentionSpec
 
 CPU_MLP_MULTIPLE = 32  # for each rank
 
@@ -16,8 +18,7 @@ class EngineModelInfo(Struct, frozen=True):
     kv_heads: int
     experts: int = 0  # in a layer
     expert_width: int = 0
-    is_latent: bool = False
-    has_latent_queries: bool = False
+    attention: AttentionSpec = GroupedQuery()
 
 
 class EngineLayout(Struct, frozen=True):
@@ -36,11 +37,5 @@ class EngineLayout(Struct, frozen=True):
 
 
 def engine_model_info(model: Architecture) -> EngineModelInfo:
-    experts, latent = model.experts, model.latent
-    return EngineModelInfo(
-        kv_heads=model.num_key_value_heads,
-        experts=experts.count if experts else 0,
-        expert_width=experts.width if experts else 0,
-        is_latent=latent is not None,
-        has_latent_queries=bool(latent and latent.query_rank),
-    )
+    count, width = (model.experts.count, model.experts.width) if model.experts else (0, 0)
+    return EngineModelInfo(model.num_key_value_heads, count, width, model.attention)

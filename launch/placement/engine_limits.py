@@ -2,6 +2,7 @@
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import MLP
 from offbeat.rollout.routing import Routing
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import Architecture
@@ -23,14 +24,10 @@ def context_limit(config: Config, model: Architecture) -> int:
 
 
 def replayed_routing(config: Config, model: Architecture) -> Routing | None:
-    is_wanted = config.train.replay_routing and config.method.routing != "old"
-    if (
-        not (model.experts and is_wanted)
-        or config.method.is_supervised
-        or config.backend == "tinker"
-    ):
+    experts, method = model.experts, config.method
+    is_wanted = config.train.replay_routing and method.routing != "old" and not method.is_supervised
+    if not (experts and is_wanted) or config.backend == "tinker":
         return None
-    experts = model.experts
     return Routing(model.num_hidden_layers, experts.per_token, experts.count, experts.layers)
 
 
@@ -48,21 +45,16 @@ def check_engine_support(config: Config, model: Architecture, longest_episode: i
         )
     if config.engine.kind != "sglang":
         return
-    window = min(filter(None, model.windows), default=longest_episode)
-    if window < longest_episode:
+    if window := model.window_below(longest_episode):
         raise ConfigError(
             f"SGLang ignores the sliding window of {model.model_type} models. This one's is "
             f"{window} tokens, and an episode may have {longest_episode}. Lower "
             f"{length_keys(config)}, or use engine=embedded."
         )
-    if model.experts and not model.latent:
-        has_dense = len(model.experts.layers) < model.num_hidden_layers
-        if has_dense or model.tie_word_embeddings:
-            feature = "dense layers" if has_dense else "tie_word_embeddings"
-            raise ConfigError(
-                f"SGLang can't serve a {model.model_type} model with {feature}. "
-                "Use engine=embedded."
-            )
+    if feature := model.experts and model.experts.sglang_limit(model):
+        raise ConfigError(
+            f"SGLang can't serve a {model.model_type} model with {feature}. Use engine=embedded."
+        )
     targets = adapter_targets(model, config.lora)
     for group, needed in _LORA_GROUPS.items():
         given, lacking = [n for n in group if n in targets], [n for n in needed if n not in targets]
@@ -77,14 +69,12 @@ def check_sglang_on_cpu(config: Config, model: Architecture) -> None:
     if config.engine.ep > 1:
         raise ConfigError(f"On a CPU, SGLang can't run engine.ep={config.engine.ep}. Unset it.")
     multiple = CPU_MLP_MULTIPLE * config.engine.tp
-    on_mlp = {"gate_proj", "up_proj", "down_proj"} & set(adapter_targets(model, config.lora))
+    on_mlp = {*MLP} & {*adapter_targets(model, config.lora)}
     if config.lora.rank and on_mlp and model.intermediate_size % multiple:
         raise ConfigError(
             f"On a CPU, SGLang pads the MLP width of {model.intermediate_size} to a multiple of "
             f"{multiple}, and then no adapter fits it. Set lora.targets=[q_proj,k_proj,v_proj,"
             "o_proj], or use engine=embedded."
         )
-    if model.latent and model.rope.rope_type != "yarn":
-        raise ConfigError(
-            "On a CPU, SGLang runs latent attention only with YaRN. Use engine=embedded."
-        )
+    if limit := model.attention.sglang_cpu_limit(model):
+        raise ConfigError(f"On a CPU, SGLang {limit}. Use engine=embedded.")

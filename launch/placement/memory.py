@@ -10,11 +10,10 @@ from offbeat.trainer.memory.state import learner_bytes
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import parameter_count
 
-# Allowances for what no count of tensors can show. All three are assumptions.
-_OUTSIDE_TENSORS = 0.1  # of a GPU: the CUDA context, and the buffers of NCCL, cuBLAS and DeepEP
+_OUTSIDE_TENSORS = 0.1  # of a GPU, assumed: the CUDA context, and NCCL, cuBLAS and DeepEP buffers
 # What SGLang takes of a GPU, for weights and cache.
 _SHARE_ALONE = 0.85  # about what it chooses by itself
-_SHARE_IN_TURNS = 0.7  # a resting learner keeps its CUDA context and NCCL's buffers
+_SHARE_COLOCATED = 0.7  # an offloaded learner keeps its CUDA context and NCCL's buffers
 _SHARE_BESIDE_LEARNER = 0.3
 SHARE_FLAG = "--mem-fraction-static"
 _EMBEDDED_SHARE = 0.25  # of what its weights leave, for its cache
@@ -31,7 +30,7 @@ def check_memory(
         beside = " beside SGLang. Add GPUs, or set engine.colocate=true" * (room < gpu_bytes)
         raise ConfigError(
             f"A learner GPU needs {needed / 1e9:.0f} GB before activations, and has "
-            f"{room / 1e9:.0f}{beside}. {_remedies(config, model)}"
+            f"{room / 1e9:.0f}{beside}. {_advice(config, model)}"
         )
     if not placement.engines:
         return
@@ -56,7 +55,7 @@ def sglang_share(config: Config, shares_gpus: bool) -> float:
     if given := re.findall(rf"{SHARE_FLAG}[= ](\d*\.?\d+)(?!\S)", " ".join(config.engine.args)):
         return float(given[-1])
     if config.engine.colocate:
-        return _SHARE_IN_TURNS
+        return _SHARE_COLOCATED
     return _SHARE_BESIDE_LEARNER if shares_gpus else _SHARE_ALONE
 
 
@@ -82,10 +81,7 @@ def cache_bytes(
 
 
 def cache_bytes_per_token(config: Config, model: Architecture, weight_bytes: int) -> int:
-    if model.latent:  # every rank has all of it
-        numbers = model.latent.kv_rank + model.latent.rotary_dim
-    else:
-        numbers = 2 * max(1, model.num_key_value_heads // config.engine.tp) * model.head_dim
+    numbers = model.attention.cache_elements(model, config.engine.tp)
     return model.num_hidden_layers * numbers * weight_bytes
 
 
@@ -106,10 +102,8 @@ def training_room(
     return room - _OUTSIDE_TENSORS * gpu_bytes
 
 
-def _remedies(config: Config, model: Architecture) -> str:
-    remedies = f"Raise parallel.{'ep' if model.experts else 'tp'} or parallel.pp"
-    if config.lora.rank:
-        return f"{remedies}."
-    if config.train.optimizer == "adamw" and not config.train.offload_optimizer:
-        return f"{remedies}, or set train.offload_optimizer=true or lora.rank."
-    return f"{remedies}, or set lora.rank."
+def _advice(config: Config, model: Architecture) -> str:
+    can_offload = config.train.optimizer == "adamw" and not config.train.offload_optimizer
+    savings = f", or set {'train.offload_optimizer=true or ' * can_offload}lora.rank"
+    split = "ep" if model.experts else "tp"
+    return f"Raise parallel.{split} or parallel.pp{savings * (not config.lora.rank)}."

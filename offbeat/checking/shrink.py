@@ -50,15 +50,6 @@ def _sizes(model: Architecture) -> dict[str, Any]:
         "head_dim": 16,
         "max_window_layers": 0 if model.windows[0] else 1 if model.windows[-1] else _LAYERS,
     }
-    if experts := model.experts:
-        counts = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8)
-        has_dense = len(experts.layers) < model.num_hidden_layers
-        sizes |= counts | {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-        sizes |= {"first_k_dense_replace": int(has_dense), "mlp_only_layers": [0] * has_dense}
-        sizes |= {"decoder_sparse_step": 1, "n_group": 2, "topk_group": 1}
-    if latent := model.latent:
-        sizes |= dict.fromkeys(
-            ("head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 8
-        )
-        sizes |= {"kv_lora_rank": 16, "q_lora_rank": latent.query_rank and 16, "qk_head_dim": 16}
+    for spec in filter(None, (model.experts, model.attention)):
+        sizes |= spec.tiny_config(model)
     return sizes

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.sync import DEFAULT_TRANSPORT, TRANSPORTS, TransportTraits
 from offbeat.configs.sections.train import Kernel, Recompute
 from offbeat.launch.placement import memory
 from offbeat.launch.placement.engine_limits import context_limit
@@ -22,8 +23,8 @@ from offbeat.trainer.memory.state import fullest_state
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import active_weights, parameter_count
+from offbeat.trainer.model.model_files import BYTES_PER_ELEMENT
 from offbeat.trainer.packing import LOGITS_BYTES, MICROBATCH_TOKENS
-from offbeat.weight_sync.buckets import BYTES_PER_ELEMENT
 
 # Shares of the maker's peak.
 _PRODUCTS, _EXPERT_PRODUCTS, _ATTENTION, _MEMORY, _LINKS = 0.6, 0.3, 0.35, 0.7, 0.6
@@ -78,6 +79,11 @@ class Setup:
         return (self.config.engine.count or 1) * self.config.engine.tp
 
     @property
+    def transport(self) -> TransportTraits:
+        """The traits of the sync transport that the job names, or else of the default one."""
+        return TRANSPORTS.get(self.config.sync.transport, TRANSPORTS[DEFAULT_TRANSPORT])
+
+    @property
     def longest(self) -> int:
         """Prompts vary too, so twice their mean. Tools may fill an agent's whole context."""
         config, most = self.config, context_limit(self.config, self.model)
@@ -121,11 +127,8 @@ class Setup:
 
     def has_room_for(self, episodes: int) -> bool:
         """Of the longest, in each engine's cache."""
-        size, free = self.weight_bytes, self.hardware.gpu_bytes
-        if (
-            self.teacher
-            and memory.cache_tokens(self.config, self.teacher, size, free) < self.longest
-        ):
+        config, teacher, free = self.config, self.teacher, self.hardware.gpu_bytes
+        if teacher and memory.cache_tokens(config, teacher, self.weight_bytes, free) < self.longest:
             return False
         return self.cache_tokens >= episodes * self.longest
 
@@ -149,10 +152,7 @@ class Setup:
     @cached_property
     def forward_s(self) -> float:
         """For the products of one token, on one GPU, without the output layer."""
-        experts, hidden = self.model.experts, self.model.hidden_size
-        routed = (
-            len(experts.layers) * experts.per_token * 3 * hidden * experts.width if experts else 0
-        )
+        routed = _routed_weights(self.model, active_only=True)
         dense = active_weights(self.model) - routed
         return 2 * (dense / _PRODUCTS + routed / _EXPERT_PRODUCTS) / self.flops
 
@@ -161,10 +161,15 @@ class Setup:
         return 2 * self.model.vocab_size * self.model.hidden_size / _PRODUCTS / self.flops
 
     def attention_s(self, context: float) -> float:
-        model = self.model
-        seen = sum(min(context, w or context) * model.windows.count(w) for w in {*model.windows})
-        width = model.head_dim + (model.latent.value_dim if model.latent else model.head_dim)
-        return 2 * seen * model.num_attention_heads * width / _ATTENTION / self.flops
+        return 2 * self.model.attention_products(context) / _ATTENTION / self.flops
+
+
+def _routed_weights(model: Architecture, active_only: bool) -> int:
+    """The weights of all routed experts, or of those that one token takes."""
+    if not (experts := model.experts):
+        return 0
+    count = experts.per_token if active_only else experts.count
+    return len(experts.layers) * count * experts.expert_weights(model)
 
 
 class LearnerCosts:
@@ -177,7 +182,7 @@ class LearnerCosts:
         scorings = (train.minibatches > 1) + method.has_reference + method.has_critic
         ranks, model = parallel.tp * parallel.cp * parallel.pp, setup.model
         # Selective recompute repeats the MLPs and the messages of experts, but no attention.
-        again = rest_again = recomputed_share(config, model, setup.recompute)
+        again = rest_again = recomputed_share(parallel, model, setup.recompute)
         if setup.recompute == "selective":
             rest_again = mlp_share(model, keys=0)
         models = 1 + method.has_critic
@@ -285,12 +290,7 @@ class EngineCosts:
         config, model, hardware = setup.config, setup.model, setup.hardware
         tp, size, layers = config.engine.tp, setup.weight_bytes, model.num_hidden_layers
         read_s = slowness / setup.memory_bytes_per_s
-        experts = model.experts
-        routed = (
-            len(experts.layers) * experts.count * 3 * model.hidden_size * experts.width
-            if experts
-            else 0
-        )
+        experts, routed = model.experts, _routed_weights(model, active_only=False)
         self._unchosen = 1 - experts.per_token / experts.count if experts else 0
         self._experts_s = routed * size / tp * read_s
         waits_s = 2 * _ALL_REDUCE_S * (tp > 1) * (_ACROSS_NODES if tp > hardware.per_node else 1)
@@ -313,9 +313,9 @@ class EngineCosts:
 
 
 def sync_s(setup: Setup) -> float:
-    config, gpu = setup.config, setup.hardware.gpu
+    config, gpu, traits = setup.config, setup.hardware.gpu, setup.transport
     count = adapter_parameter_count(setup.model, config.lora) if config.lora.rank else 0
     sent = (count or parameter_count(setup.model)) * setup.weight_bytes
-    if count or setup.shares_gpus or config.sync.transport == "disk":
+    if count or setup.shares_gpus or not (traits.is_collective or traits.is_incremental):
         return 2 * sent / _DISK_BYTES_PER_S
     return sent / (_BROADCAST * gpu.network_gb_per_s * GB)

@@ -103,10 +103,9 @@ class _Run:
         self._engines = _Engines(setup, slowness.engines, self._scale)
         self._sync_s = sync_s(setup) * slowness.sync
         self._shares_device = setup.shares_gpus or setup.hardware.device == "cpu"
-        is_broadcast = not (config.lora.rank or config.sync.transport in ("disk", "delta"))
-        self._sync_blocks = config.engine.colocate or (
-            is_broadcast and not self._shares_device and setup.learner_gpus > 1
-        )
+        is_collective = setup.transport.is_collective and not config.lora.rank
+        needs_all_ranks = is_collective and not self._shares_device and setup.learner_gpus > 1
+        self._sync_blocks = config.engine.colocate or needs_all_ranks
         self._random = random.Random(0)
         self._unfinished: dict[int, int] = {}  # by group, its episodes
         self._scoring: deque[tuple[float, int]] = deque()  # groups, with when they finish

@@ -79,7 +79,7 @@ def test_yarn_at_real_sizes(tmp_path, config):
     model = read(tmp_path, config)
     frequencies, scale = ROPE_INIT_FUNCTIONS["yarn"](AutoConfig.from_pretrained(tmp_path))
     assert torch.allclose(rope.frequencies(model), frequencies, rtol=1e-6, atol=0)
-    assert rope.rotary_scale(model.rope) == pytest.approx(scale)
+    assert model.rope.rotary_scale == pytest.approx(scale)
 
 
 @pytest.mark.parametrize(

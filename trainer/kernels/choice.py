@@ -19,9 +19,7 @@ class Kernels:
     transformer_engine: bool = False
     fused_attention: bool = False  # Transformer Engine's
     summary: dict[str, str] = field(default_factory=dict)  # by kernel, for the user
-    failures: dict[str, str] = field(
-        default_factory=dict
-    )  # why a kernel failed its check on this rank
+    failures: dict[str, str] = field(default_factory=dict)  # why a check failed on this rank
 
 
 def suitable_kernels(
@@ -37,13 +35,13 @@ def suitable_kernels(
     if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         return frozenset()
     has_dtype = is_bfloat16 or is_cpu  # on a GPU, torch's kernels take no float32
-    head_size = max(model.head_dim, model.latent.value_dim if model.latent else 0)
+    head_size = max(model.head_dim, model.attention.value_size(model))
     can_group = experts and not (experts.width % ALIGNMENT or model.hidden_size % ALIGNMENT)
     suits: dict[Kernel, object] = {
         "attention": has_dtype and head_size <= MAX_FLASH_HEAD_SIZE and not train.fused_attention,
         "logprobs": True,
         "swiglu": not with_engine,
-        "rotary": not with_engine and not model.latent,
+        "rotary": not with_engine and model.attention.HAS_FUSED_ROPE,
         "experts": not with_engine and has_dtype and can_group,
         "deepep": is_bfloat16 and not is_cpu and parallel.ep > 1,
     }
@@ -56,11 +54,12 @@ def describe(
     """What does each kernel's job. `flash` names the implementation of flash attention."""
     otherwise = "Transformer Engine" if with_engine else "plain"
     attention = "cuDNN" if train.fused_attention else "plain"
+    rotary = otherwise if model.attention.HAS_FUSED_ROPE else "plain"
     summary = {
         "attention": flash if "attention" in tuned else attention,
         "logprobs": "Triton" if "logprobs" in tuned else "plain",
         "swiglu": "Triton" if "swiglu" in tuned else otherwise,
-        "rotary": "Triton" if "rotary" in tuned else "plain" if model.latent else otherwise,
+        "rotary": "Triton" if "rotary" in tuned else rotary,
     }
     if model.experts:
         summary["experts"] = "grouped" if "experts" in tuned else otherwise

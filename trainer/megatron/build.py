@@ -1,19 +1,17 @@
 """Build this rank's chunks of a model, with no values in them yet."""
 
-import itertools
-
 import torch
 from megatron.core import parallel_state
 
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.sections.train import TrainConfig
-from offbeat.trainer.kernels.admission import admitted_kernels
+from offbeat.trainer.megatron.kernel_admission import admitted_kernels
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
 from offbeat.trainer.megatron.layers.lora import add_adapters
 from offbeat.trainer.megatron.megatron_config import transformer_config, uses_transformer_engine
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.splits import chunk_layers
+from offbeat.trainer.model.splits import stage_chunks
 
 
 def build_chunks(
@@ -28,9 +26,7 @@ def build_chunks(
     with_engine = uses_transformer_engine(train, lora, device)
     kernels = admitted_kernels(model, train, parallel, dtype, device, with_engine)
     config = transformer_config(model, train, parallel, dtype, device, kernels)
-    edges = [0, *itertools.accumulate(chunk_layers(model, parallel))]
-    stage = parallel_state.get_pipeline_model_parallel_rank()
-    mine = [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]
+    mine = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())
     chunks = [
         PolicyModel(
             model, config, layers, kernels, turn if parallel.vpp > 1 else None, device, is_critic

@@ -10,9 +10,8 @@ from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.weight_sync.buckets import BUCKET_MB
 
-OFFLOAD_STAGING_BYTES = (
-    3 << 26
-)  # a bucket of moments for each stream of trainer/megatron/offload.py
+OFFLOAD_STAGING_BYTES = 3 << 26  # a bucket of moments for each stream of megatron/offload.py
+# Allowances for what no count of tensors can show. Both are assumptions.
 _SLACK = 1.15  # on activations: fragmentation, kernels' workspaces, Transformer Engine's layers
 _UNEVEN_EXPERTS = 2  # the tokens that a rank's experts get, over an even share
 

@@ -12,8 +12,9 @@ from offbeat.trainer.model.checkpoint import tensor_shapes
 def check_lora(model: Architecture, lora: LoraConfig) -> None:
     if not lora.rank:
         return
-    if model.latent:
-        raise ConfigError("lora.rank is set, and offbeat has no LoRA for latent attention.")
+    if not model.attention.HAS_LORA:
+        kind = model.attention.kind
+        raise ConfigError(f"lora.rank is set, and offbeat has no LoRA for {kind} attention.")
     for target in set(lora.targets) - set(_adaptable(model)):
         raise ConfigError(
             f"lora.targets holds {target}, and offbeat has no LoRA for the MLPs of a model with "

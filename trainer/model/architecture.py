@@ -1,99 +1,48 @@
 """A checkpoint's architecture, read from its config.json. This needs no torch."""
 
+import functools
 import importlib
 import json
+import operator
 import pkgutil
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from offbeat.configs.errors import ConfigError
-from offbeat.trainer.model import families
+from offbeat.trainer.model import families, layers
 from offbeat.trainer.model.families import Unsupported, Values
-
-Size = Annotated[int, Meta(ge=1)]
-Positive = Annotated[float, Meta(gt=0)]
+from offbeat.trainer.model.layers.dimensions import Dimensions, Size
+from offbeat.trainer.model.layers.mlp import Experts, Mlp
+from offbeat.trainer.model.layers.spec import AttentionSpec
 
 FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
 MAX_LAYERS = 512
-MAX_EXPERTS = 2048
 
 _SIZE_KEY = re.compile(r"^(num|n|max|first)_|_(size|dim|step)$")
 _REFUSED_KEYS = ("attention_bias", "mlp_bias", "dual_chunk_attention_config")
 
 
-class Rope(Struct, frozen=True):
-    """Named as in transformers. The fields after the first four are Llama 3's, then YaRN's."""
-
-    rope_theta: Positive
-    rope_type: str
-    original_max_position_embeddings: Size
-    factor: Positive
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    truncate: bool = True
-    attention_factor: Positive | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+if TYPE_CHECKING:
+    AnyAttention = AttentionSpec
+else:  # the union of every kind that layers/ has, so that a new one needs no entry here
+    for module in pkgutil.iter_modules(layers.__path__):
+        importlib.import_module(f"{layers.__name__}.{module.name}")
+    AnyAttention = functools.reduce(operator.or_, AttentionSpec.__subclasses__())
 
 
-class ExpertGroups(Struct, frozen=True):
-    count: Size
-    per_token: Size
+class Architecture(Dimensions, frozen=True, kw_only=True):
+    """A model's sizes and kinds of layers: all that offbeat knows of it without its weights."""
 
-
-class Experts(Struct, frozen=True):
-    count: Annotated[int, Meta(ge=1, le=MAX_EXPERTS)]
-    per_token: Size
-    width: Size
-    layers: tuple[int, ...]  # the others have a dense MLP
-    shared_width: int = 0  # of an MLP that every token also takes
-    normalised: bool = True  # a token's weights sum to `scale`
-    scale: float = 1.0
-    groups: ExpertGroups | None = None  # DeepSeek's routing: sigmoid scores, and a bias
-    module: str = "mlp"  # names in the checkpoint
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-
-    def __post_init__(self) -> None:
-        groups = self.groups or ExpertGroups(1, 1)
-        size, uneven = divmod(self.count, groups.count)
-        if uneven or groups.per_token > groups.count or self.per_token > size * groups.per_token:
-            raise ValueError(f"{self.per_token} experts can't be chosen from these {self.count}")
-
-
-class Latent(Struct, frozen=True):
-    """Attention whose keys and values, and often queries, come from a low-rank projection."""
-
-    query_rank: Size | None
-    kv_rank: Size
-    rotary_dim: Size  # the part of a head that has a position
-    value_dim: Size
-    interleaved: bool  # rotary pairs are neighbours
-
-
-class Architecture(Struct, frozen=True, kw_only=True):
     model_type: str
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
     max_position_embeddings: Size
     rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    rope: Rope
     windows: tuple[Size | None, ...]  # by layer: how many tokens each one sees, itself included
+    attention: AnyAttention
     experts: Experts | None = None
-    latent: Latent | None = None
     fp8_block: tuple[Size, Size] | None = None  # the files hold FP8, with a scale for each block
     prediction_layers: Annotated[int, Meta(ge=0, le=MAX_LAYERS)] = 0  # of a multi-token head
 
@@ -111,6 +60,22 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    def mlp_in(self, layer: int) -> Experts | Mlp:
+        return self.experts_in(layer) or Mlp(self.intermediate_size)
+
+    def attention_products(self, keys: float) -> float:
+        """Attention's multiplications in all layers, for a token with `keys` tokens in view."""
+        seen = sum(min(keys, size or keys) * self.windows.count(size) for size in {*self.windows})
+        return seen * self.attention.pair_products(self)
+
+    def window_below(self, tokens: int) -> int | None:
+        """The narrowest sliding window, if a sequence of so many tokens exceeds it."""
+        return min((size for size in self.windows if size and size < tokens), default=None)
+
+    @property
+    def latent(self) -> bool:
+        return self.attention.kind == "latent"
 
     def as_trained(self) -> "Architecture":
         """Without what only the starting files have."""
@@ -151,16 +116,17 @@ def _common(config: Values) -> Values:
             raise Unsupported(key)
     if config.get("hidden_act", "silu") != "silu":
         raise Unsupported(f"hidden_act {config['hidden_act']!r}")
-    heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
-    if layers > MAX_LAYERS:
+    heads, depth = config["num_attention_heads"], config["num_hidden_layers"]
+    if depth > MAX_LAYERS:
         raise Unsupported(f"more than {MAX_LAYERS} layers")
     return {
         "num_key_value_heads": heads,
         "head_dim": config["hidden_size"] // heads,
         **config,
-        **dict.fromkeys(("experts", "latent")),
+        "attention": {"kind": "grouped_query"},
+        "experts": None,
         **dict.fromkeys(("qkv_bias", "qk_norm"), False),
-        "windows": [None] * layers,
+        "windows": [None] * depth,
         "rope": _rope(config),
         "fp8_block": _fp8_block(config.get("quantization_config")),
     }

@@ -8,22 +8,20 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from offbeat.configs.errors import ConfigError
-from offbeat.trainer.model.architecture import Architecture, Experts, Latent
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.layers.spec import Shapes, prefixed
 
 INDEX_FILE = "model.safetensors.index.json"
-ROUTING_BIAS = "gate.e_score_correction_bias"  # float32 in every run, since it decides near ties
 SCALE_SUFFIX = "_scale_inv"  # of an FP8 weight's scales
 
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")
-
-Shapes = dict[str, list[int]]
 
 
 def tensor_shapes(model: Architecture) -> Shapes:
     hidden = model.hidden_size
     shapes = {"model.embed_tokens.weight": [model.vocab_size, hidden]}
     for index in range(model.num_hidden_layers):
-        shapes |= _under(f"model.layers.{index}", layer_shapes(model, index))
+        shapes |= prefixed(f"model.layers.{index}", layer_shapes(model, index))
     shapes["model.norm.weight"] = [hidden]
     if not model.tie_word_embeddings:
         shapes["lm_head.weight"] = [model.vocab_size, hidden]
@@ -31,66 +29,10 @@ def tensor_shapes(model: Architecture) -> Shapes:
 
 
 def layer_shapes(model: Architecture, index: int) -> Shapes:
-    hidden = model.hidden_size
-    attention = _latent_attention(model, model.latent) if model.latent else _attention(model)
-    if experts := model.experts_in(index):
-        mlp = _under(experts.module, _experts(hidden, experts))
-    else:
-        mlp = _under("mlp", _mlp(hidden, model.intermediate_size))
-    norms = {"input_layernorm.weight": [hidden], "post_attention_layernorm.weight": [hidden]}
-    return norms | _under("self_attn", attention) | mlp
-
-
-def _under(module: str, shapes: Shapes) -> Shapes:
-    return {f"{module}.{name}": shape for name, shape in shapes.items()}
-
-
-def _attention(model: Architecture) -> Shapes:
-    q, kv = (n * model.head_dim for n in (model.num_attention_heads, model.num_key_value_heads))
-    shapes = {}
-    for name, rows in (("q", q), ("k", kv), ("v", kv)):
-        shapes[f"{name}_proj.weight"] = [rows, model.hidden_size]
-        if model.qkv_bias:
-            shapes[f"{name}_proj.bias"] = [rows]
-        if model.qk_norm and name != "v":
-            shapes[f"{name}_norm.weight"] = [model.head_dim]
-    return shapes | {"o_proj.weight": [model.hidden_size, q]}
-
-
-def _latent_attention(model: Architecture, latent: Latent) -> Shapes:
-    hidden, heads = model.hidden_size, model.num_attention_heads
-    queries = {"q_proj.weight": [heads * model.head_dim, hidden]}
-    if rank := latent.query_rank:
-        queries = {
-            "q_a_proj.weight": [rank, hidden],
-            "q_a_layernorm.weight": [rank],
-            "q_b_proj.weight": [heads * model.head_dim, rank],
-        }
-    key_and_value = model.head_dim - latent.rotary_dim + latent.value_dim
-    return queries | {
-        "kv_a_proj_with_mqa.weight": [latent.kv_rank + latent.rotary_dim, hidden],
-        "kv_a_layernorm.weight": [latent.kv_rank],
-        "kv_b_proj.weight": [heads * key_and_value, latent.kv_rank],
-        "o_proj.weight": [hidden, heads * latent.value_dim],
-    }
-
-
-def _mlp(
-    hidden: int, width: int, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-) -> Shapes:
-    shapes = ([width, hidden], [width, hidden], [hidden, width])
-    return {f"{name}.weight": shape for name, shape in zip(names, shapes, strict=True)}
-
-
-def _experts(hidden: int, experts: Experts) -> Shapes:
-    shapes = {"gate.weight": [experts.count, hidden]}
-    if experts.groups:
-        shapes[ROUTING_BIAS] = [experts.count]
-    for index in range(experts.count):
-        shapes |= _under(f"experts.{index}", _mlp(hidden, experts.width, experts.projections))
-    if experts.shared_width:
-        shapes |= _under("shared_experts", _mlp(hidden, experts.shared_width))
-    return shapes
+    hidden, mlp = model.hidden_size, model.mlp_in(index)
+    shapes = {"input_layernorm.weight": [hidden], "post_attention_layernorm.weight": [hidden]}
+    shapes |= prefixed("self_attn", model.attention.shapes(model))
+    return shapes | prefixed(mlp.module, mlp.shapes(model))
 
 
 @functools.cache
@@ -101,12 +43,8 @@ def parameter_count(model: Architecture) -> int:
 @functools.cache
 def active_weights(model: Architecture) -> int:
     """In the matrices that one token passes through, without the output layer."""
-    count = 0
-    for layer in range(model.num_hidden_layers):
-        count += sum(math.prod(s) for s in layer_shapes(model, layer).values() if len(s) == 2)
-        if experts := model.experts_in(layer):
-            count -= (experts.count - experts.per_token) * 3 * model.hidden_size * experts.width
-    return count
+    mlps = map(model.mlp_in, range(model.num_hidden_layers))
+    return sum(model.attention.active_weights(model) + mlp.active_weights(model) for mlp in mlps)
 
 
 def locate_tensors(folder: Path, model: Architecture) -> dict[str, Path]:

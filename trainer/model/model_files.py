@@ -11,9 +11,10 @@ from pathlib import Path
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import asking_hub, user_path
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.checkpoint import INDEX_FILE, ROUTING_BIAS, tensor_shapes
-from offbeat.weight_sync.buckets import BYTES_PER_ELEMENT
+from offbeat.trainer.model.checkpoint import INDEX_FILE, tensor_shapes
+from offbeat.trainer.model.layers.mlp import ROUTING_BIAS
 
+BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ["model*.safetensors"]
 _KEPT_FILES = (

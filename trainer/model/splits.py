@@ -51,13 +51,18 @@ def chunk_layers(model: Architecture, parallel: ParallelConfig) -> list[int]:
     return [layers // chunks + (chunk in spared) for chunk in range(chunks)]
 
 
+def stage_chunks(model: Architecture, parallel: ParallelConfig, stage: int) -> list[range]:
+    """The layers of each chunk that one pipeline stage holds."""
+    edges = itertools.accumulate(chunk_layers(model, parallel), initial=0)
+    return [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]
+
+
 def record_layers(model: Architecture, parallel: ParallelConfig, stage: int) -> list[list[int]]:
     """The expert layers whose routing records each of a stage's tp x cp ranks fetches.
 
     The ranks are in Megatron's order, cp_rank x tp + tp_rank. They take the layers in turn.
     """
-    edges = itertools.accumulate(chunk_layers(model, parallel), initial=0)
-    chunks = [*itertools.starmap(range, itertools.pairwise(edges))][stage :: parallel.pp]
+    chunks = stage_chunks(model, parallel, stage)
     layers = [layer for chunk in chunks for layer in chunk if model.experts_in(layer)]
     ranks = parallel.tp * parallel.cp
     return [layers[rank::ranks] for rank in range(ranks)]
@@ -69,7 +74,7 @@ def _against_tp(model: Architecture, tp: int) -> str | None:
         return f"{heads} attention heads"
     if (groups % tp and tp % groups) or (heads + 2 * groups) * model.head_dim % tp:
         return f"{groups} key-value heads"
-    has_dense = not model.experts or len(model.experts.layers) < model.num_hidden_layers
+    has_dense = not model.experts or model.experts.has_dense_layers(model)
     widths = [model.intermediate_size * has_dense, model.experts and model.experts.shared_width]
     return next((f"MLP width of {width}" for width in widths if width and width % tp), None)
 

@@ -31,7 +31,7 @@ DTYPE, TOLERANCE = (torch.float32, 2e-5) if IS_INTERPRETED else (torch.bfloat16,
 with long_lived(), hidden("transformers"):
     join_world(dist.HashStore(), 0, 1, DEVICE, 60)
     split_world(ParallelConfig(), 0, 60)
-    from offbeat.trainer.kernels import admission
+    from offbeat.trainer.megatron import kernel_admission
     from offbeat.trainer.megatron.build import build_chunks
     from offbeat.trainer.megatron.layers.experts import GroupedExperts
 
@@ -182,9 +182,11 @@ def test_a_wrong_kernel_is_left_out_and_named(model, monkeypatch, name, owner, f
     others = {"attention", "logprobs", "swiglu", "rotary", "experts"} - {name}
 
     def admitted():
-        admission._failure.cache_clear()
+        kernel_admission._failure.cache_clear()
         train = TrainConfig(plain_kernels=tuple(others))
-        return admission.admitted_kernels(model, train, ParallelConfig(), DTYPE, DEVICE, False)
+        return kernel_admission.admitted_kernels(
+            model, train, ParallelConfig(), DTYPE, DEVICE, False
+        )
 
     assert admitted().tuned == {name}
     monkeypatch.setattr(owner, function, fault(getattr(owner, function)))

@@ -1,6 +1,7 @@
 """One chunk of a Megatron GPT model: a run of its layers, as this rank holds them."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,6 @@ from torch import Tensor, nn
 from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.megatron.layers.attention import FusedTreeAttention, TreeAttention
 from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
-from offbeat.trainer.megatron.layers.latent import LatentAttention
 from offbeat.trainer.megatron.layers.replicated import Norm
 from offbeat.trainer.megatron.layers.router import Router, Routing
 from offbeat.trainer.model import rope
@@ -47,7 +47,7 @@ class PolicyModel(GPTModel):
         is_critic: bool = False,
     ) -> None:
         """A critic has a `value_head` in place of the output layer."""
-        specs = [_layer_spec(model, config, index, kernels) for index in layers]
+        specs = [_module_spec(model, config, index, kernels) for index in layers]
         super().__init__(
             config,
             TransformerBlockSubmodules(specs, Norm),
@@ -120,31 +120,26 @@ def _tune_experts(layer: Any, kernels: Kernels, device: torch.device) -> None:
         layer.experts = GroupedExperts(*sizes, config.params_dtype, device)
 
 
-def _layer_spec(
+def _module_spec(
     model: Architecture, config: TransformerConfig, index: int, kernels: Kernels
 ) -> Any:
-    experts = model.experts_in(index)
-    features = {
-        "num_experts": experts.count if experts else None,
-        "moe_grouped_gemm": config.moe_grouped_gemm,
-        "qk_layernorm": model.qk_norm,
-        "multi_latent_attention": model.latent is not None,
-    }
-    if kernels.transformer_engine:
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**features)
-    else:
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization="RMSNorm", **features)
+    """Megatron's spec of one layer. The module named after its kind of attention makes it."""
+    experts, with_engine = model.experts_in(index), kernels.transformer_engine
+    make_spec = functools.partial(
+        gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
+        if with_engine
+        else functools.partial(gpt_layer_specs.get_gpt_layer_local_spec, normalization="RMSNorm"),
+        num_experts=experts.count if experts else None,
+        moe_grouped_gemm=config.moe_grouped_gemm,
+    )
+    kind = importlib.import_module(f"{__package__}.{model.attention.kind}")
+    spec = kind.module_spec(make_spec, model, with_engine)
+    if not with_engine:
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = Norm
-        if model.qk_norm:
-            heads = spec.submodules.self_attention.submodules
-            heads.q_layernorm = heads.k_layernorm = Norm
-    attention = spec.submodules.self_attention
-    attention.submodules.core_attention = functools.partial(
+    spec.submodules.self_attention.submodules.core_attention = functools.partial(
         FusedTreeAttention if kernels.fused_attention else TreeAttention,
         model.windows[index],
-        rope.softmax_scale(model),
+        model.attention.softmax_scale(model),
         "attention" in kernels.tuned,
     )
-    if model.latent:
-        attention.module, attention.params = LatentAttention, {"model": model}
     return spec

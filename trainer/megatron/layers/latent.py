@@ -1,5 +1,6 @@
 """Latent attention. Megatron's own makes its own positions, so it can't follow a prefix tree."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,17 @@ from torch import Tensor, nn
 
 from offbeat.trainer.megatron.layers.replicated import Linear, Norm, to_all_ranks
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.trainer.model.rope import rotary_scale
+from offbeat.trainer.model.layers.latent import Latent
 
 _NORM_EPS = 1e-6  # in transformers, whatever rms_norm_eps is
+
+
+def module_spec(make_spec: Callable[..., Any], model: Architecture, with_engine: bool) -> Any:
+    """Megatron's spec of a transformer layer with this attention."""
+    spec = make_spec(multi_latent_attention=True)
+    attention = spec.submodules.self_attention
+    attention.module, attention.params = LatentAttention, {"model": model}
+    return spec
 
 
 class LatentAttention(nn.Module):
@@ -20,14 +29,11 @@ class LatentAttention(nn.Module):
         self, config: TransformerConfig, submodules: Any, model: Architecture, **_: Any
     ) -> None:
         super().__init__()
-        assert model.latent
-        self._config, self._latent, self._rotary_scale = (
-            config,
-            model.latent,
-            rotary_scale(model.rope),
-        )
-        self._plain_dim = model.head_dim - model.latent.rotary_dim
-        latent, hidden, heads = model.latent, model.hidden_size, model.num_attention_heads
+        latent = model.attention
+        assert isinstance(latent, Latent)
+        self._config, self._latent, self._rotary_scale = config, latent, model.rope.rotary_scale
+        self._plain_dim = model.head_dim - latent.rotary_dim
+        hidden, heads = model.hidden_size, model.num_attention_heads
         common = {"config": config, "init_method": config.init_method, "bias": False}
         common |= {"skip_bias_add": False, "is_expert": False}
 
@@ -60,15 +66,13 @@ class LatentAttention(nn.Module):
         else:
             query, _ = self.query(hidden)
         query = query.unflatten(-1, (-1, plain + latent.rotary_dim))
-        query = torch.cat(
-            [query[..., :plain], self._rotate(query[..., plain:], rotary_pos_emb)], -1
-        )
+        rotated = self._rotate(query[..., plain:], rotary_pos_emb)
+        query = torch.cat([query[..., :plain], rotated], -1)
 
         compressed, position = self.kv_down(hidden).split([latent.kv_rank, latent.rotary_dim], -1)
         expanded, _ = self.kv_up(self.kv_norm(compressed))
-        key, value = expanded.unflatten(-1, (query.shape[2], -1)).split(
-            [plain, latent.value_dim], -1
-        )
+        by_head = expanded.unflatten(-1, (query.shape[2], -1))
+        key, value = by_head.split([plain, latent.value_dim], -1)
         position = to_all_ranks(position.contiguous(), self._config)[:, :, None]
         position = self._rotate(position, rotary_pos_emb).expand(-1, -1, key.shape[2], -1)
         key = torch.cat([key, position], -1)

@@ -11,7 +11,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from offbeat.trainer.megatron.layers import replicated
-from offbeat.trainer.model.architecture import Architecture, Experts
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.layers.mlp import Experts
 
 
 class ExpertLoad:

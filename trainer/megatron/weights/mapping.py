@@ -3,6 +3,7 @@
 A parameter's key is its name in a model on one rank, whichever library built its layer.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from offbeat.trainer.megatron.weights.layouts import Columns, GroupedQKV, Layout, Rows, Vocabulary
 from offbeat.trainer.model.adapters import adapter_name
-from offbeat.trainer.model.architecture import Architecture, Experts
-from offbeat.trainer.model.checkpoint import ROUTING_BIAS
+from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.model.layers.mlp import PROJECTIONS, ROUTING_BIAS, Experts
+from offbeat.trainer.model.layers.spec import AttentionSpec
 
 Rules = dict[str, tuple[Layout, list[str]]]
 
@@ -31,9 +33,7 @@ _FUSED_NORMS = {
 }
 
 
-def _mlp(
-    ours: str, theirs: str, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
-) -> Rules:
+def _mlp(ours: str, theirs: str, names: Sequence[str] = PROJECTIONS) -> Rules:
     gate, up, down = (f"{theirs}.{name}.weight" for name in names)
     return {
         f"{ours}.linear_fc1.weight": (_GATE_UP, [gate, up]),
@@ -41,8 +41,14 @@ def _mlp(
     }
 
 
-def _attention(ours: str, layout: Layout, *theirs: str, kind: str = "weight") -> Rules:
-    return {f"self_attention.{ours}.{kind}": (layout, [f"self_attn.{n}.{kind}" for n in theirs])}
+@functools.cache
+def _attention_rules(attention: AttentionSpec) -> Rules:
+    layouts = {"whole": _WHOLE, "rows": _ROWS, "columns": _COLUMNS, "groups": GroupedQKV()}
+    return {
+        f"self_attention.{ours}.{kind}": (layouts[split], [f"self_attn.{n}.{kind}" for n in theirs])
+        for ours, (split, theirs) in attention.MODULES.items()
+        for kind in ("weight", "bias")
+    }
 
 
 # A family uses the rules whose parameters its model has.
@@ -55,18 +61,6 @@ _MODEL_RULES: Rules = {
 _LAYER_RULES: Rules = {
     _FUSED_NORMS["input_layernorm.weight"]: (_WHOLE, ["input_layernorm.weight"]),
     _FUSED_NORMS["pre_mlp_layernorm.weight"]: (_WHOLE, ["post_attention_layernorm.weight"]),
-    **_attention("linear_qkv", GroupedQKV(), "q_proj", "k_proj", "v_proj"),
-    **_attention("linear_qkv", GroupedQKV(), "q_proj", "k_proj", "v_proj", kind="bias"),
-    **_attention("q_layernorm", _WHOLE, "q_norm"),
-    **_attention("k_layernorm", _WHOLE, "k_norm"),
-    **_attention("linear_proj", _COLUMNS, "o_proj"),
-    **_attention("query_down", _WHOLE, "q_a_proj"),
-    **_attention("query_norm", _WHOLE, "q_a_layernorm"),
-    **_attention("query_up", _ROWS, "q_b_proj"),
-    **_attention("query", _ROWS, "q_proj"),
-    **_attention("kv_down", _WHOLE, "kv_a_proj_with_mqa"),
-    **_attention("kv_norm", _WHOLE, "kv_a_layernorm"),
-    **_attention("kv_up", _ROWS, "kv_b_proj"),
     **_mlp("mlp", "mlp"),
 }
 
@@ -118,7 +112,7 @@ def bind(key: str, model: Architecture, targets: Sequence[str] = ()) -> Binding:
     if not (layer := _LAYER.fullmatch(key)):
         layout, names = _MODEL_RULES[key]
         return Binding(key, layout, [*names])
-    expert, rules = _EXPERT.fullmatch(layer[2]), _LAYER_RULES
+    expert, rules = _EXPERT.fullmatch(layer[2]), _LAYER_RULES | _attention_rules(model.attention)
     if model.experts and layer[2] not in rules:
         rules = _expert_rules(model.experts, expert[1] if expert else "")
     layout, names = rules[layer[2]]

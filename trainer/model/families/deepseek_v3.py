@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1: latent attention, shared experts, and routing by groups with a bias."""
 
 from offbeat.trainer.model.families import Unsupported, Values
+from offbeat.trainer.model.layers.mlp import DEEPSEEK_ROUTING
 
 DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -13,14 +14,14 @@ DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "rope_interleave": True,
 }
-_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 def describe(config: Values) -> Values:
-    for key, value in _FIXED.items():
+    for key, value in DEEPSEEK_ROUTING.items():
         if config.get(key, value) != value:
             raise Unsupported(f"{key} {config[key]}")
-    latent = {
+    attention = {
+        "kind": "latent",
         "query_rank": config.get("q_lora_rank"),
         "kv_rank": config["kv_lora_rank"],
         "rotary_dim": config["qk_rope_head_dim"],
@@ -40,7 +41,7 @@ def describe(config: Values) -> Values:
     return {
         "head_dim": config["qk_nope_head_dim"] + config["qk_rope_head_dim"],
         "num_key_value_heads": config["num_attention_heads"],
-        "latent": latent,
+        "attention": attention,
         "experts": experts,
         "prediction_layers": config.get("num_nextn_predict_layers", 0),
     }

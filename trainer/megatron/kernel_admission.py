@@ -11,8 +11,8 @@ from torch.nn import attention
 
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.sections.train import Kernel, TrainConfig
-from offbeat.trainer.kernels.checks import CHECKS, Trial
 from offbeat.trainer.kernels.choice import Kernels, describe, suitable_kernels
+from offbeat.trainer.megatron.kernel_checks import CHECKS, Trial
 from offbeat.trainer.model.architecture import Architecture
 
 log = logging.getLogger("offbeat.learner")

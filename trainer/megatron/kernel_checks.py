@@ -88,7 +88,7 @@ def check_attention(trial: Trial) -> None:
     ]
     (pack,) = Packer(sequences, share=True).packs(max_tokens=4096)
     rows, sharing = len(pack.tokens), min(4, model.num_attention_heads // model.num_key_value_heads)
-    size, value_size = model.head_dim, model.latent.value_dim if model.latent else model.head_dim
+    size, value_size = model.head_dim, model.attention.value_size(model)
     inputs = trial.random((rows, 2 * sharing, size), (rows, 2, size), (rows, 2, value_size))
 
     def by_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
