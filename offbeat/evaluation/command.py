@@ -35,9 +35,7 @@ from offbeat.rollout.engines.client import BASE_WEIGHTS, EngineClient, new_sessi
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.named_code import check_names, user_files
 from offbeat.rollout.rewards.spec import check_task
-from offbeat.runtime.files import (
-    write_report,
-)
+from offbeat.runtime.files import write_report
 from offbeat.runtime.stop import Stop
 
 _EPISODES_AT_A_URL = 32  # at once, unless engine.max_episodes is set

@@ -17,12 +17,7 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import files_read
 from offbeat.rollout.named_code import code_home
 from offbeat.rollout.records import GroupSummary
-from offbeat.runtime.files import (
-    cut_torn_line,
-    read_json,
-    write_whole,
-    writing,
-)
+from offbeat.runtime.files import cut_torn_line, read_json, write_whole, writing
 
 FORMAT_VERSION = 1
 ROWS = "the rows"

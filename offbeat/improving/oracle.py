@@ -19,10 +19,7 @@ from offbeat.improving.domain import Domain, Task, call, failure
 from offbeat.improving.records import Paid
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
 from offbeat.rollout.agents.sandbox_service import SandboxService
-from offbeat.runtime.files import (
-    append_durably,
-    reopen,
-)
+from offbeat.runtime.files import append_durably, reopen
 
 
 class Oracle:

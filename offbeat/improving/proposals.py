@@ -31,10 +31,7 @@ from offbeat.rollout.data import tasks
 from offbeat.rollout.engines.client import BASE_WEIGHTS, Sampling, new_session
 from offbeat.rollout.records import Episode, Group
 from offbeat.rollout.rewards.builtin import without_reasoning
-from offbeat.runtime.files import (
-    append_durably,
-    reopen,
-)
+from offbeat.runtime.files import append_durably, reopen
 
 log = logging.getLogger(__name__)
 

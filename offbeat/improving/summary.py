@@ -9,10 +9,7 @@ from offbeat.improving.folder import Folder
 from offbeat.improving.records import Comparison, Paid, Pair, Round
 from offbeat.launch.storage.config_file import saved_config
 from offbeat.runtime import lock
-from offbeat.runtime.files import (
-    read_json,
-    read_lines,
-)
+from offbeat.runtime.files import read_json, read_lines
 
 
 class Summary(Struct, frozen=True):

@@ -12,10 +12,7 @@ from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import digest
 from offbeat.launch.storage.digests import of_weights
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.runtime.files import (
-    read_json,
-    write_json,
-)
+from offbeat.runtime.files import read_json, write_json
 from offbeat.serving.base_model import BaseModel
 from offbeat.trainer.model.checkpoint import tensor_shapes
 

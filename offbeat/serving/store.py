@@ -14,10 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from offbeat.runtime.files import (
-    flush_to_disk,
-    write_json,
-)
+from offbeat.runtime.files import flush_to_disk, write_json
 from offbeat.serving.errors import Failed, NotFound, Refused
 from offbeat.trainer.megatron.tenants.records import AdapterSpec
 

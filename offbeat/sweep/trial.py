@@ -18,9 +18,7 @@ from offbeat.launch.launchers import slurm_job
 from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime import child_process, stop
-from offbeat.runtime.files import (
-    write_json,
-)
+from offbeat.runtime.files import write_json
 
 _MAX_NAME_BYTES = 120
 
