@@ -21,21 +21,14 @@ from offbeat.configs.errors import ConfigError, DataError, RunError
 from offbeat.rollout.user_code import stop_if_imported
 from offbeat.runtime import child_process
 
-_CODE_KEYS = (
-    "agent",
-    "reward",
-    "env",
-    "harness.tools",
-    "data.rewards.",
-    "method.custom.loss",
-    "method.custom.advantage",
-)
+_METHOD_CODE_KEYS = ("method.custom.loss", "method.custom.advantage")
+_CODE_KEYS = ("agent", "reward", "env", "harness.tools", "data.rewards.", *_METHOD_CODE_KEYS)
 _DATA_KEYS = ("data.train", "data.eval")
 _STOP_TIMEOUT_S = 30
 
 
 def train(*overrides: str, evaluator: Any = None, **settings: Any) -> dict[str, Any]:
-    """Train, or resume, and give what `offbeat train --json` prints.
+    """Train a model or resume a run, and return what `offbeat train --json` prints.
 
     `overrides` are as on the command line, and `settings` as in a file: `train={"steps": 9}`.
     `agent`, `evaluator` and `env` may be the functions or classes themselves. `model` may be a
@@ -45,7 +38,7 @@ def train(*overrides: str, evaluator: Any = None, **settings: Any) -> dict[str, 
 
 
 def evaluate(*overrides: str, evaluator: Any = None, **settings: Any) -> dict[str, Any]:
-    """Give what `offbeat eval --json` prints. The arguments are those of `train`."""
+    """Score a model, and return what `offbeat eval --json` prints. Takes `train`'s arguments."""
     return _run("eval", overrides, evaluator, settings)
 
 
@@ -65,10 +58,9 @@ def _run(
     with tempfile.TemporaryDirectory() as name:
         config, outcome = Path(name) / "settings.yaml", Path(name) / "outcome.json"
         config.write_text(yaml.safe_dump(_plain(settings, "")), encoding="utf-8")
+        child = child_process.python_module("offbeat.api_child")
         arguments = [str(outcome), command, "--json", "--config", str(config), *overrides]
-        with child_process.running(
-            [*child_process.python_module("offbeat.api_child"), *arguments]
-        ) as process:
+        with child_process.running([*child, *arguments]) as process:
             try:
                 code = process.wait()
             except KeyboardInterrupt:  # the child has a session of its own, so Ctrl-C misses it
@@ -85,6 +77,7 @@ def _run(
 
 
 def _plain(value: Any, key: str) -> Any:
+    """Convert the setting at `key` to a value that YAML can hold."""
     if isinstance(value, Mapping):
         return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if key.startswith(_CODE_KEYS) and not isinstance(value, str | None):
@@ -104,7 +97,7 @@ def _plain(value: Any, key: str) -> Any:
 
 
 def _name_of(value: Any, key: str) -> str:
-    """FILE.py:NAME, by which workers load it."""
+    """Find the FILE.py:NAME by which worker processes can load a function or class."""
     members = value if isinstance(value, list | tuple) else [value]
     names = dict.fromkeys([*(getattr(member, "__module__", "") for member in members), "__main__"])
     for module in map(sys.modules.get, names):
@@ -119,7 +112,7 @@ def _name_of(value: Any, key: str) -> str:
 
 
 def _rows_file(rows: list[Any], key: str) -> Path:
-    """Named by its content, so that the same rows resume the same run."""
+    """Write rows to a cache file named by its content, so the same rows resume the same run."""
 
     def lines() -> Iterator[str]:
         for number, row in enumerate(rows, 1):

@@ -1,10 +1,13 @@
 """The commands and flags of `offbeat`."""
 
 import argparse
+from argparse import ArgumentParser
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from offbeat import __version__
-from offbeat.route_arguments import add_route_actions
+from offbeat.configs.embedding import DEFAULT_EMBEDDING
 
 _TRAIN_HELP = """\
 examples:
@@ -55,16 +58,18 @@ examples:
   offbeat plan --from runs/small --gpus 64 --gpu h100
 
 Keys of the layout that you set, such as parallel.tp, are kept. docs/planning.md has more."""
+_KINDS = "random, length, text, sw_ranking or mf"
+_ROUTER = "a file of `fit`, random, length or FILE.py:FUNCTION"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
         "offbeat", description="Asynchronous reinforcement learning for language models."
     )
     parser.add_argument("--version", action="version", version=f"offbeat {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, epilog: str | None = None) -> ArgumentParser:
         added = commands.add_parser(
             name,
             help=summary,
@@ -73,8 +78,7 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        added.add_argument("--json", action="store_true", help="print only the result, as JSON")
-        return added
+        return _with_json_flag(added, default=False)
 
     train = command("train", "train a model, or resume a run", _TRAIN_HELP)
     check = command("check", "find a job's mistakes before it waits in a queue", _CHECK_HELP)
@@ -86,43 +90,42 @@ def _parser() -> argparse.ArgumentParser:
         "--dry-run", action="store_true", help="show the plan and budget, and stop"
     )
     for job in (train, evaluate, check, plan, serve, improve):
-        job.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-        job.add_argument(
-            "--config",
-            type=Path,
-            action="append",
-            default=[],
-            metavar="FILE.yaml",
-            help="a config file of your own",
-        )
+        _add(job, "overrides", "KEY=VALUE", "Hydra overrides", nargs="*")
+        _add(job, "--config", "FILE.yaml", "a config file of your own", type=Path, action="append")
     train.add_argument("-m", "--multirun", action="store_true", help="sweep with Hydra")
     train.add_argument("--show-config", action="store_true", help="print the config and stop")
     _add_check_flags(check)
     _add_plan_flags(plan)
     status = command("status", "show a live or finished run")
-    status.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    _add(status, "run", "RUN", "a run's folder", type=Path)
     report = command("report", "write one page with the curves, findings and episodes of runs")
-    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="of a run, or a sweep")
-    report.add_argument(
-        "--out", type=Path, metavar="FILE", help="by default report.html, in RUN if there is one"
-    )
+    _add(report, "runs", "RUN", "of a run, or a sweep", type=Path, nargs="+")
+    _add(report, "--out", "FILE", "by default report.html, in RUN if there is one", type=Path)
     export = command("export", "write a checkpoint as a model that transformers loads")
-    export.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
-    export.add_argument("--step", metavar="N", help="a step, or `best`; by default the last")
-    export.add_argument("--out", type=Path, metavar="DIR", help="by default in RUN/exports")
+    _add(export, "run", "RUN", "a run's folder", type=Path)
+    _add(export, "--step", "N", "a step, or `best`; by default the last")
+    _add(export, "--out", "DIR", "by default in RUN/exports", type=Path)
     export.add_argument(
         "--merged", action="store_true", help="of a LoRA run, write a whole model, not the adapter"
     )
     methods = command("methods", "find a method by name, arXiv id or another framework's setting")
-    methods.add_argument(
-        "query", nargs="?", metavar="QUERY", help="such as gspo or clip_ratio_high"
-    )
-    methods.add_argument("--failure", metavar="ID", help="only those for it, such as length_bias")
-    add_route_actions(command("route", "send each prompt to a weak model or a strong one"))
+    _add(methods, "query", "QUERY", "such as gspo or clip_ratio_high", nargs="?")
+    _add(methods, "--failure", "ID", "only those for it, such as length_bias")
+    _add_route_actions(command("route", "send each prompt to a weak model or a strong one"))
     return parser
 
 
-def _add_check_flags(check: argparse.ArgumentParser) -> None:
+def _add(parser: ArgumentParser, name: str, metavar: str, meaning: str, **options: Any) -> None:
+    parser.add_argument(name, metavar=metavar, help=meaning, **options)
+
+
+def _with_json_flag(parser: ArgumentParser, default: object) -> ArgumentParser:
+    meaning = "print only the result, as JSON"
+    parser.add_argument("--json", action="store_true", default=default, help=meaning)
+    return parser
+
+
+def _add_check_flags(check: ArgumentParser) -> None:
     _add_hardware_flags(check, is_needed=False)
     for flag, meaning in {
         "--fetch": "also download the weights, and copy your code into run.dir",
@@ -134,24 +137,92 @@ def _add_check_flags(check: argparse.ArgumentParser) -> None:
         check.add_argument(flag, action="store_true", help=meaning)
 
 
-def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
+def _add_plan_flags(plan: ArgumentParser) -> None:
     _add_hardware_flags(plan, is_needed=True)
     for flag, meaning in {
         "--prompt-tokens": "the mean length of a prompt",
         "--answer-tokens": "the mean of what an episode samples",
         "--tool-seconds": "the time that an episode spends in tools and rewards",
     }.items():
-        plan.add_argument(flag, type=float, metavar="N", help=meaning)
-    plan.add_argument(
-        "--from", dest="run", type=Path, metavar="RUN", help="take lengths and speeds from this run"
+        _add(plan, flag, "N", meaning, type=float)
+    _add(plan, "--from", "RUN", "take lengths and speeds from this run", dest="run", type=Path)
+
+
+def _add_hardware_flags(command: ArgumentParser, is_needed: bool) -> None:
+    _add(command, "--gpu", "NAME", "such as h100 or a100", required=is_needed)
+    _add(command, "--gpus", "N", "in all", type=int)
+    _add(command, "--gpus-per-node", "N", "by default 8", type=int)
+    _add(command, "--gpu-memory", "GB", "if not the usual size", type=float)
+
+
+def _add_route_actions(route: ArgumentParser) -> None:
+    actions = route.add_subparsers(dest="action", required=True)
+
+    def action(name: str, summary: str) -> ArgumentParser:
+        added = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        return _with_json_flag(added, argparse.SUPPRESS)  # so that it may precede the action too
+
+    fit = action("fit", "learn which prompts need the strong model")
+    _add_outcomes(fit)
+    fit.add_argument("--kind", default="text", help=f"{_KINDS}; by default text")
+    _add(fit, "--out", "FILE", "by default KIND.router", type=Path)
+
+    calibrate = action("calibrate", "find the threshold for a share of strong calls")
+    _add(calibrate, "router", "ROUTER", _ROUTER)
+    calibrate.add_argument("--share", type=_within(float, 0, 1), required=True, help="such as 0.3")
+    _add(calibrate, "--prompts", "FILE", "like those to come; by default those of `fit`", type=Path)
+
+    evaluate = action("eval", "compare routers on held-out prompts")
+    _add_outcomes(evaluate)
+    _add(
+        evaluate,
+        "--routers",
+        "ROUTER",
+        "kinds, files of `fit` or FILE.py:FUNCTION; by default every kind",
+        nargs="+",
+        default=[],
+    )
+    evaluate.add_argument("--folds", type=_within(int, 2, 20), default=5, help="by default 5")
+    evaluate.add_argument("--seed", type=_within(int, 0, 2**32), default=0, help="of the folds")
+    _add(evaluate, "--plot", "FILE", "by default routers.svg, or none with --json", type=Path)
+
+    serve = action("serve", "serve the OpenAI API before a weak and a strong model")
+    _add(serve, "routers", "ROUTER", _ROUTER, nargs="+")
+    for side in ("weak", "strong"):
+        _add(
+            serve,
+            f"--{side}-url",
+            "URL",
+            f"a base URL; its key goes in OFFBEAT_{side.upper()}_API_KEY",
+            required=True,
+        )
+        _add(serve, f"--{side}-model", "NAME", "its name there", required=True)
+    serve.add_argument("--host", default="127.0.0.1", help="by default 127.0.0.1")
+    serve.add_argument("--port", type=_within(int, 0, 65535), default=6060, help="0 for any")
+    _add(
+        serve,
+        "--timeout",
+        "SECONDS",
+        "of a model's silence, before it counts as down; by default 300",
+        type=_within(float, 0.1, 86400),
+        default=300,
     )
 
 
-def _add_hardware_flags(command: argparse.ArgumentParser, is_needed: bool) -> None:
-    command.add_argument("--gpu", required=is_needed, metavar="NAME", help="such as h100 or a100")
-    command.add_argument("--gpus", type=int, metavar="N", help="in all")
-    command.add_argument("--gpus-per-node", type=int, metavar="N", help="by default 8")
-    command.add_argument("--gpu-memory", type=float, metavar="GB", help="if not the usual size")
+def _add_outcomes(action: ArgumentParser) -> None:
+    _add(action, "outcomes", "OUTCOMES.csv", "prompt, weak and strong", type=Path, nargs="?")
+    for side in ("weak", "strong"):
+        _add(action, f"--{side}", "DIR", f"or the {side} model's `offbeat eval`", type=Path)
+    _add(action, "--embedding", "MODEL", "for sw_ranking and mf", default=DEFAULT_EMBEDDING)
+
+
+def _within(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not from {low} to {high}")
+        return value
+
+    return number
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -161,7 +232,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         return parser.parse_args(argv)
     if flags := [item for item in rest if item.startswith("-")]:
         parser.error(f"{flags[0]} is not a flag. Config keys are written as key=value.")
-    if len(args.config) > 1:
+    if args.config and len(args.config) > 1:
         parser.error("--config takes one file.")
     is_sized = "gpu" in args and {args.gpus, args.gpus_per_node, args.gpu_memory} != {None}
     if is_sized and (args.gpu or "cpu").lower() == "cpu":

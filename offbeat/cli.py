@@ -6,20 +6,17 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from offbeat import ConfigError, DataError, OffbeatError
 from offbeat.arguments import parse
-from offbeat.configs import hiding
-from offbeat.configs.text import printable
+from offbeat.output import print_result, say
 from offbeat.runtime import stop
 
 if TYPE_CHECKING:
     from offbeat.configs.schema import Config
     from offbeat.launch.launchers.ray_cluster import OwnCluster
     from offbeat.planning.hardware import Hardware
-
-_PLACES = ("run_dir", "model_dir", "sweep_dir", "path", "url")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -29,11 +26,11 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def exit_code(command: Callable[[], None]) -> int:
-    """2 for a mistake in the config or data, and 1 for a run that failed."""
+    """Run a command, and return 2 for a mistake in the config or data, or 1 if the run failed."""
     try:
         command()
     except (OffbeatError, OSError) as error:
-        _say(f"error: {error}")
+        say(f"error: {error}")
         return 2 if isinstance(error, ConfigError | DataError) else 1
     except stop.Stopped:
         print("Stopped. The same command with this run's run.dir resumes.", file=sys.stderr)
@@ -64,7 +61,7 @@ def _train(args: argparse.Namespace) -> None:
         _sweep(args)
     elif args.show_config:
         config = compose(args.overrides, args.config)
-        _print(with_references(config), args.json, to_yaml(config).rstrip())
+        print_result(with_references(config), args.json, to_yaml(config).rstrip())
     else:
         with stop.listening() as signals:
             train(compose(args.overrides, args.config), args.json, signals)
@@ -76,7 +73,7 @@ def _sweep(args: argparse.Namespace) -> None:
     if args.show_config:
         raise ConfigError("-m does not work with --show-config.")
     outcome = sweep(args.overrides, args.config)
-    _print(outcome, args.json, outcome.describe())
+    print_result(outcome, args.json, outcome.describe())
     outcome.check()
 
 
@@ -86,8 +83,8 @@ def _eval(args: argparse.Namespace) -> None:
 
     config = compose(args.overrides, args.config, trains=False)
     with stop.listening() as signals:
-        scores = evaluate(config, _say, signals)
-    _print(scores, args.json, scores.describe())
+        scores = evaluate(config, say, signals)
+    print_result(scores, args.json, scores.describe())
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -101,7 +98,7 @@ def _plan(args: argparse.Namespace) -> None:
 
     lengths = Lengths(args.prompt_tokens, args.answer_tokens, args.tool_seconds or 0, args.run)
     planned = plan(args.overrides, args.config, _hardware(args), lengths)
-    _print(planned, args.json, planned.describe())
+    print_result(planned, args.json, planned.describe())
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -113,17 +110,15 @@ def _serve(args: argparse.Namespace) -> None:
 
 def _improve(args: argparse.Namespace) -> None:
     from offbeat.configs.compose import read_config
-    from offbeat.improving import command
+    from offbeat.improving.command import improve, plan
     from offbeat.runtime.child_process import ending_new_children
 
     config = read_config(args.overrides, args.config, method="sft")
     with stop.listening() as signals, contextlib.redirect_stdout(sys.stderr):  # an adapter's prints
         stop.shield_children()
         with ending_new_children():
-            outcome = (
-                command.plan(config) if args.dry_run else command.improve(config, _say, signals)
-            )
-    _print(outcome, args.json, outcome.describe())
+            outcome = plan(config) if args.dry_run else improve(config, say, signals)
+    print_result(outcome, args.json, outcome.describe())
 
 
 def _status(args: argparse.Namespace) -> None:
@@ -131,7 +126,7 @@ def _status(args: argparse.Namespace) -> None:
     from offbeat.reporting.status import standing
 
     current = summarise(args.run) if _is_improvement(args.run) else standing(args.run)
-    _print(current, args.json, current.describe())
+    print_result(current, args.json, current.describe())
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -140,7 +135,7 @@ def _report(args: argparse.Namespace) -> None:
 
     has_rounds = any(map(_is_improvement, args.runs))
     written = (report_rounds if has_rounds else report)(args.runs, args.out)
-    _print(written, args.json, f"The report is in {written.path}")
+    print_result(written, args.json, f"The report is in {written.path}")
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -151,14 +146,14 @@ def _export(args: argparse.Namespace) -> None:
             exported = export(args.run, args.step, args.out, args.merged)
         finally:
             signals.check()  # torch's reader turns a stop into an error of its own
-    _print(exported, args.json, f"Step {exported.step} is in {exported.model_dir}")
+    print_result(exported, args.json, f"Step {exported.step} is in {exported.model_dir}")
 
 
 def _methods(args: argparse.Namespace) -> None:
     from offbeat import methods
 
     entries = methods.find(args.query, args.failure)
-    _print(entries, args.json, methods.describe(entries, args.query))
+    print_result(entries, args.json, methods.describe(entries, args.query))
 
 
 def _route(args: argparse.Namespace) -> None:
@@ -166,7 +161,7 @@ def _route(args: argparse.Namespace) -> None:
 
     stdout = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # for what a user's router prints
-        ACTIONS[args.action](args, lambda it, text: _print(it, args.json, text, stdout), _say)
+        ACTIONS[args.action](args, lambda it, text: print_result(it, args.json, text, stdout), say)
 
 
 _COMMANDS = {
@@ -198,7 +193,7 @@ def train(
     result = controller.run(config, display, signals, own_cluster)
     display.summary(result.evaluations, result.model_dir)
     if as_json:
-        _print(result, True, "")
+        print_result(result, True, "")
 
 
 def serve(
@@ -217,10 +212,10 @@ def serve(
     def announce(serving: command.Serving) -> None:
         if serving.api_key:
             make_output_private()
-        _print(serving, as_json, serving.describe())
+        print_result(serving, as_json, serving.describe())
 
     collect_garbage_rarely()
-    command.serve(config, announce, _say, signals, own_cluster)
+    command.serve(config, announce, say, signals, own_cluster)
 
 
 def check(
@@ -229,17 +224,17 @@ def check(
     from offbeat.checking import command
 
     hardware = _hardware(args) if args.gpu else None
-    wishes = command.Wishes(args.fetch, hardware, args.skip_reward, args.rehearse, args.cluster)
-    checked = command.check(config, wishes, own_cluster)
-    _print(checked, args.json, checked.describe())
+    options = command.Options(args.fetch, hardware, args.skip_reward, args.rehearse, args.cluster)
+    checked = command.check(config, options, own_cluster)
+    print_result(checked, args.json, checked.describe())
     if args.strict and checked.warnings:
         raise ConfigError("With --strict, a warning is a mistake.")
 
 
 def _is_improvement(path: Path) -> bool:
-    from offbeat.improving.folder import Folder
+    from offbeat.improving.folder import RoundsFolder
 
-    return Folder(path).marker.exists()
+    return RoundsFolder(path).marker.exists()
 
 
 def _hardware(args: argparse.Namespace) -> "Hardware":
@@ -247,19 +242,3 @@ def _hardware(args: argparse.Namespace) -> "Hardware":
 
     per_node = 8 if args.gpus_per_node is None else args.gpus_per_node
     return describe_hardware(args.gpu, args.gpus, per_node, args.gpu_memory)
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
-def _print(result: object, as_json: bool, text: str, file: TextIO | None = None) -> None:
-    import msgspec
-
-    if as_json and hiding.table():  # a script needs the real place of a command's output
-        result = msgspec.to_builtins(result)
-        places = {k: result[k] for k in _PLACES if isinstance(result, dict) and k in result}
-        result = hiding.hidden_in(result) | places if places else hiding.hidden_in(result)
-    print(
-        msgspec.json.encode(result).decode() if as_json else printable(text), file=file, flush=True
-    )

@@ -35,12 +35,14 @@ _DRAFT = ".offbeat-export-"
 
 
 class Exported(Struct, frozen=True):
+    """The step that was exported, and the folder that now holds it."""
+
     step: int
     model_dir: str
 
 
 def export(run: Path, step: str | None, out: Path | None, merged: bool = False) -> Exported:
-    """The run may be live. The model appears whole or not at all."""
+    """Export a checkpoint of a run, which may be live. The model appears whole or not at all."""
     folder = RunFolder(run)
     folder.check_readable()
     checkpoint = _choose(folder, step)
@@ -64,7 +66,7 @@ def export(run: Path, step: str | None, out: Path | None, merged: bool = False) 
 
 @contextlib.contextmanager
 def _draft_beside(target: Path) -> Iterator[Path]:
-    """A hidden folder to write into. Those that killed exports have left are removed first."""
+    """Give a hidden folder to write into, after removing those that killed exports have left."""
     for other in target.parent.glob(f"{_DRAFT}*"):
         with contextlib.suppress(OSError):  # it is someone else's, or has just ended
             if lock.is_abandoned(other / "lock"):
@@ -122,7 +124,7 @@ def _write(checkpoint: Checkpoint, config: Config, merged: bool, folder: Path) -
 
 
 def _base(config: Config, checkpoint: Checkpoint) -> tuple[Path, Architecture]:
-    """A LoRA checkpoint doesn't hold it."""
+    """Fetch and check the base model, which a LoRA checkpoint doesn't hold."""
     folder = fetch(config.model.path or "", [*SMALL_FILES, *WEIGHT_FILES], prefers_cache=True)
     model = read_architecture(folder)
     resume.check_inputs(checkpoint, model, None)

@@ -36,6 +36,7 @@ def main(meeting: Path, argv: list[str]) -> int:
 
 
 def _lead(meeting: Path, argv: list[str]) -> None:
+    """Run the command on the first node, which heads the job's Ray cluster."""
     args = parse(argv if argv[:1] in (["train"], ["check"], ["serve"]) else ["train", *argv])
     if args.command == "train" and (args.multirun or args.show_config):
         raise ConfigError("slurm/launch.sh runs one job. Run that with `offbeat train` instead.")
@@ -68,7 +69,7 @@ def _lead(meeting: Path, argv: list[str]) -> None:
 
 
 def _check_progress(folder: RunFolder, job: str, ended: int) -> None:
-    """`ended` counts the times that this job has run."""
+    """Fail a job that keeps being requeued without saving. `ended` counts the times it has run."""
     checkpoint = checkpoints.latest(folder)
     saved_by = checkpoint.progress().slurm_job if checkpoint else None
     idle = ended - (saved_by[1] + 1 if saved_by and saved_by[0] == job else 0)

@@ -1,4 +1,4 @@
-"""Score the data's own answers, and some wrong ones, in the worker that a run would use."""
+"""Test the job's rewards on right and wrong answers, in the reward worker that a run would use."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from offbeat.rollout.rewards.protocol import Call, Result
 from offbeat.rollout.workers.protocol import Setup
 
 _TASKS = 8
-_PATIENCE_S = 6
+_TIMEOUT_S = 6
 _SPELLINGS = ("{}", "The answer is \\boxed{{{}}}.", "#### {}", "<answer>{}</answer>")
 _NOT_TRIED = ("none", "judge", "env")
 
@@ -33,26 +33,23 @@ async def reward_notes(config: Config, dataset: Dataset, copies: Path | None) ->
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(pool.close)
             await pool.start()
-            if (
-                pool.sandbox_use == "always"
-                or config.agent
-                or config.env
-                or name == "reasoning_gym"
-            ):
-                notes.append(
-                    Note("reward", f"{name} loads. It needs real episodes: add --rehearse")
-                )
+            needs_episodes = config.agent or config.env or name == "reasoning_gym"
+            if needs_episodes or pool.sandbox_use == "always":
+                text = f"{name} loads. It needs real episodes: add --rehearse"
+                notes.append(Note("reward", text))
                 continue
             try:
-                async with asyncio.timeout(_PATIENCE_S):
+                async with asyncio.timeout(_TIMEOUT_S):
                     notes += await _tried(name, pool, own[:: max(1, len(own) // _TASKS)][:_TASKS])
             except TimeoutError:
-                text = f"reward={name} is slow or hangs: a few answers took over {_PATIENCE_S} s."
+                text = f"reward={name} is slow or hangs: a few answers took over {_TIMEOUT_S} s."
                 notes.append(warning("reward", text))
     return notes
 
 
 async def _tried(name: str, pool: RewardPool, tasks: list[Task]) -> list[Note]:
+    """Score each task's own answer, two non-answers and another task's answer, and compare them."""
+
     async def score(task: Task, text: str) -> Result:
         view = Episode("stop", 1, 1, [*task.messages, {"role": "assistant", "content": text}])
         return await pool.score(Call(text, task, view))
@@ -62,22 +59,19 @@ async def _tried(name: str, pool: RewardPool, tasks: list[Task]) -> list[Note]:
         return [await score(task, spelling.format(answer)) for spelling in _SPELLINGS]
 
     right = [await scores(task, task) for task in tasks]
-    broken = [
-        (t, own[0]) for t, own in zip(tasks, right, strict=True) if all(r.failure for r in own)
-    ]
+    broken = [place for place, results in enumerate(right) if all(r.failure for r in results)]
     if len(broken) == len(tasks):
         raise ConfigError(f"reward={name} fails on {tasks[0].place}: {right[0][0].failure}")
     notes: list[Note] = []
     if broken:
-        task, result = broken[0]
+        task, result = tasks[broken[0]], right[broken[0]][0]
         text = f"reward={name} fails on {len(broken)} of {len(tasks)} tasks, such as {task.place}"
         return [warning("reward", f"{text}: {result.failure}")]
-    for text in ("", "I am not sure."):
-        if (failure := (await score(tasks[0], text)).failure) and not notes:
+    for reply in ("", "I am not sure."):
+        if (failure := (await score(tasks[0], reply)).failure) and not notes:
             effect = "Such episodes are left out, and so never punished"
-            notes.append(
-                warning("reward", f"reward={name} fails on the reply {text!r}. {effect}: {failure}")
-            )
+            text = f"reward={name} fails on the reply {reply!r}. {effect}: {failure}"
+            notes.append(warning("reward", text))
     margins = []
     for task, results in zip(tasks, right, strict=True):
         other = next((t for t in tasks if t.answers and not {*t.answers} & {*task.answers}), None)
@@ -95,9 +89,8 @@ def _verdict(name: str, margins: list[float]) -> Note:
     if ahead == count:
         return Note("reward", f"{name} prefers a task's own answer to another's, on {count} tasks")
     if all(margin < 0 for margin in margins):
-        return warning(
-            "reward", f"reward={name} scores wrong answers above right ones. Is it a loss?"
-        )
+        text = f"reward={name} scores wrong answers above right ones. Is it a loss?"
+        return warning("reward", text)
     return warning(
         "reward",
         f"reward={name} does not prefer a task's own answer to another's, on {count - ahead} of "

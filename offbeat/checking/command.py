@@ -1,4 +1,4 @@
-"""What can be checked of a job on a login node, which lacks the job's GPUs."""
+"""Runs the checks of `offbeat check`. All but `--cluster` work on a login node, without GPUs."""
 
 import asyncio
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ from offbeat.checking.versions import version_notes
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.lora import LoraConfig
+from offbeat.configs.sections.train import TrainConfig
 from offbeat.launch import preflight
 from offbeat.launch.monitor.metric_export import check_sinks
 from offbeat.launch.placement.engine_limits import context_limit
@@ -34,7 +36,9 @@ if TYPE_CHECKING:
 _HIGH_LR, _LORA_LR_FACTOR, _FEWEST_WEIGHTS = 2e-4, 10, 50e6
 
 
-class Wishes(Struct, frozen=True):
+class Options(Struct, frozen=True):
+    """The optional parts of a check, as its flags choose them."""
+
     fetch: bool = False
     hardware: Hardware | None = None
     skips_reward: bool = False
@@ -42,7 +46,9 @@ class Wishes(Struct, frozen=True):
     on_cluster: bool = False
 
 
-class Checked(Struct, frozen=True):
+class CheckReport(Struct, frozen=True):
+    """What a check found, for a job that can start."""
+
     model_dir: str
     has_weights: bool
     tasks: int | None
@@ -63,16 +69,15 @@ class Checked(Struct, frozen=True):
             notes.append(Note("resume", f"from the checkpoint of step {self.resumes_from}"))
         if self.code_dir:
             notes.append(Note("code", f"copied to {self.code_dir}, which the next start will use"))
-        verdict = (
-            "The job can start, but see the warnings." if self.warnings else "No mistake was found."
-        )
+        warned = "The job can start, but see the warnings."
+        verdict = warned if self.warnings else "No mistake was found."
         return "\n".join([*(note.describe() for note in notes + self.warnings), verdict])
 
 
-def check(config: Config, wishes: Wishes, own_cluster: "OwnCluster | None" = None) -> Checked:
-    """Hub data sets, and a model's small files, are always downloaded into the cache."""
-    fetch, has_folder, given = wishes.fetch, config.run.dir is not None, config
-    if wishes.hardware and wishes.hardware.device == "cpu":
+def check(config: Config, options: Options, own_cluster: "OwnCluster | None" = None) -> CheckReport:
+    """Check a job. Hub data sets and the model's small files are always downloaded to the cache."""
+    fetch, has_folder, given = options.fetch, config.run.dir is not None, config
+    if options.hardware and options.hardware.device == "cpu":
         raise ConfigError("--gpu names the job's GPUs. For a job on a CPU, leave it out.")
     if config.backend == "tinker":
         raise ConfigError("`offbeat check` is for backend=megatron. Unset backend.")
@@ -85,7 +90,8 @@ def check(config: Config, wishes: Wishes, own_cluster: "OwnCluster | None" = Non
     preflight.check_user_code(config, folder, is_submitting=fetch)
     check_sinks(config.log)
     model_dir, model = preflight.check_model(config, prefers_cache=not fetch)
-    notes = [*version_notes(config, needs_cuda=bool(wishes.hardware)), *_rate_notes(config, model)]
+    notes = [*version_notes(config, needs_cuda=bool(options.hardware))]
+    notes += _rate_notes(config.train, config.lora, model)
     dataset = preflight.check_data(config, folder, model_dir, model)
     context = context_limit(config, model)
     if dataset:
@@ -96,28 +102,28 @@ def check(config: Config, wishes: Wishes, own_cluster: "OwnCluster | None" = Non
     teacher = preflight.check_teacher(config, model_dir, dataset, needs_weights=fetch)
     longest = dataset.longest_episode if dataset else longest_recorded(config)
     taught_by = teacher.architecture if teacher else None
-    notes += resources.memory_notes(config, model, taught_by, longest, wishes.hardware)
+    notes += resources.memory_notes(config, model, taught_by, longest, options.hardware)
     notes += resources.disk_notes(config, model, folder, has_folder)
-    if dataset and config.is_online and not wishes.skips_reward:
+    if dataset and config.is_online and not options.skips_reward:
         copies = folder.code if code_copy.is_fixed(folder, config, fetch) else None
         notes += asyncio.run(reward_notes(config, dataset, copies))
-    has_weights = fetch or wishes.on_cluster or user_path(config.model.path or "").is_dir()
+    has_weights = fetch or options.on_cluster or user_path(config.model.path or "").is_dir()
     if has_weights:
         model_dir = preflight.check_weights(config, model_dir, model)
         preflight.checked_inputs(config, model_dir, model, dataset, teacher if fetch else None)
-    if wishes.rehearses:
+    if options.rehearses:
         from offbeat.checking.rehearsal import rehearse
 
         with stop.listening() as signals:
-            notes += rehearse(_real_setup(config, model, wishes.hardware), model_dir, signals)
-    if wishes.on_cluster:
+            notes += rehearse(_real_setup(config, model, options.hardware), model_dir, signals)
+    if options.on_cluster:
         from offbeat.checking.on_cluster import check_cluster
 
         with stop.listening() as signals:
             notes += check_cluster(given, signals, own_cluster)
     copied = fetch and has_folder and code_copy.submit(folder, config)
     checkpoint = checkpoints.latest(folder)
-    return Checked(
+    return CheckReport(
         str(model_dir),
         has_weights,
         len(dataset.train) if dataset else None,
@@ -128,23 +134,16 @@ def check(config: Config, wishes: Wishes, own_cluster: "OwnCluster | None" = Non
     )
 
 
-def _rate_notes(config: Config, model: Architecture) -> Iterator[Note]:
-    train = config.train
-    highest = _HIGH_LR * (_LORA_LR_FACTOR if config.lora.rank else 1)
+def _rate_notes(train: TrainConfig, lora: LoraConfig, model: Architecture) -> Iterator[Note]:
+    is_high = train.lr > _HIGH_LR * (_LORA_LR_FACTOR if lora.rank else 1)
     if not train.lr:
         yield warning("config", "With train.lr=0 nothing is learnt.")
-    elif (
-        train.lr > highest
-        and train.optimizer == "adamw"
-        and parameter_count(model) > _FEWEST_WEIGHTS
-    ):
-        yield warning(
-            "config", f"train.lr={train.lr:g} would likely wreck a pretrained model. Is it a typo?"
-        )
+    elif is_high and train.optimizer == "adamw" and parameter_count(model) > _FEWEST_WEIGHTS:
+        text = f"train.lr={train.lr:g} would likely wreck a pretrained model. Is it a typo?"
+        yield warning("config", text)
     if train.warmup_steps > train.steps:
-        yield warning(
-            "config", f"train.warmup_steps={train.warmup_steps} outlasts train.steps={train.steps}."
-        )
+        text = f"train.warmup_steps={train.warmup_steps} outlasts train.steps={train.steps}."
+        yield warning("config", text)
 
 
 def _real_setup(config: Config, model: Architecture, hardware: Hardware | None) -> Setup:

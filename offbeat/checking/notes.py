@@ -1,9 +1,11 @@
-"""What a check has to say. A mistake that a run can't survive is raised instead."""
+"""The lines that a check reports. A mistake that would end the run is raised instead."""
 
 from msgspec import Struct
 
 
 class Note(Struct, frozen=True):
+    """One fact or warning about the job, under a topic such as "data" or "memory"."""
+
     topic: str
     text: str
     is_warning: bool = False

@@ -1,4 +1,4 @@
-"""`--cluster`: start the real job in its allocation, and try each part that could fail later."""
+"""`offbeat check --cluster`: start the job in its allocation, and try each part that could fail."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ from offbeat.trainer.gpus import GB
 
 
 def check_cluster(config: Config, stop: Stop, own_cluster: OwnCluster | None) -> list[Note]:
-    """It works beside run.dir, so that it tries the disk that the run would use."""
+    """Train one step, save and resume. The folder lies beside run.dir, to try the run's disk."""
     beside = RunFolder.named(config.run.dir).path
     folder = RunFolder(beside.with_name(f"{beside.name}-check-{time.time_ns():x}"))
     config, _ = settle(with_settings(config, {"run.dir": str(folder.path)}))
@@ -37,18 +37,19 @@ def check_cluster(config: Config, stop: Stop, own_cluster: OwnCluster | None) ->
             cluster = controller.open_cluster(config, stack, own_cluster)
             whole = preflight(config, cluster)
         settings = trial.brief_settings(config, 1, whole.placement.dp, folder)
-        job = trial.briefly(whole, with_settings(config, settings | {"checkpoint.keep": 1}))
-        job = dataclasses.replace(
-            job, dataset=job.dataset and dataclasses.replace(job.dataset, eval_sets={})
-        )
+        job = trial.shortened(whole, with_settings(config, settings | {"checkpoint.keep": 1}))
+        without_eval = job.dataset and dataclasses.replace(job.dataset, eval_sets={})
+        job = dataclasses.replace(job, dataset=without_eval)
         drills = _Drills(whole)
         (line,) = trial.attempt(job, cluster, stop, drills.first)
-        drills.notes += _engine_notes(line, config) if config.is_online else []
+        drills.notes += _engine_notes(line, bool(config.lora.rank)) if config.is_online else []
         trial.attempt(with_placement(job, cluster), cluster, stop, drills.after_resume)
     return drills.notes
 
 
 class _Drills:
+    """Two stand-ins for the step loop, which test the learner before and after a resume."""
+
     def __init__(self, job: Job) -> None:
         self.notes: list[Note] = []
         self._job = job
@@ -70,12 +71,7 @@ class _Drills:
             self._saved = await learners.call(LearnerService.fingerprint)
 
     async def after_resume(
-        self,
-        steps: range,
-        source: BatchSource,
-        learners: Learners,
-        recorder: Recorder,
-        saver: Saver,
+        self, steps: range, source: BatchSource, learners: Learners, *_: object
     ) -> None:
         async with learners.awake():
             loaded = await learners.call(LearnerService.fingerprint)
@@ -84,40 +80,34 @@ class _Drills:
                 raise RunError(
                     f"After a resume, learner rank {rank} has other values than it saved."
                 )
-        self.notes.append(
-            Note("resume", "a checkpoint gave every rank its weights and optimizer back")
-        )
+        text = "a checkpoint gave every rank its weights and optimizer back"
+        self.notes.append(Note("resume", text))
 
     async def _collectives(self, learners: Learners) -> None:
         ranks = await learners.call(LearnerService.test_collectives)
         slowest = (f"{name} {min(rank[name] for rank in ranks) / GB:.3g}" for name in ranks[0])
-        if ranks[0]:
-            self.notes.append(
-                Note("network", f"all-reduces are right. In GB/s: {', '.join(slowest)}")
-            )
+        if speeds := ", ".join(slowest):
+            self.notes.append(Note("network", f"all-reduces are right. In GB/s: {speeds}"))
 
     async def _full_length(self, learners: Learners) -> None:
         job = self._job
         tokens = job.dataset.longest_episode if job.dataset else longest_recorded(job.config)
         for _ in range(2):  # the second has the optimizer's moments beside its activations
             start = time.monotonic()
-            peak = max(
-                await learners.call(LearnerService.train_at_length, tokens, job.config.train.lr)
-            )
+            peaks = await learners.call(LearnerService.train_at_length, tokens, job.config.train.lr)
         text = f"an update on sequences of {tokens:,} tokens took {time.monotonic() - start:.1f} s"
-        self.notes.append(
-            Note("learner", f"{text}, and {peak / GB:.1f} GB of a GPU" if peak else text)
-        )
+        text += f", and {max(peaks) / GB:.1f} GB of a GPU" if any(peaks) else ""
+        self.notes.append(Note("learner", text))
 
 
-def _engine_notes(line: Metrics, config: Config) -> list[Note]:
-    """The weights had trained before the first sync, so an engine that ignored it would differ."""
+def _engine_notes(line: Metrics, has_lora: bool) -> list[Note]:
+    """Report on the sync. It followed an update, so an engine that ignored it would mismatch."""
     window = Window()
     window.add(line)
     if evidence := train_infer_mismatch(window):
         raise RunError(f"Engine and learner disagree. {evidence}")
     sent = (line["sync/bytes"] or 0) / GB
-    checked = "" if config.lora.rank else ", and the checksums are equal"
+    checked = "" if has_lora else ", and the checksums are equal"
     return [
         Note("sync", f"{sent:.3g} GB took {line['time/sync']:.1f} s{checked}"),
         Note("parity", f"between engines and learner, mismatch/kl is {line['mismatch/kl']:.2g}"),

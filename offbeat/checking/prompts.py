@@ -1,4 +1,4 @@
-"""What would make a job learn little or the wrong thing: in its data, template and lengths."""
+"""Checks of the data, chat template and lengths, for faults that would spoil what a job learns."""
 
 from collections.abc import Iterator
 
@@ -23,10 +23,8 @@ def data_notes(config: Config, dataset: Dataset) -> Iterator[Note]:
     if dataset.skipped > _MANY_SKIPPED * rows:
         yield warning("data", f"{dataset.skipped} of {rows} rows are skipped as too long.")
     if len(train) < batch:
-        yield warning(
-            "data",
-            f"There are fewer tasks than train.prompts_per_step={batch}, so steps repeat some.",
-        )
+        text = f"There are fewer tasks than train.prompts_per_step={batch}, so steps repeat some."
+        yield warning("data", text)
     if not config.is_online or config.has_agent:  # a task may be more than its prompt
         return
     prompts = {repr(task.messages) for task in train}
@@ -53,24 +51,19 @@ def data_notes(config: Config, dataset: Dataset) -> Iterator[Note]:
 
 def template_notes(config: Config, dataset: Dataset, prompter: Prompter) -> Iterator[Note]:
     if not prompter.template:
-        has_turns = config.has_agent
-        effect = "chat calls are refused" if has_turns else "prompts go to it as plain text"
-        yield warning(
-            "template", f"The model has no chat template, so {effect}. Is it a base model?"
-        )
+        effect = "chat calls are refused" if config.has_agent else "prompts go to it as plain text"
+        text = f"The model has no chat template, so {effect}. Is it a base model?"
+        yield warning("template", text)
         return
     if prompter.unused_kwargs:
-        yield warning(
-            "template", f"The chat template never uses {', '.join(prompter.unused_kwargs)}."
-        )
+        text = f"The chat template never uses {', '.join(prompter.unused_kwargs)}."
+        yield warning("template", text)
     if (task := dataset.train[0]).messages:
-        text = prompter.render(task)
+        prompt = prompter.render(task)
         for message in task.messages:
-            if message["content"].strip() not in text and message["role"] != "assistant":
-                yield warning(
-                    "template",
-                    f"The chat template drops the {message['role']} message of {task.place}.",
-                )
+            if message["content"].strip() not in prompt and message["role"] != "assistant":
+                text = f"The chat template drops the {message['role']} message of {task.place}."
+                yield warning("template", text)
     yield from _turn_notes(config, prompter)
 
 
@@ -96,9 +89,8 @@ def _turn_notes(config: Config, prompter: Prompter) -> Iterator[Note]:
             opening = "" if opens_reasoning(prompt) else f"{THINK_START}\n"
             sampled = "Yes." if THINK_END in prompt else f"{opening}Hm.\n{THINK_END}\n\nYes."
         reply = chat_format.read(sampled, Ask(messages=[first]), opens_reasoning(prompt))
-        keeps_prefix = chat_format.whole(Ask(messages=[first, reply, second])).startswith(
-            prompt + sampled
-        )
+        next_prompt = chat_format.whole(Ask(messages=[first, reply, second]))
+        keeps_prefix = next_prompt.startswith(prompt + sampled)
     except Refusal:
         keeps_prefix = False
     if keeps_prefix:
@@ -123,15 +115,13 @@ def length_notes(
     config: Config, dataset: Dataset, prompter: Prompter, context: int
 ) -> Iterator[Note]:
     limit, tasks = config.rollout.max_new_tokens, dataset.train[:_SAMPLE]
-    yield Note(
-        "lengths", f"at most {dataset.longest_episode:,} tokens, in a context of {context:,}"
-    )
+    text = f"at most {dataset.longest_episode:,} tokens, in a context of {context:,}"
+    yield Note("lengths", text)
     if not config.is_online:
         return
     if config.reward in BUILTIN_REWARDS and (judged := [task for task in tasks if task.answers]):
-        answers = prompter.encode(
-            [final_answer(t.answers[0]) for t in judged], starts_document=False
-        )
+        texts = [final_answer(task.answers[0]) for task in judged]
+        answers = prompter.encode(texts, starts_document=False)
         if long := [task for task, ids in zip(judged, answers, strict=True) if len(ids) > limit]:
             yield warning(
                 "lengths",

@@ -1,4 +1,4 @@
-"""`--rehearse`: two real steps of the user's own job on the CPU, with a shrunken model."""
+"""`offbeat check --rehearse`: two real steps of the job on the CPU, with a shrunken model."""
 
 import json
 import math
@@ -38,25 +38,21 @@ def rehearse(real: Setup, model_dir: Path, stop: Stop) -> Iterator[Note]:
         settings = trial.brief_settings(config, _STEPS, 1, folder) | _on_a_cpu(config, small)
         brief, _ = settle(with_settings(config, settings))
         cluster = LocalCluster(brief, rpc.new_token())
-        lines = trial.attempt(trial.briefly(preflight(brief, cluster), brief), cluster, stop)
+        lines = trial.attempt(trial.shortened(preflight(brief, cluster), brief), cluster, stop)
         outside_s = _longest_outside_the_model_s(folder)
-    trained, failed = (
-        sum(line[f"episodes/{kind}"] or 0 for line in lines) for kind in ("trained", "failed")
-    )
-    yield Note(
-        "rehearse",
-        f"{len(lines)} steps trained {trained} episodes of a shrunken {real.model.model_type}",
-    )
+    trained = sum(line["episodes/trained"] or 0 for line in lines)
+    failed = sum(line["episodes/failed"] or 0 for line in lines)
+    text = f"{len(lines)} steps trained {trained} episodes of a shrunken {real.model.model_type}"
+    yield Note("rehearse", text)
     if failed:
-        yield warning(
-            "rehearse", f"{failed} episodes failed. The output above has the first cause."
-        )
+        text = f"{failed} episodes failed. The output above has the first cause."
+        yield warning("rehearse", text)
     if config.is_online:
         yield from _lag_notes(real, outside_s)
 
 
 def _on_a_cpu(config: Config, model: Path) -> dict[str, Any]:
-    """Of the ways in which the job splits its model, the first two stay, each over two ranks."""
+    """Settings for a CPU run. Up to two of the job's kinds of parallelism stay, at size 2."""
     default = Config()
     used = [name for name in ("tp", "pp", "ep", "cp") if getattr(config.parallel, name) > 1]
     sections = ("engine", "parallel", "launcher", "sync", "checkpoint")
@@ -78,7 +74,7 @@ def _on_a_cpu(config: Config, model: Path) -> dict[str, Any]:
 
 
 def _longest_outside_the_model_s(folder: RunFolder) -> float:
-    """Of any group, the time in which the engine had no request at all."""
+    """The longest time for which the engine had no request at all while one group was running."""
     events = json.loads(folder.trace.read_bytes())
     busy = [(e["ts"], e["ts"] + e["dur"]) for e in events if e["name"] in ("requests", "paused")]
     groups: dict[int, list[float]] = {}

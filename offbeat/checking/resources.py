@@ -1,4 +1,4 @@
-"""Whether a job fits its GPUs and its disk."""
+"""Checks that a job fits its GPUs' memory and its disk."""
 
 import math
 import os
@@ -27,7 +27,7 @@ _FLOAT32 = 4
 
 
 def placed(config: Config, hardware: Hardware | None) -> Placement:
-    """Without a number of GPUs, on as many as it asks for."""
+    """Place the job's roles on the hardware. Without a GPU count, assume as many as it needs."""
     hardware = hardware or describe_hardware("h100")
     if hardware.count:
         return place(config, hardware.machines(hardware.count))
@@ -65,21 +65,20 @@ def memory_notes(
         f"peak with {describe_recompute(recompute) or 'no recompute'}"
     )
     if placement.engines:
-        text += (
-            f"; an engine's holds {memory.engine_bytes(config, model, size) / GB:.1f} of weights"
-        )
+        weights = memory.engine_bytes(config, model, size)
+        text += f"; an engine's holds {weights / GB:.1f} of weights"
     yield Note("memory", text if hardware else f"{text}. Add --gpu NAME to check that")
     if not hardware:
         return
     gpu_bytes = hardware.gpu_bytes
     memory.check_memory(config, model, placement, size, gpu_bytes)
     if (needed := learner.needed(recompute)) > room:
-        cure = "Raise"
+        fix = "Raise"
         if recompute is not True:
-            cure = "Set train.recompute=true or train.recompute=auto, or raise"
+            fix = "Set train.recompute=true or train.recompute=auto, or raise"
         text = (
             f"With activations for {longest:,} tokens and a margin, a learner GPU needs about "
-            f"{needed / GB:.0f} GB for its tensors, and has room for {room / GB:.0f}. {cure} "
+            f"{needed / GB:.0f} GB for its tensors, and has room for {room / GB:.0f}. {fix} "
             "parallel.tp or parallel.cp. `offbeat plan` finds layouts that fit."
         )
         whole = memory.learner_room(config, placement.shares_gpus, gpu_bytes)
@@ -99,7 +98,7 @@ def memory_notes(
 def disk_notes(
     config: Config, model: Architecture, folder: RunFolder, is_named: bool
 ) -> Iterator[Note]:
-    """Unless the folder `is_named`, the job may yet be started from somewhere else."""
+    """Check the free space. Without a named run.dir a lack only warns, as the folder may change."""
     home = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Run a few real steps of a job, in a folder that is kept only if they fail."""
+"""Runs a few real training steps for a check, in a folder that is kept only if they fail."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ _NEW_TOKENS, _AGENT_TOKENS = 64, 1024
 
 
 def brief_settings(config: Config, steps: int, replicas: int, folder: RunFolder) -> dict[str, Any]:
-    """Small steps in which every group trains, whatever its rewards."""
+    """Settings for a few small steps in which every group trains, whatever its rewards."""
     train, rollout = config.train, config.rollout
     tokens = min(rollout.max_new_tokens, _AGENT_TOKENS if config.has_agent else _NEW_TOKENS)
     buffer = config.method.reward.overlong.buffer
@@ -63,8 +63,8 @@ def kept_on_failure(folder: RunFolder, what: str) -> Iterator[None]:
     shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def briefly(job: Job, config: Config) -> Job:
-    """With a few tasks of each set, and with no filter, which might refuse them all."""
+def shortened(job: Job, config: Config) -> Job:
+    """Cut a job to a few tasks of each set, and turn off filters, which might refuse them all."""
     filters = {"zero_variance": False, "mean_band": None}
     method = replace(config.method, filter=replace(config.method.filter, **filters))
     dataset = job.dataset and dataclasses.replace(
@@ -78,7 +78,7 @@ def briefly(job: Job, config: Config) -> Job:
 
 
 def attempt(job: Job, cluster: Cluster, stop: Stop, drill: Loop | None = None) -> list[Metrics]:
-    """It goes on from the folder's checkpoint, if there is one."""
+    """Train the job, from the folder's checkpoint if there is one, and return its metrics."""
     display = Display(sys.stderr)
     controller.prepare_folder(job, display)
     checkpoint = resume.rewind(job.folder)

@@ -1,4 +1,4 @@
-"""What is installed here. A job in a container has other packages, so these are warnings."""
+"""Checks of the installed packages. They only warn, since the job may run in a container."""
 
 import importlib.metadata
 import importlib.util

@@ -1,4 +1,4 @@
-"""Check an evaluation, run the tasks that its folder lacks, and score it."""
+"""Runs `offbeat eval`: checks the config, runs the tasks that lack a result, and scores all."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import hashlib
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -18,15 +18,16 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.evaluation import models
-from offbeat.evaluation.models import Weights
+from offbeat.evaluation.models import LocalModel
 from offbeat.evaluation.scores import Scores, score
-from offbeat.evaluation.store import ROWS, Outcome, Store
-from offbeat.evaluation.tally import Tally
-from offbeat.evaluation.transcripts import as_attempt, write_transcripts
+from offbeat.evaluation.store import ROWS, EvalStore, TaskOutcome
+from offbeat.evaluation.tally import EvalTally
+from offbeat.evaluation.transcripts import as_text, write_transcripts
 from offbeat.launch.control.evaluation import eval_job
 from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.output import Say
 from offbeat.rollout import files_read
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.actor_resources import start_resources
@@ -40,13 +41,14 @@ from offbeat.runtime.stop import Stop
 
 _EPISODES_AT_A_URL = 32  # at once, unless engine.max_episodes is set
 
-Pending = list[tuple[str, GroupJob]]  # with the set's name
+Pending = tuple[str, GroupJob]  # a task to run, with the name of its set
+Server = EngineClient | RemoteModel
 
 
-def evaluate(config: Config, say: Callable[[str], None], stop: Stop) -> Scores:
-    """Raises Stopped after a signal. Each finished task is on disk by then."""
+def evaluate(config: Config, say: Say, stop: Stop) -> Scores:
+    """Run or resume an evaluation. A signal raises Stopped, with finished tasks on disk."""
     check_eval_rules(config)
-    store = Store(folder := RunFolder.named(config.run.dir))
+    store = EvalStore(folder := RunFolder.named(config.run.dir))
     config = _for_evaluation(config, folder)
     check_names(config)
     store.check_usable()
@@ -70,7 +72,8 @@ def evaluate(config: Config, say: Callable[[str], None], stop: Stop) -> Scores:
         say(f"{len(pending):,} tasks to run, {len(done):,} done already, in {folder.path}")
         stack.callback(lambda: write_transcripts(store.transcripts, store.read()))
         if pending:
-            tally = Tally(config, len(done), len(done) + len(pending), say)
+            samples, limit = config.eval.samples_per_prompt, config.rollout.max_failure_rate
+            tally = EvalTally(samples, limit, len(done), len(done) + len(pending), say)
             with contextlib.suppress(asyncio.CancelledError):
                 asyncio.run(_run(config, weights, pending, store, tally, stop))
             stop.check()
@@ -81,7 +84,7 @@ def evaluate(config: Config, say: Callable[[str], None], stop: Stop) -> Scores:
 
 
 def _for_evaluation(config: Config, folder: RunFolder) -> Config:
-    """A training job's config serves as it is."""
+    """Drop what only training uses, so that a training job's config can be evaluated as it is."""
     data = config.data
     if not data.eval_fraction:
         unused = {*data.weights, *(data.train if isinstance(data.train, dict) else ())}
@@ -102,14 +105,14 @@ def _for_evaluation(config: Config, folder: RunFolder) -> Config:
 
 
 def _unmeasured_dataset(config: Config) -> Dataset:
-    check, has_agent = functools.partial(check_task, config), config.has_agent
-    return load_dataset(
-        config.data, None, TaskLimits(sys.maxsize, 0, 0, check, has_agent=has_agent)
-    )
+    """Load the tasks without measuring their prompts, since a model at a URL has no tokenizer."""
+    check = functools.partial(check_task, config)
+    limits = TaskLimits(sys.maxsize, 0, 0, check, has_agent=config.has_agent)
+    return load_dataset(config.data, None, limits)
 
 
-def _inputs(config: Config, dataset: Dataset, weights: Weights | None) -> dict[str, str]:
-    """Digests of what the config names only by path, under the words that an error has for it."""
+def _inputs(config: Config, dataset: Dataset, weights: LocalModel | None) -> dict[str, str]:
+    """Digests of the files that the config names, each under the phrase that an error calls it."""
     tasks = (task for tasks in dataset.eval_sets.values() for task in tasks)
     code = b"".join(file.read_bytes() for file in user_files(config))
     inputs = {
@@ -127,22 +130,21 @@ def _inputs(config: Config, dataset: Dataset, weights: Weights | None) -> dict[s
 
 async def _run(
     config: Config,
-    weights: Weights | None,
-    pending: Pending,
-    store: Store,
-    tally: Tally,
+    weights: LocalModel | None,
+    pending: list[Pending],
+    store: EvalStore,
+    tally: EvalTally,
     stop: Stop,
 ) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(stop.reacting(lambda: loop.call_soon_threadsafe(task.cancel)))
-        resources = await stack.enter_async_context(
-            start_resources(config, None, secrets.token_hex(8))
-        )
+        starting = start_resources(config, None, secrets.token_hex(8))
+        resources = await stack.enter_async_context(starting)
         session = await stack.enter_async_context(new_session())
         at_once = config.engine.max_episodes
-        servers: Sequence[EngineClient | RemoteModel]
+        servers: Sequence[Server]
         if weights:
             servers = await stack.enter_async_context(models.engines(weights.job, session))
         else:
@@ -152,15 +154,13 @@ async def _run(
         prompter = speaker.prompter if speaker else None
         actor = Actor(config, resources, speaker)
 
-        async def work(
-            server: EngineClient | RemoteModel, jobs: Iterator[tuple[str, GroupJob]]
-        ) -> None:
+        async def work(server: Server, jobs: Iterator[Pending]) -> None:
             for name, job in jobs:
                 job = replace(job, adapter=BASE_WEIGHTS, for_reading=True)
                 job = replace(job, prefill_first=config.engine.kind == "sglang")
                 group, summary = await actor.run_group(job, server)
-                attempts = [as_attempt(e, prompter) for e in group.episodes]
-                store.add(Outcome(name, job.group_id, summary, attempts))
+                attempts = [as_text(e, prompter) for e in group.episodes]
+                store.add(TaskOutcome(name, job.group_id, summary, attempts))
                 tally.add(summary.failures)
 
         jobs, lanes = iter(pending), max(1, at_once // config.eval.samples_per_prompt)

@@ -1,4 +1,4 @@
-"""The model to evaluate: weights on engines that we start, or a server of someone else's."""
+"""Opens the model to evaluate: local weights on engines that we start, or a model at a URL."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,9 @@ _KEY_VARIABLE = "OFFBEAT_MODEL_API_KEY"
 
 
 @dataclasses.dataclass(frozen=True)
-class Weights:
+class LocalModel:
+    """A checked model on this machine, with the job that says how to start engines for it."""
+
     job: Job
     identity: str  # changes if the weights do
     name: str  # for a run's folder, with the step that was chosen
@@ -55,8 +57,8 @@ class Weights:
         return self.job.dataset
 
 
-def check_weights(config: Config, folder: RunFolder, has_data: bool = True) -> Weights:
-    """A checkpoint is first exported, into the folder's scratch space."""
+def check_weights(config: Config, folder: RunFolder, has_data: bool = True) -> LocalModel:
+    """Check model.path and place its engines. A checkpoint is first exported to scratch space."""
     path, checkpoint, name = _resolve(config.model.path or "", folder.scratch / "model")
     config = replace(config, model=replace(config.model, path=path))
     model_dir, model = preflight.check_model(config)
@@ -74,11 +76,11 @@ def check_weights(config: Config, folder: RunFolder, has_data: bool = True) -> W
     dtype = preflight.dtype_on(placement.device, config)
     job = Job(config, folder, model_dir, model, dtype, placement, dataset, [])
     files = sorted((checkpoint or model_dir).rglob("*" if checkpoint else "*.safetensors"))
-    return Weights(job, repr([(str(file), file.stat().st_mtime_ns) for file in files]), name)
+    return LocalModel(job, repr([(str(file), file.stat().st_mtime_ns) for file in files]), name)
 
 
 def _resolve(path: str, scratch: Path) -> tuple[str, Path | None, str]:
-    """The model's folder, the checkpoint that it was exported from, and a name for the output.
+    """Return the model's folder, the checkpoint that it was exported from, and a name to show.
 
     A run stands for its newest weights. Its model/ has those only while the run is finished.
     """
@@ -110,15 +112,15 @@ def remote(model: ModelConfig, sampling: Sampling, session: aiohttp.ClientSessio
 
 @contextlib.asynccontextmanager
 async def engines(job: Job, session: aiohttp.ClientSession) -> AsyncIterator[list[EngineClient]]:
-    """The block is broken off with Lost if an engine dies or freezes."""
+    """Start the job's engines for the length of the block. Raises Lost if one dies or freezes."""
     host = Host(network.LOOPBACK, None, gpu_names(this_machine().gpus))
     token, limits, handle = rpc.new_token(), job.config.run, ProcessHandle("an engine")
 
     async def start(index: int) -> EngineClient:
-        (seat,), name = job.placement.engines[index], f"engine-{index}"
+        (devices,), name = job.placement.engines[index], f"engine-{index}"
         port = await host.reserve_port()
         command, env = engine_process(job, index, EngineSite(host.info, port), token)
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(host.info.gpus[gpu] for gpu in seat.gpus)
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(host.info.gpus[gpu] for gpu in devices.gpus)
         await handle.spawn(cast(Node, host), command, env, job.folder.log(name))
         endpoint = Endpoint(name, f"http://{host.info.address}:{port}", token, token)
         return EngineClient(session, endpoint, limits.timeout_s)

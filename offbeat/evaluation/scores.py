@@ -1,4 +1,4 @@
-"""An evaluation's figures, with their intervals."""
+"""Computes an evaluation's scores and their confidence intervals."""
 
 import math
 import statistics
@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from offbeat.configs.sections.eval import EvalConfig
-from offbeat.evaluation.store import Outcome
+from offbeat.evaluation.store import TaskOutcome
 from offbeat.launch.control.evaluation import by_prompt, summarise
 from offbeat.launch.control.metrics import saved_tokens
 
@@ -17,6 +17,8 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class Scores(Struct, frozen=True):
+    """The result of an evaluation, as result.json holds it."""
+
     run_dir: str
     score: float | None  # the mean over the sets
     sets: dict[str, dict[str, Any]]
@@ -25,12 +27,9 @@ class Scores(Struct, frozen=True):
     def describe(self) -> str:
         lines = [f"Evaluated {self.model}"]
         for name, figures in self.sets.items():
-            lines.append(
-                f"{name}: {figures['prompts']:,} prompts, {figures['episodes']:,} episodes, "
-                f"{figures['episodes/failed']:,} failed"
-                + ", which count as the worst score"
-                * bool(figures["episodes/failed"])
-            )
+            counts = f"{figures['prompts']:,} prompts, {figures['episodes']:,} episodes"
+            effect = ", which count as the worst score" if figures["episodes/failed"] else ""
+            lines.append(f"{name}: {counts}, {figures['episodes/failed']:,} failed{effect}")
             for measure, ends in figures["intervals"].items():
                 within = "  (95%: {:.3f} to {:.3f})".format(*ends) if ends else ""
                 lines.append(f"  {measure:9} {figures[measure]:.3f}{within}")
@@ -41,7 +40,7 @@ class Scores(Struct, frozen=True):
         return "\n".join([*lines, f"Transcripts are in {self.run_dir}/transcripts.txt"])
 
 
-def score(outcomes: Iterable[Outcome], config: EvalConfig, run_dir: str, model: str) -> Scores:
+def score(outcomes: Iterable[TaskOutcome], config: EvalConfig, run_dir: str, model: str) -> Scores:
     groups, prompt_tokens = defaultdict(list), defaultdict[str, int](int)
     for outcome in outcomes:
         groups[outcome.set].append(outcome.summary)
@@ -66,16 +65,13 @@ def score(outcomes: Iterable[Outcome], config: EvalConfig, run_dir: str, model: 
 
 
 def interval(values: list[float]) -> tuple[float, float] | None:
-    """95% for the mean, with one value for each prompt, since its samples aren't independent.
+    """The 95% interval of a mean. Give one value a prompt, since its samples aren't independent.
 
-    Shares get Wilson's interval, which holds up near 0 and 1. Its count is that of the coin flips
-    that would give the same variance.
+    Values from 0 to 1 get Wilson's interval, which holds up near the ends. Its count is that of the
+    coin flips that would give the same variance.
     """
-    count, mean, variance = (
-        float(len(values)),
-        statistics.fmean(values),
-        statistics.pvariance(values),
-    )
+    count = float(len(values))
+    mean, variance = statistics.fmean(values), statistics.pvariance(values)
     if not 0 <= min(values) <= max(values) <= 1:
         half = _Z * math.sqrt(variance / (count - 1)) if count > 1 else None
         return None if half is None else (mean - half, mean + half)

@@ -1,6 +1,5 @@
-"""The folder of an evaluation. docs/evaluation.md describes it."""
+"""Reads and writes the folder of an evaluation, which docs/evaluation.md describes."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from typing import Any
@@ -14,10 +13,11 @@ from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.markers import changed_digests, read_marker, refuse_changes
 from offbeat.rollout import files_read
 from offbeat.rollout.named_code import code_home
 from offbeat.rollout.records import GroupSummary
-from offbeat.runtime.files import cut_torn_line, read_json, write_whole, writing
+from offbeat.runtime.files import cut_torn_line, read_json, write_json, writing
 
 FORMAT_VERSION = 1
 ROWS = "the rows"
@@ -26,8 +26,8 @@ _MOST_NAMED = 10
 Json = dict[str, Any]
 
 
-class Attempt(Struct, frozen=True):
-    """An episode, for reading."""
+class EpisodeText(Struct, frozen=True):
+    """An episode as readable text and chat messages, without its token ids."""
 
     prompt_tokens: int
     result: Any
@@ -35,20 +35,24 @@ class Attempt(Struct, frozen=True):
     sequences: list[tuple[str, list[tuple[str, bool]]]]  # a role, and texts that train or don't
 
 
-class Outcome(Struct, frozen=True):
+class TaskOutcome(Struct, frozen=True):
     """One task's episodes. `attempts` lines up with those of `summary`."""
 
     set: str
     index: int  # in its set
     summary: GroupSummary
-    attempts: list[Attempt]
+    attempts: list[EpisodeText]
 
 
-class _Marker(Struct):
-    inputs: dict[str, str] = {}
+class _EvalMarker(Struct):
+    format: int
+    offbeat: str
+    inputs: dict[str, str]  # digests of what the config names only by path
 
 
-class Store:
+class EvalStore:
+    """An evaluation's folder. Each finished task adds a line, so that a stopped one can resume."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.marker = folder.path / "evaluation.json"
@@ -66,31 +70,30 @@ class Store:
         self.folder.check_usable(self.outcomes, self.transcripts)
 
     def open(self, config: Config, inputs: dict[str, str]) -> None:
-        """`inputs` are digests of what the config names only by path."""
+        """Prepare the folder, or refuse if it holds results of another config or other inputs."""
         if self.outcomes.exists():
             self._check_same(config, inputs)
             cut_torn_line(self.outcomes)
         else:
             shutil.rmtree(self.folder.files_read, ignore_errors=True)
         self.folder.files_read.mkdir(exist_ok=True)
-        marker = {"format": FORMAT_VERSION, "offbeat": __version__, "inputs": inputs}
-        write_whole(self.marker, json.dumps(marker).encode() + b"\n")
+        write_json(self.marker, _EvalMarker(FORMAT_VERSION, __version__, inputs))
         write_config(self.folder, config)
         self.folder.result.unlink(missing_ok=True)
         self.folder.logs.mkdir(exist_ok=True)
 
     def rows_digest(self) -> str:
-        return read_json(self.marker, _Marker).inputs.get(ROWS, str(self.marker))
+        return read_json(self.marker, _EvalMarker).inputs.get(ROWS, str(self.marker))
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: TaskOutcome) -> None:
         with writing(self.outcomes), self.outcomes.open("ab") as file:
             file.write(msgspec.json.encode(outcome) + b"\n")
 
-    def read(self) -> Iterator[Outcome]:
-        """The latest outcome of each task, in the tasks' order. One is in memory at a time."""
+    def read(self) -> Iterator[TaskOutcome]:
+        """Yield the latest outcome of each task, in task order, with one in memory at a time."""
         if not self.outcomes.exists():
             return
-        decode, offsets, offset = msgspec.json.Decoder(Outcome).decode, {}, 0
+        decode, offsets, offset = msgspec.json.Decoder(TaskOutcome).decode, {}, 0
         with self.outcomes.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
@@ -109,17 +112,9 @@ class Store:
                 yield decode(file.readline())
 
     def _check_same(self, config: Config, inputs: dict[str, str]) -> None:
-        try:
-            marker = json.loads(self.marker.read_bytes())
-            if marker["format"] != FORMAT_VERSION:
-                raise DataError(f"{self.folder.path} has a newer format. Upgrade offbeat.")
-            names = [k for k, value in inputs.items() if marker["inputs"].get(k, value) != value]
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DataError(f"Can't read {self.marker}: {error!r}") from None
-        files = files_read.changed(self.folder.path, code_home(config))
-        edited = [f"{name} changed" for name in [*names, *files][:_MOST_NAMED]]
-        if changes := changed_keys(self.folder, config) or edited:
-            raise ConfigError(
-                f"run.dir={self.folder.path} holds an evaluation that can't resume: "
-                f"{'; '.join(changes)}. Undo that, or choose another folder."
-            )
+        stored = read_marker(self.marker, _EvalMarker, FORMAT_VERSION).inputs
+        names = changed_digests(stored, inputs)
+        names += map(str, files_read.changed(self.folder.path, code_home(config)))
+        edited = [f"{name} changed" for name in names[:_MOST_NAMED]]
+        changes = changed_keys(self.folder, config) or edited
+        refuse_changes(self.folder.path, "an evaluation", changes)

@@ -1,19 +1,20 @@
-"""Show an evaluation's progress, and stop one whose episodes mostly fail."""
+"""Follows an evaluation while it runs."""
 
 import time
-from collections.abc import Callable
 
 from offbeat.configs.errors import RunError
-from offbeat.configs.schema import Config
+from offbeat.output import Say
 
 _FEWEST_TO_JUDGE = 32  # episodes, while others are still to come
 _PROGRESS_EVERY_S = 10
 
 
-class Tally:
-    def __init__(self, config: Config, done: int, total: int, say: Callable[[str], None]) -> None:
-        """The tasks that are `done` had no failure."""
-        self._samples, self._limit = config.eval.samples_per_prompt, config.rollout.max_failure_rate
+class EvalTally:
+    """Counts finished tasks, prints progress, and stops an evaluation if too many episodes fail."""
+
+    def __init__(self, samples: int, limit: float, done: int, total: int, say: Say) -> None:
+        """`limit` is the share of episodes that may fail. None failed in the `done` tasks."""
+        self._samples, self._limit = samples, limit
         self._tasks, self._total, self._failed, self._say = done, total, 0, say
         self._first_failure, self._said_at = "", time.monotonic()
 

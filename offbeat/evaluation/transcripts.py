@@ -1,11 +1,11 @@
-"""Episodes as text to read, with what training would learn from marked."""
+"""Writes transcripts.txt: each episode as text, with marks on what training would learn from."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from offbeat.configs.text import printable
-from offbeat.evaluation.store import Attempt, Json, Outcome
+from offbeat.evaluation.store import EpisodeText, Json, TaskOutcome
 from offbeat.rollout.agents.api import MAIN_ROLE
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.records import Episode, Sequence
@@ -17,8 +17,8 @@ _LEGEND = f"Training would learn from the text between {OPEN} and {CLOSE}. The r
 _UNMARKED = str.maketrans({OPEN: "[[", CLOSE: "]]"})
 
 
-def as_attempt(episode: Episode, prompter: Prompter | None) -> Attempt:
-    """A model behind a URL has no `prompter`, and its episodes have no tokens."""
+def as_text(episode: Episode, prompter: Prompter | None) -> EpisodeText:
+    """Decode an episode. A model at a URL has no `prompter`, and its episodes have no tokens."""
 
     def texts(sequence: Sequence) -> Iterator[tuple[str, bool]]:
         assert prompter
@@ -30,17 +30,17 @@ def as_attempt(episode: Episode, prompter: Prompter | None) -> Attempt:
     assert view
     sequences = [(each.role or MAIN_ROLE, [*texts(each)]) for each in episode.sequences()]
     trajectories = view.trajectories or {MAIN_ROLE: view.transcript}
-    return Attempt(view.prompt_tokens, view.result, trajectories, sequences)
+    return EpisodeText(view.prompt_tokens, view.result, trajectories, sequences)
 
 
-def write_transcripts(path: Path, outcomes: Iterable[Outcome]) -> None:
+def write_transcripts(path: Path, outcomes: Iterable[TaskOutcome]) -> None:
     with writing(path), path.open("w", encoding="utf-8") as file:
         file.write(_LEGEND + "\n")
         for outcome in outcomes:
             file.writelines(printable(line) + "\n" for line in _lines(outcome))
 
 
-def _lines(outcome: Outcome) -> Iterator[str]:
+def _lines(outcome: TaskOutcome) -> Iterator[str]:
     title = f"\n==== {outcome.set}, task {outcome.summary.task_id}:"
     for episode, attempt in zip(outcome.summary.episodes, outcome.attempts, strict=True):
         signals = "".join(f", {name} {value:g}" for name, value in episode.signals.items())
@@ -66,5 +66,5 @@ def _texts(chat: list[Json]) -> Iterator[tuple[str, bool]]:
 
 
 def _indented(text: str) -> str:
-    """So that no text can pass for a heading."""
+    """Indent each line, so that no text of the model's can pass for a heading."""
     return "\n".join(f"  {line}" for line in text.splitlines())

@@ -1,4 +1,4 @@
-"""What a domain of `offbeat improve` is written in. `import offbeat` exports all of it."""
+"""The classes with which a user writes a domain for `offbeat improve`. `offbeat` exports them."""
 
 import math
 import re
@@ -18,7 +18,7 @@ class Row(dict[str, Any]):
         self.place = place  # such as "yields.csv, line 7"
 
     def column(self, name: str) -> str:
-        """Its name as the file spells it."""
+        """Return a column's name as the file spells it."""
         from offbeat.rollout.data.tasks import fold
 
         for spelt in [name] if name in self else (key for key in self if fold(key) == fold(name)):
@@ -35,7 +35,7 @@ class Row(dict[str, Any]):
         return str(value)
 
     def number(self, name: str) -> float:
-        """A percent sign is passed over. A table with semicolons may have decimal commas."""
+        """Read a cell as a number, ignoring a %. A table with semicolons may use decimal commas."""
         from offbeat.rollout.data.files import LocalisedCell
 
         text = str(value := self[name]).strip().removesuffix("%").strip()
@@ -47,7 +47,7 @@ class Row(dict[str, Any]):
 
 
 class Feedback(Struct, frozen=True):
-    """What came of an action."""
+    """The result of really evaluating an action."""
 
     observation: str  # what happened. The world model learns to predict its embedding
     score: float | None = None  # higher is better. None takes the score of a later step
@@ -57,9 +57,10 @@ class Feedback(Struct, frozen=True):
 
 
 class Adapter:
-    """A domain. `improve.args` go to its constructor.
+    """The base class of a domain: its tasks, their states, and how an action is evaluated.
 
-    `start`, `evaluate` and `close` may be async. Plain ones run on threads.
+    `improve.args` go to the constructor. `start`, `evaluate` and `close` may be async. Plain ones
+    run on threads.
     """
 
     columns: tuple[str, ...] = ()  # that every row has
@@ -72,20 +73,20 @@ class Adapter:
         return rows
 
     def start(self, task: Any) -> Any:
-        """The first state, as text. A state is also the policy's prompt."""
+        """Return a task's first state, as text. A state is also the policy's prompt."""
         raise NotImplementedError
 
     def actions(self, task: Any) -> list[str]:
-        """Define this if they are a closed set. There is then no language model."""
+        """List a task's actions. Define this only for a closed set: no language model is used."""
         raise NotImplementedError
 
     def read(self, reply: str, state: str) -> str | None:
-        """The action in the policy's reply, or None."""
+        """Return the action in the policy's reply, or None if it holds none."""
         return reply.strip() or None
 
     def evaluate(self, task: Any, path: list[str], action: str, *args: Any, **kwargs: Any) -> Any:
-        """The real Feedback. `path` has the actions that led here. It may name `sandbox`."""
+        """Return an action's Feedback. `path` has the actions so far. It may take `sandbox`."""
         raise NotImplementedError
 
     def close(self) -> Any:
-        """Called after each stage. The adapter may be used again."""
+        """Free any resources. This runs after each stage, and the adapter may be used again."""

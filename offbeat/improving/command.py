@@ -1,8 +1,7 @@
-"""The loop of rounds, and its plan."""
+"""Runs the rounds of `offbeat improve`, or with --dry-run works out what they may cost."""
 
 import contextlib
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,7 +12,7 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving import gate, rules
 from offbeat.improving.domain import Domain, load_domain
-from offbeat.improving.folder import Folder
+from offbeat.improving.folder import RoundsFolder
 from offbeat.improving.learning import learner_config
 from offbeat.improving.records import Figures, Pair, Round
 from offbeat.improving.stages import Episodes, Stages
@@ -23,41 +22,40 @@ from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.output import Say
 from offbeat.rollout.user_code import source_files
 from offbeat.runtime.files import write_json
 from offbeat.runtime.stop import Stop
 
 
-def run_rounds(
-    config: ImproveConfig, stages: Stages, folder: Folder, say: Callable[[str], None]
-) -> None:
+def run_rounds(config: ImproveConfig, stages: Stages, folder: RoundsFolder, say: Say) -> None:
+    """Explore, learn and compare in each round, then score the last incumbent on the test split."""
     incumbent, explored = Pair(), list[Episodes]()
     for number in range(1, config.rounds + 1):
-        standing = stages.score(incumbent, "dev")
+        to_beat = stages.score(incumbent, "dev")
         explored.append(episodes := stages.explore(number, incumbent, explored))
         challenger, guidance = Pair(stages.learn_policy(number, incumbent, explored)), None
         if world := stages.learn_world(number, explored):
             guided = replace(challenger, world=world)
             guidance = gate.compare(stages.score(challenger, "dev"), stages.score(guided, "dev"))
             challenger = guided if gate.is_better(guidance, config) else challenger
-        dev = gate.compare(standing, stages.score(challenger, "dev"))
+        dev = gate.compare(to_beat, stages.score(challenger, "dev"))
         spent, objection = sum(len(e.steps) for e in episodes), gate.objection(dev, config)
         result = Round(number, spent, Figures.of(episodes), challenger, guidance, dev, objection)
         say(describe_round(write_json(folder.verdict(number), result)))
         incumbent = incumbent if objection else challenger
     if incumbent != Pair():  # otherwise the test tasks stay fresh, for another try
-        write_json(
-            folder.test, gate.compare(*(stages.score(p, "test") for p in (Pair(), incumbent)))
-        )
+        baseline = stages.score(Pair(), "test")
+        write_json(folder.test, gate.compare(baseline, stages.score(incumbent, "test")))
 
 
-def improve(config: Config, say: Callable[[str], None], stop: Stop) -> Summary:
+def improve(config: Config, say: Say, stop: Stop) -> Summary:
     """Start the rounds, or go on with those in the folder. Raises Stopped after a signal."""
     with stop.reacting(stop.check):
         config, domain, folder = _checked(config)
         model = _model_digests(config) if domain.has_policy else {}
     with claimed(folder.run, say), contextlib.ExitStack() as stack:
-        folder.open(config, domain.fingerprint, model, _code_digest(config), say)
+        folder.open(config, domain.fingerprint, model, _code_digest(config.improve), say)
         stack.enter_context(logging_to(folder.run.log("improve")))
         if summarise(folder.path).state != "finished":
             say(f"The rounds are in {folder.path}")
@@ -72,13 +70,15 @@ def _model_digests(config: Config) -> dict[str, str]:
     return {digests.BASE_WEIGHTS: weights} | digests.of_tokenizer(model_dir)
 
 
-def _code_digest(config: Config) -> str:
-    file = (config.improve.adapter or "").rpartition(":")[0]
+def _code_digest(config: ImproveConfig) -> str:
+    file = (config.adapter or "").rpartition(":")[0]
     files = sorted(source_files(user_path(file).absolute())) if file else []
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
-class Plan(Struct, frozen=True):
+class RoundsPlan(Struct, frozen=True):
+    """What --dry-run shows: the tasks, and the most real evaluations that the rounds may take."""
+
     run_dir: str
     adapter: str
     policy: str | None
@@ -106,7 +106,7 @@ class Plan(Struct, frozen=True):
         return "\n".join(f"{label:<9}{text}" for label, text in rows)
 
 
-def plan(config: Config) -> Plan:
+def plan(config: Config) -> RoundsPlan:
     config, domain, folder = _checked(config)
     improve, turns = config.improve, domain.turns
     # A round scores a new policy without a world model, and with one. The start is scored once.
@@ -116,7 +116,7 @@ def plan(config: Config) -> Plan:
         "dev": scorings * len(domain.dev) * turns,
         "test": 2 * len(domain.test) * turns,
     }
-    return Plan(
+    return RoundsPlan(
         str(folder.path),
         improve.adapter or "",
         config.model.path,
@@ -130,11 +130,11 @@ def plan(config: Config) -> Plan:
     )
 
 
-def _checked(config: Config) -> tuple[Config, Domain, Folder]:
-    folder = Folder(RunFolder.named(config.run.dir).path)
+def _checked(config: Config) -> tuple[Config, Domain, RoundsFolder]:
+    folder = RoundsFolder(RunFolder.named(config.run.dir).path)
     config = replace(config, run=replace(config.run, dir=str(folder.path)))
     rules.check_keys(config)
-    rules.check_domain(config, domain := load_domain(config))
+    rules.check_domain(config, domain := load_domain(config.improve, config.data))
     folder.check(config, domain.fingerprint)
     if domain.has_policy:  # now, and not after a round's evaluations have been paid for
         _, model = preflight.check_model(config)

@@ -1,4 +1,4 @@
-"""The adapter that a config names, and its tasks in three splits."""
+"""Loads the adapter that a config names, and splits its tasks into train, dev and test."""
 
 import hashlib
 import importlib
@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from offbeat.configs.errors import ConfigError, DataError, OffbeatError, RunError
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
 from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving.api import Adapter, Row
 from offbeat.rollout.data.sources import read_source
@@ -27,18 +27,22 @@ BUILTIN_ADAPTERS = ("code_repair", "gui", "protocols", "reactions")
 
 
 @dataclass(frozen=True)
-class Task:
+class SplitTask:
+    """One of the adapter's tasks, with an id that the stored feedback refers to."""
+
     id: str  # its split and its place there
     value: Any  # as the adapter made it
 
 
 @dataclass(frozen=True)
 class Domain:
+    """An adapter with its tasks in three splits, and the most turns that an episode may take."""
+
     adapter: Adapter
     turns: int
-    train: list[Task]
-    dev: list[Task]
-    test: list[Task]
+    train: list[SplitTask]
+    dev: list[SplitTask]
+    test: list[SplitTask]
 
     @property
     def has_policy(self) -> bool:
@@ -53,14 +57,14 @@ class Domain:
         return _digest([_digest(task.value) for task in self.train + self.dev + self.test])
 
 
-def load_domain(config: Config) -> Domain:
-    adapter, improve, held_out = make_adapter(config.improve), config.improve, config.data.eval
-    if isinstance(held_out, dict):
-        sources = {"train": config.data.train, **held_out}
+def load_domain(improve: ImproveConfig, data: DataConfig) -> Domain:
+    adapter = make_adapter(improve)
+    if isinstance(data.eval, dict):
+        sources = {"train": data.train, **data.eval}
         splits = {name: read_tasks(adapter, source) for name, source in sources.items()}
         _check_apart(splits)
     else:
-        tasks = read_tasks(adapter, config.data.train)
+        tasks = read_tasks(adapter, data.train)
         random.Random(0).shuffle(tasks)  # by no seed of the run, so that runs can be compared
         dev, test = (round(len(tasks) * f) for f in (improve.dev_fraction, improve.test_fraction))
         splits = {"dev": tasks[:dev], "test": tasks[dev:][:test], "train": tasks[dev + test :]}
@@ -70,7 +74,7 @@ def load_domain(config: Config) -> Domain:
             f"Each split needs a task, and the data gives {counts}. {more_tasks(improve)}, or "
             "change improve.dev_fraction and improve.test_fraction."
         )
-    named = {s: [Task(f"{s}/{n}", t) for n, t in enumerate(tasks)] for s, tasks in splits.items()}
+    named = {s: [SplitTask(f"{s}/{n}", t) for n, t in enumerate(splits[s])] for s in splits}
     return Domain(adapter, improve.turns or adapter.turns, **named)
 
 
@@ -104,7 +108,7 @@ def make_adapter(config: ImproveConfig) -> Adapter:
 
 
 def read_tasks(adapter: Adapter, sources: Any) -> list[Any]:
-    """Of equal tasks only one is kept, so that none can be in two splits."""
+    """Read the sources' tasks. Duplicates are dropped, so that no task can be in two splits."""
     wanted, rows = {*map(fold, adapter.columns)}, list[Row]()
 
     def is_header(cells: list[str]) -> bool:
@@ -124,6 +128,7 @@ def read_tasks(adapter: Adapter, sources: Any) -> list[Any]:
 
 
 def guarded(function: Callable[[], Any], doing: str) -> Any:
+    """Call the adapter's code. An error in it becomes a RunError that says what it was `doing`."""
     try:
         return function()
     except OffbeatError:
@@ -133,7 +138,7 @@ def guarded(function: Callable[[], Any], doing: str) -> Any:
 
 
 async def call(method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """An adapter's method, plain or async."""
+    """Call an adapter's method: await an async one, and run a plain one on a thread."""
     if inspect.iscoroutinefunction(method):
         return await method(*args, **named)
     return await in_thread(lambda: method(*args, **named))

@@ -1,4 +1,4 @@
-"""The folder of `offbeat improve`. A stage is finished once its file is there."""
+"""The folder of `offbeat improve`. A stage counts as finished once its file exists."""
 
 import shutil
 from collections.abc import Callable
@@ -8,11 +8,13 @@ from typing import TypeVar
 from msgspec import Struct
 
 from offbeat import __version__
-from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.markers import changed_digests, read_marker, refuse_changes
+from offbeat.output import Say
 from offbeat.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
@@ -20,7 +22,7 @@ FORMAT_VERSION = 1
 T = TypeVar("T")
 
 
-class _Marker(Struct):
+class _RoundsMarker(Struct):
     format: int
     offbeat: str = ""
     tasks: str = ""  # their fingerprint
@@ -28,7 +30,9 @@ class _Marker(Struct):
     code: str = ""  # a digest of the user's adapter
 
 
-class Folder:
+class RoundsFolder:
+    """The paths of an improvement's files, and the checks that it can resume."""
+
     def __init__(self, path: Path) -> None:
         self.run = RunFolder(path)
         self.path = self.run.path
@@ -50,50 +54,35 @@ class Folder:
     def policy(self, number: int) -> Path:
         return self.round(number) / "model"
 
-    def read_marker(self) -> _Marker:
-        if (marker := read_json(self.marker, _Marker)).format != FORMAT_VERSION:
-            raise DataError(f"{self.path} has format {marker.format}. Upgrade offbeat to read it.")
-        return marker
+    def read_marker(self) -> _RoundsMarker:
+        return read_marker(self.marker, _RoundsMarker, FORMAT_VERSION)
 
     def check(self, config: Config, fingerprint: str) -> None:
-        """A run that has paid for nothing may change in any way."""
+        """Refuse another config or other tasks, unless no feedback has been paid for yet."""
         if not self.marker.exists():
             if self.run.is_marked:
                 raise ConfigError(f"run.dir={self.path} holds a training run. Choose another.")
             self.run.check_usable(self.feedback, self.stage, self.rounds, self.test)
         elif self.feedback.exists():
             edited = [] if self.read_marker().tasks == fingerprint else ["the tasks changed"]
-            if changes := changed_keys(self.run, config) or edited:
-                raise ConfigError(
-                    f"run.dir={self.path} holds rounds that can't resume: {'; '.join(changes)}. "
-                    "Undo that, or choose another folder."
-                )
+            refuse_changes(self.path, "rounds", changed_keys(self.run, config) or edited)
 
     def open(
-        self,
-        config: Config,
-        fingerprint: str,
-        model: dict[str, str],
-        code: str,
-        say: Callable[[str], None],
+        self, config: Config, fingerprint: str, model: dict[str, str], code: str, say: Say
     ) -> None:
-        """`model` and `code` are digests. An adapter may be mended, so its change is only named."""
+        """Prepare the folder. Another `model` digest is refused, but mended `code` only warns."""
         self.check(config, fingerprint)
         if self.feedback.exists():
             before = self.read_marker()
-            if changed := [
-                name for name, now in model.items() if before.model.get(name, now) != now
-            ]:
-                raise ConfigError(
-                    f"run.dir={self.path} holds rounds that can't resume: {' and '.join(changed)} "
-                    "changed. Undo that, or choose another folder."
-                )
+            if changed := changed_digests(before.model, model):
+                refuse_changes(self.path, "rounds", [f"{' and '.join(changed)} changed"])
             if before.code not in ("", code):
                 say(
                     f"warning improve.adapter={config.improve.adapter} has changed. The feedback "
                     "that was paid for is kept, so use another run.dir if it now scores otherwise."
                 )
-        write_json(self.marker, _Marker(FORMAT_VERSION, __version__, fingerprint, model, code))
+        marker = _RoundsMarker(FORMAT_VERSION, __version__, fingerprint, model, code)
+        write_json(self.marker, marker)
         write_config(self.run, config)
         self.run.logs.mkdir(exist_ok=True)
         if not self.feedback.exists():
@@ -102,6 +91,7 @@ class Folder:
 
 
 def once(path: Path, kind: type[T], compute: Callable[[], T]) -> T:
+    """Read a stage's result from `path`, or compute and store it if the file is missing."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         return write_json(path, compute())

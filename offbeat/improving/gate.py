@@ -1,21 +1,21 @@
-"""Whether a challenger takes the incumbent's place."""
+"""Decides whether a round's new policy and world model replace the best so far."""
 
 import numpy as np
 
 from offbeat.configs.sections.improve import ImproveConfig
-from offbeat.improving.records import Comparison, Figures, Played
+from offbeat.improving.records import Comparison, Figures, Playout
 
 _FLIPS = 2**16  # all of them for up to 16 tasks that differ, and otherwise a sample
 _SLACK = 1e-9  # for rounding
 
 
-def compare(before: list[Played], after: list[Played]) -> Comparison:
+def compare(before: list[Playout], after: list[Playout]) -> Comparison:
     gains = [new.score - old.score for old, new in zip(before, after, strict=True)]
     return Comparison(Figures.of(before), Figures.of(after), p_value(gains))
 
 
 def p_value(gains: list[float]) -> float:
-    """One-sided, by flipping signs: if the two were alike, each task's gain could be a loss."""
+    """The p-value of a one-sided sign-flip test: by chance, each task's gain could be a loss."""
     differing, rng = [gain for gain in gains if gain], np.random.default_rng(0)
     is_exact, flipped = 2 ** len(differing) <= _FLIPS, np.zeros(_FLIPS)
     for place, gain in enumerate(differing):
@@ -29,6 +29,7 @@ def is_better(comparison: Comparison, config: ImproveConfig) -> bool:
 
 
 def objection(dev: Comparison, config: ImproveConfig) -> str | None:
+    """Return why the challenger is rejected, or None if it is promoted."""
     if not is_better(dev, config):
         return f"its gain is below improve.min_gain={config.min_gain:g}"
     if dev.p_value > config.significance:

@@ -1,4 +1,4 @@
-"""The policy learns from real results, in a run of `offbeat train`."""
+"""Trains the policy on a round's real results, through an ordinary run of `offbeat train`."""
 
 import itertools
 import math
@@ -14,8 +14,9 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.data import DataConfig
 from offbeat.configs.sections.engine import EngineConfig
 from offbeat.configs.sections.improve import ImproveConfig
+from offbeat.configs.sections.method import MethodConfig
 from offbeat.export import export
-from offbeat.improving.records import Played, Step
+from offbeat.improving.records import Move, Playout
 from offbeat.launch import controller
 from offbeat.launch.monitor.display import Display
 from offbeat.launch.storage.recording import write_recording
@@ -27,31 +28,32 @@ from offbeat.runtime.stop import Stop
 _MOST_STEPS = 1024  # of RL, since each adds one to the lag. Batches grow instead
 
 
-def lessons(config: Config, rounds: list[list[Played]]) -> list[list[Step]]:
-    """In groups. SFT takes the successes of all rounds, and RL what the last one sampled."""
-    if config.method.is_supervised:
+def lessons(
+    method: MethodConfig, min_reward: float, rounds: list[list[Playout]]
+) -> list[list[Move]]:
+    """The groups to train on: for SFT all rounds' successes, for RL the last round's samples."""
+    if method.is_supervised:
         steps = (step for episodes in rounds for episode in episodes for step in episode.steps)
-        least = config.data.min_reward
-        return [[step] for step in steps if step.outcome is not None and step.outcome >= least]
+        return [[step] for step in steps if step.outcome is not None and step.outcome >= min_reward]
     turns = (itertools.groupby(episode.steps, lambda step: step.turn) for episode in rounds[-1])
     groups = ([s for s in steps if s.outcome is not None] for turn in turns for _, steps in turn)
-    fewest = min(2, config.method.fewest_samples)  # different outcomes
+    fewest = min(2, method.fewest_samples)  # different outcomes
     return [group for group in groups if len({step.outcome for step in group}) >= fewest]
 
 
-def why_no_lessons(config: Config, episodes: list[Played]) -> str:
+def why_no_lessons(method: MethodConfig, min_reward: float, episodes: list[Playout]) -> str:
     if not any(episode.steps for episode in episodes):
         cause = "the adapter found an action in no reply. See rollout.max_new_tokens"
-    elif config.method.is_supervised:
-        best, least = max(episode.score for episode in episodes), config.data.min_reward
-        cause = f"the best score was {best:g}, and data.min_reward is {least:g}"
+    elif method.is_supervised:
+        best = max(episode.score for episode in episodes)
+        cause = f"the best score was {best:g}, and data.min_reward is {min_reward:g}"
     else:
         cause = "no state's actions differed in outcome. Raise improve.select"
     return f"the policy has nothing to learn: {cause}."
 
 
-def learn(config: Config, groups: list[list[Step]], start: str, target: Path, stop: Stop) -> None:
-    """Train the model at `start` into `target`. The run lies beside that, and resumes."""
+def learn(config: Config, groups: list[list[Move]], start: str, target: Path, stop: Stop) -> None:
+    """Train the model at `start` into `target`. The run's folder lies beside that, and resumes."""
     recording, run = (RunFolder(target.with_name(name)) for name in ("lessons", "training"))
     size, epochs = config.train.prompts_per_step, config.improve.epochs
     if config.method.is_supervised:
@@ -78,6 +80,7 @@ def learn(config: Config, groups: list[list[Step]], start: str, target: Path, st
 def learner_config(
     config: Config, model: str | None, recording: str, run_dir: str, steps: int
 ) -> Config:
+    """The config of the training run that learns from a recording of lessons."""
     data = DataConfig(min_reward=config.data.min_reward)
     source = {"train" if config.method.is_supervised else "replay": recording}
     return replace(
@@ -91,7 +94,7 @@ def learner_config(
     )
 
 
-def _lines(group: list[Step], group_id: int) -> bytes:
+def _lines(group: list[Move], group_id: int) -> bytes:
     lines = [msgspec.json.decode(step.candidate.line, type=EpisodeLine) for step in group]
     return msgspec.json.Encoder().encode_lines(
         replace(line, group_id=group_id, reward=step.outcome)

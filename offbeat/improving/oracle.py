@@ -1,4 +1,4 @@
-"""Real feedback. Each answer is on disk before it is used, and none is paid for twice."""
+"""Gets real feedback from the adapter, which may be slow or cost money."""
 
 import asyncio
 import contextlib
@@ -12,21 +12,26 @@ from typing import Any
 import msgspec
 
 from offbeat.configs.errors import OffbeatError, RunError
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.improve import ImproveConfig
+from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.configs.text import encodable
 from offbeat.improving.api import Feedback
-from offbeat.improving.domain import Domain, Task, call, failure
+from offbeat.improving.domain import Domain, SplitTask, call, failure
 from offbeat.improving.records import Paid
+from offbeat.output import Say
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
 from offbeat.rollout.agents.sandbox_service import SandboxService
 from offbeat.runtime.files import append_durably, reopen
 
 
 class Oracle:
+    """Evaluates actions. Each result is journalled before it is used, and is never paid twice."""
+
     def __init__(
-        self, config: Config, domain: Domain, journal: Path, say: Callable[[str], None]
+        self, config: ImproveConfig, sandbox: SandboxConfig, domain: Domain, journal: Path, say: Say
     ) -> None:
-        self._config, self._domain, self._journal, self._say = config, domain, journal, say
+        self._config, self._sandbox_config = config, sandbox
+        self._domain, self._journal, self._say = domain, journal, say
         self._known = {(p.task, p.path, p.action): p.feedback for p in reopen(journal, Paid)}
         self._starts: dict[str, str] = {}
         self._paying: set[asyncio.Task[Feedback]] = set()
@@ -35,12 +40,12 @@ class Oracle:
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """For one stage."""
-        self._slots = asyncio.Semaphore(self._config.improve.at_once)
+        """Open the adapter for one stage. Evaluations under way are recorded before it closes."""
+        self._slots = asyncio.Semaphore(self._config.at_once)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._asked, "closing", self._domain.adapter.close)
             if self._domain.needs_sandbox:
-                self._sandboxes = SandboxService(self._config.sandbox, None, secrets.token_hex(8))
+                self._sandboxes = SandboxService(self._sandbox_config, None, secrets.token_hex(8))
                 await self._sandboxes.listen()
                 stack.push_async_callback(self._sandboxes.close)
                 await self._sandboxes.pool()
@@ -51,7 +56,7 @@ class Oracle:
                     self._say(f"Waiting to record {len(self._paying)} evaluations under way.")
                     await asyncio.wait(self._paying)  # each has its own deadline
 
-    async def start(self, task: Task) -> str:
+    async def start(self, task: SplitTask) -> str:
         if task.id not in self._starts:
             async with self._slots:
                 doing = f"to start task {task.id}"
@@ -61,7 +66,7 @@ class Oracle:
             self._starts[task.id] = state
         return self._starts[task.id]
 
-    async def evaluate(self, task: Task, path: tuple[str, ...], action: str) -> Feedback:
+    async def evaluate(self, task: SplitTask, path: tuple[str, ...], action: str) -> Feedback:
         if (key := (task.id, path, action)) in self._known:
             return self._known[key]
         async with self._slots:
@@ -76,7 +81,7 @@ class Oracle:
         error = None if paying.cancelled() else paying.exception()
         self._error = self._error or error
 
-    async def _pay(self, task: Task, path: tuple[str, ...], action: str) -> Feedback:
+    async def _pay(self, task: SplitTask, path: tuple[str, ...], action: str) -> Feedback:
         evaluate, doing = self._domain.adapter.evaluate, f"on task {task.id} with {action!r:.80}"
         if not self._sandboxes:
             given = await self._asked(doing, evaluate, task.value, [*path], action)
@@ -96,7 +101,7 @@ class Oracle:
 
     async def _asked(self, doing: str, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
         try:
-            async with asyncio.timeout(timeout_s := self._config.improve.timeout_s) as deadline:
+            async with asyncio.timeout(timeout_s := self._config.timeout_s) as deadline:
                 return await call(method, *args, **named)
         except OffbeatError:
             raise

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.hiding import hidden
-from offbeat.improving.folder import Folder
+from offbeat.improving.folder import RoundsFolder
 from offbeat.improving.records import Round
 from offbeat.improving.summary import Summary, guidance_of, summarise
 from offbeat.reporting.report import PAGE, Report
@@ -17,7 +17,7 @@ _HEADS = ("Round", "Evaluations", "Explored score", "Guidance", "Dev score", "p"
 
 
 def report_rounds(paths: list[Path], out: Path | None) -> Report:
-    for path in (path for path in paths if not Folder(path).marker.exists()):
+    for path in (path for path in paths if not RoundsFolder(path).marker.exists()):
         raise ConfigError(f"{path} holds no rounds. Report it apart from those that do.")
     runs = [*map(summarise, paths)]
     out = out or (Path(runs[0].run_dir) if len(runs) == 1 else Path.cwd())

@@ -1,4 +1,4 @@
-"""Candidates for a state: what the policy samples, or all of a closed set."""
+"""Proposes candidate actions for a state: the policy's samples, or all of an adapter's list."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,9 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.evaluation import models
-from offbeat.evaluation.models import Weights
+from offbeat.evaluation.models import LocalModel
 from offbeat.improving.api import Adapter
-from offbeat.improving.domain import Task, guarded
+from offbeat.improving.domain import SplitTask, guarded
 from offbeat.improving.records import Candidate
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout import episode_log
@@ -37,16 +37,18 @@ log = logging.getLogger(__name__)
 
 
 class Proposal(Struct, frozen=True):
+    """The candidates for one state, and the number of tokens that were sampled to get them."""
+
     key: str
     candidates: list[Candidate]
     tokens: int = 0
 
 
-Propose = Callable[[Task, str, str], Awaitable[Proposal]]  # for a state, with a seed
+Propose = Callable[[SplitTask, str, str], Awaitable[Proposal]]  # for a state, with a seed
 
 
 def listing(adapter: Adapter) -> Propose:
-    async def propose(task: Task, state: str, seed: str) -> Proposal:
+    async def propose(task: SplitTask, state: str, seed: str) -> Proposal:
         listed = guarded(lambda: [*map(str, adapter.actions(task.value))], f"to list {task.id}")
         actions = [*dict.fromkeys(listed)]
         random.Random(seed).shuffle(actions)
@@ -55,7 +57,7 @@ def listing(adapter: Adapter) -> Propose:
     return propose
 
 
-def check_policy(config: Config, model: str, run: RunFolder) -> Weights:
+def check_policy(config: Config, model: str, run: RunFolder) -> LocalModel:
     config = replace(
         config,
         model=replace(config.model, path=model),
@@ -71,9 +73,9 @@ def check_policy(config: Config, model: str, run: RunFolder) -> Weights:
 
 @contextlib.asynccontextmanager
 async def sampling(
-    weights: Weights, adapter: Adapter, journal: Path, is_exploring: bool
+    weights: LocalModel, adapter: Adapter, journal: Path, is_exploring: bool
 ) -> AsyncIterator[Propose]:
-    """Proposals are kept, so that a resumed stage retraces its steps and finds their feedback."""
+    """Propose by sampling the policy. A journal lets a resumed stage retrace its paid steps."""
     config, speaker = weights.job.config, weights.speaker()
     count, rollout = config.improve.candidates, config.rollout
     known = {proposal.key: proposal for proposal in reopen(journal, Proposal)}
@@ -85,7 +87,7 @@ async def sampling(
         actor = Actor(config, resources, speaker)
         lanes = asyncio.Semaphore(len(engines) * max(1, config.engine.max_episodes // count))
 
-        async def sample(task: Task, state: str, key: str) -> list[Episode]:
+        async def sample(task: SplitTask, state: str, key: str) -> list[Episode]:
             asked = tasks.make_task(f"Task {task.id}", {"prompt": state}, 0, config.data)
             (prompt,) = speaker.prompter.encode([speaker.prompter.render(asked)])
             if (room := min(rollout.max_new_tokens, speaker.context_tokens - len(prompt))) < 1:
@@ -99,7 +101,7 @@ async def sampling(
                 raise RunError(f"{summary.failures[0]}\nThe same command resumes.")
             return group.episodes
 
-        async def propose(task: Task, state: str, seed: str) -> Proposal:
+        async def propose(task: SplitTask, state: str, seed: str) -> Proposal:
             if (key := hashlib.sha256(f"{seed}/{state}".encode()).hexdigest()[:32]) not in known:
                 episodes = await sample(task, state, key)
                 tokens = sum(len(episode.segments[-1].tokens) for episode in episodes)
@@ -111,11 +113,11 @@ async def sampling(
 
 
 def _candidates(
-    adapter: Adapter, task: Task, state: str, episodes: list[Episode], noise_seed: str | None
+    adapter: Adapter, task: SplitTask, state: str, episodes: list[Episode], noise_seed: str | None
 ) -> list[Candidate]:
-    """Replies that mean one action are one candidate, and their share is its probability.
+    """Merge the replies that mean one action into a candidate, whose probability is their share.
 
-    With Gumbel noise the likeliest is a sample, and without it the mode.
+    With Gumbel noise the candidate of the highest prior is a sample, and without it the mode.
     """
 
     def read(episode: Episode) -> str | None:

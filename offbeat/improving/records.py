@@ -1,4 +1,4 @@
-"""What the stages of a round give, as the folder keeps it."""
+"""The results of a round's stages, as the folder stores them."""
 
 import statistics
 
@@ -8,6 +8,8 @@ from offbeat.improving.api import Feedback
 
 
 class Paid(Struct, frozen=True):
+    """A line of feedback.jsonl: one real evaluation of an action, after the actions in `path`."""
+
     task: str
     path: tuple[str, ...]
     action: str
@@ -15,13 +17,15 @@ class Paid(Struct, frozen=True):
 
 
 class Candidate(Struct, frozen=True):
+    """An action that was proposed for a state."""
+
     action: str
     prior: float  # its log-probability under the policy
     line: str = ""  # the reply's tokens, as a line of a run's episodes, if it may be learned from
 
 
-class Step(Struct, frozen=True):
-    """A real evaluation."""
+class Move(Struct, frozen=True):
+    """One action of an episode that was really evaluated. A turn may have several."""
 
     turn: int
     state: str
@@ -30,13 +34,13 @@ class Step(Struct, frozen=True):
     outcome: float | None  # its own score, or that which its path came to
 
 
-class Played(Struct, frozen=True):
-    """One episode."""
+class Playout(Struct, frozen=True):
+    """One episode on one task."""
 
     task: str
     score: float  # the best of its steps'
     tokens: int  # that the policy sampled
-    steps: list[Step]
+    steps: list[Move]
 
     @property
     def cost(self) -> float:
@@ -44,7 +48,7 @@ class Played(Struct, frozen=True):
 
 
 class Pair(Struct, frozen=True):
-    """A policy and a world model, each by the round that made it."""
+    """A policy and a world model, each named by the round that made it."""
 
     policy: int = 0  # 0 is the starting model
     world: int | None = None  # None selects without one
@@ -56,20 +60,20 @@ class Pair(Struct, frozen=True):
 
 
 class Figures(Struct, frozen=True):
-    """Means over episodes."""
+    """The mean score, cost and sampled tokens of some episodes."""
 
     score: float
     cost: float
     tokens: float
 
     @classmethod
-    def of(cls, episodes: list[Played]) -> "Figures":
+    def of(cls, episodes: list[Playout]) -> "Figures":
         rows = ((episode.score, episode.cost, episode.tokens) for episode in episodes)
         return cls(*map(statistics.fmean, zip(*rows, strict=True)))
 
 
 class Comparison(Struct, frozen=True):
-    """Of two pairs on the same tasks."""
+    """How two pairs of a policy and a world model did on the same tasks."""
 
     before: Figures
     after: Figures
@@ -81,6 +85,8 @@ class Comparison(Struct, frozen=True):
 
 
 class Round(Struct, frozen=True):
+    """What one round spent and learned, and whether its challenger replaced the incumbent."""
+
     number: int
     evaluations: int  # while exploring
     explored: Figures

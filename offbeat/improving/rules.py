@@ -1,4 +1,4 @@
-"""Rules for the config of `offbeat improve`."""
+"""Checks the config of `offbeat improve`, and refuses keys that would have no effect."""
 
 import math
 

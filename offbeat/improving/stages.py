@@ -1,4 +1,4 @@
-"""The stages of a round. Each is done once, and after that is read from the folder."""
+"""The stages of a round: explore, train the policy, fit the world model, and score."""
 
 import asyncio
 import contextlib
@@ -10,24 +10,28 @@ from pathlib import Path
 
 from offbeat.configs.schema import Config
 from offbeat.improving import learning, proposals
-from offbeat.improving.domain import Domain, Task
-from offbeat.improving.folder import Folder, once
+from offbeat.improving.domain import Domain, SplitTask
+from offbeat.improving.folder import RoundsFolder, once
 from offbeat.improving.oracle import Oracle
 from offbeat.improving.play import Guide, Player, dead_ends, transitions
-from offbeat.improving.records import Pair, Played
+from offbeat.improving.records import Pair, Playout
+from offbeat.output import Say
 from offbeat.runtime.files import write_whole
 from offbeat.runtime.stop import Stop, Stopped
 
-Episodes = list[Played]
+Episodes = list[Playout]
+Work = Callable[[Player], Awaitable[Episodes]]
 
 
 class Stages:
+    """Runs each stage once. When asked again, as after a resume, it reads the stored result."""
+
     def __init__(
-        self, config: Config, domain: Domain, folder: Folder, say: Callable[[str], None], stop: Stop
+        self, config: Config, domain: Domain, folder: RoundsFolder, say: Say, stop: Stop
     ) -> None:
         self._config, self._domain, self._folder = config, domain, folder
         self._say, self._stop = say, stop
-        self._oracle = Oracle(config, domain, folder.feedback, say)
+        self._oracle = Oracle(config.improve, config.sandbox, domain, folder.feedback, say)
 
     def explore(self, number: int, pair: Pair, earlier: list[Episodes]) -> Episodes:
         improve, seed = self._config.improve, f"{self._config.train.seed}/{number}"
@@ -47,11 +51,12 @@ class Stages:
         return once(path, Episodes, compute)
 
     def learn_policy(self, number: int, incumbent: Pair, explored: list[Episodes]) -> int:
-        """The round of the new policy, which is the incumbent's if there is nothing to learn."""
+        """Train a policy and return its round, or the incumbent's if there is nothing to learn."""
         if not self._domain.has_policy:
             return incumbent.policy
-        if not (groups := learning.lessons(self._config, explored)):
-            self._say(f"round {number}: {learning.why_no_lessons(self._config, explored[-1])}")
+        method, least = self._config.method, self._config.data.min_reward
+        if not (groups := learning.lessons(method, least, explored)):
+            self._say(f"round {number}: {learning.why_no_lessons(method, least, explored[-1])}")
             return incumbent.policy
         if not (target := self._folder.policy(number)).exists():
             self._announce(f"round {number}: training the policy on {len(groups)} states")
@@ -59,7 +64,7 @@ class Stages:
         return number
 
     def learn_world(self, number: int, explored: list[Episodes]) -> int | None:
-        """It learns from rejected rounds too, since their results were as real."""
+        """Fit a world model to all rounds' results, even rejected ones', and return its round."""
         seen = transitions(s for episodes in explored for e in episodes for s in e.steps)
         if not (self._config.improve.guidance and len({t.outcome for t in seen} - {None}) > 1):
             return None
@@ -72,8 +77,8 @@ class Stages:
         return number
 
     def score(self, pair: Pair, split: str) -> Episodes:
-        """One action a turn. All pairs get the same tasks and seeds."""
-        tasks: list[Task] = getattr(self._domain, split)
+        """Play a split with one action a turn. Every pair gets the same tasks and seeds."""
+        tasks: list[SplitTask] = getattr(self._domain, split)
         guided = "unguided" if pair.world is None else f"world-{pair.world:03}"
         path = self._folder.round(pair.policy) / f"{split}-{guided}.json"
 
@@ -84,13 +89,7 @@ class Stages:
 
         return once(path, Episodes, compute)
 
-    def _playing(
-        self,
-        pair: Pair,
-        journal: Path,
-        is_exploring: bool,
-        work: Callable[[Player], Awaitable[Episodes]],
-    ) -> Episodes:
+    def _playing(self, pair: Pair, journal: Path, is_exploring: bool, work: Work) -> Episodes:
         config, domain, stop = self._config, self._domain, self._stop
         with stop.reacting(stop.check):
             guide, weights = self._guide(pair), None

@@ -1,11 +1,11 @@
-"""What the folder says of its rounds so far."""
+"""Summarises the folder of `offbeat improve`, for its own output, `status` and `report`."""
 
 import itertools
 from pathlib import Path
 
 from msgspec import Struct
 
-from offbeat.improving.folder import Folder
+from offbeat.improving.folder import RoundsFolder
 from offbeat.improving.records import Comparison, Paid, Pair, Round
 from offbeat.launch.storage.config_file import saved_config
 from offbeat.runtime import lock
@@ -13,6 +13,8 @@ from offbeat.runtime.files import read_json, read_lines
 
 
 class Summary(Struct, frozen=True):
+    """The rounds so far, what they cost, and the policy and world model that are kept."""
+
     run_dir: str
     state: str  # "finished", "running" or "not running"
     stage: str | None  # the last that began, unless it has finished
@@ -45,7 +47,7 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(path: Path) -> Summary:
-    folder = Folder(path)
+    folder = RoundsFolder(path)
     folder.read_marker()
     config = saved_config(folder.run, is_for_show=True)
     verdicts = map(folder.verdict, itertools.count(1))

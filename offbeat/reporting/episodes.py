@@ -1,4 +1,4 @@
-"""A sample of a run's episodes, as stretches of text with one version and one advantage each."""
+"""Picks episodes for the report's viewer, and decodes their tokens into annotated text."""
 
 import contextlib
 import itertools
@@ -24,6 +24,8 @@ _CONTEXT_TOKENS = 4
 
 
 class Stretch(Struct, array_like=True):
+    """The text of consecutive tokens that share a weight version, an advantage and a loss mask."""
+
     text: str
     tokens: int
     version: int | None  # None if it was given, not sampled
@@ -32,7 +34,7 @@ class Stretch(Struct, array_like=True):
 
 
 def sampled_episodes(run: History, most_bytes: int) -> list[dict[str, Any]]:
-    """The leading episodes of steps that are spread evenly from the first to the last."""
+    """Return the first episodes of steps that are spread evenly over the run."""
     steps = [line["step"] for line in run.lines]
     places = {round(turn * (len(steps) - 1) / (STEPS - 1)) for turn in range(STEPS)}
     chosen = [steps[place] for place in sorted(places)] if steps else []
@@ -85,24 +87,17 @@ def _shown(line: EpisodeLine, tokenizer: Tokenizer | None) -> dict[str, Any]:
 def _stretches(
     sequence: SequenceLine, advantages: Iterator[float], tokenizer: Tokenizer | None
 ) -> Iterator[Stretch]:
+    versions = (version if version >= 0 else None for version in sequence.versions)
     marks = (
-        (
-            version if version >= 0 else None,
-            next(advantages, None) if has_loss else None,
-            bool(has_loss),
-        )
-        for version, has_loss in zip(sequence.versions, sequence.loss_mask, strict=True)
+        (version, next(advantages, None) if has_loss else None, bool(has_loss))
+        for version, has_loss in zip(versions, sequence.loss_mask, strict=True)
     )
-    start = end = 0
+    tokens, start, end = sequence.tokens, 0, 0
     for mark, alike in itertools.groupby(marks):
         end += len([*alike])
-        text = (
-            _spelt(sequence.tokens, start, end, tokenizer) if tokenizer else _counted(end - start)
-        )
+        text = _spelt(tokens, start, end, tokenizer) if tokenizer else _counted(end - start)
         # A character may be split over tokens. It then goes with its last.
-        if not (
-            text.endswith(_BROKEN) and end - start < _CONTEXT_TOKENS and end < len(sequence.tokens)
-        ):
+        if not (text.endswith(_BROKEN) and end - start < _CONTEXT_TOKENS and end < len(tokens)):
             yield Stretch(_cut(text), end - start, *mark)
             start = end
 
@@ -112,14 +107,13 @@ def _counted(tokens: int) -> str:
 
 
 def _spelt(tokens: list[int], start: int, end: int, tokenizer: Tokenizer) -> str:
-    """After the tokens before it, since some tokenizers drop a leading space."""
+    """Decode tokens after those before them, since some tokenizers drop a leading space."""
     lead = max(0, start - _CONTEXT_TOKENS)
     before, whole = (
         tokenizer.decode(tokens[lead:stop], skip_special_tokens=False) for stop in (start, end)
     )
-    return (
-        whole[len(before) :] if whole.startswith(before) else whole[len(before.rstrip(_BROKEN)) :]
-    )
+    shared = before if whole.startswith(before) else before.rstrip(_BROKEN)
+    return whole[len(shared) :]
 
 
 def _cut(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a run folder says of its run so far."""
+"""Reads a run folder for `offbeat status` and `offbeat report`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,14 @@ from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.launch.storage.status import Status
 from offbeat.runtime import lock
 
-_PATIENCE_S = 4 * lock.BEAT_S
+_HEARTBEAT_TIMEOUT_S = 4 * lock.BEAT_S
 _ENDINGS = ("finished", "stopped", "failed")
 
 
 @dataclass(frozen=True)
 class History:
+    """A run's config, state, metrics and evaluations so far, and the findings drawn from them."""
+
     folder: RunFolder
     config: Config
     state: str  # one of status.json's, or "silent", "killed" or "not running"
@@ -38,12 +40,12 @@ class History:
 
     @property
     def steps(self) -> int:
-        """A replay may end before `train.steps`."""
+        """The number of steps that the run has in all. A replay may end before `train.steps`."""
         return self.step if self.state == "finished" else self.config.train.steps
 
 
 def runs_in(path: Path) -> list[Path]:
-    """A sweep's folder stands for those of its trials that have started."""
+    """Return the run's own folder or, for a sweep, those of its trials that have started."""
     folder = RunFolder(path)
     inner = sorted(folder.path.iterdir()) if folder.path.is_dir() and not folder.is_marked else []
     trials = [trial for trial in map(RunFolder, inner) if trial.is_marked and trial.config.exists()]
@@ -64,16 +66,14 @@ def read_history(path: Path) -> History:
         watch.remember(line)
     findings = watch.findings()
     if missing := missing_steps(folder):
-        evidence = describe_missing(missing)
-        findings.append(
-            Finding("lost_metrics", "Lost metrics", evidence, [], missing[0], missing[-1])
-        )
+        evidence, first, last = describe_missing(missing), missing[0], missing[-1]
+        findings.append(Finding("lost_metrics", "Lost metrics", evidence, [], first, last))
     return History(folder, config, state, current, lines, evaluations, findings, watch.bottleneck())
 
 
 def _state(folder: RunFolder) -> tuple[str, Status | None]:
-    """A run that is killed leaves its last status behind, so the lock's heartbeat decides."""
-    is_held, current = lock.is_held(folder.lock, _PATIENCE_S), status.read(folder)
+    """Find the run's state. A killed run leaves a stale status, so the lock's heartbeat decides."""
+    is_held, current = lock.is_held(folder.lock, _HEARTBEAT_TIMEOUT_S), status.read(folder)
     if current is None:
         idle = "finished" if folder.result.exists() else "not running"
         return "training" if is_held else idle, None

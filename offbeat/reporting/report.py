@@ -32,6 +32,8 @@ _LEFT_OUT = ("failed", "filtered", "dropped", "masked")
 
 
 class Report(Struct, frozen=True):
+    """The page that was written, and the runs that it shows."""
+
     path: str
     runs: list[str]
 
@@ -56,6 +58,7 @@ def report(paths: list[Path], out: Path | None) -> Report:
 
 def _shown(run: History, root: str, episode_bytes: int) -> dict[str, Any]:
     names = {name for line in run.lines for name in line} - {"step"}
+    summed = (name for name in names if name.startswith(("time/", "tokens/")))
     width = math.ceil(len(run.lines) / _POINTS) or 1
     buckets = [run.lines[start : start + width] for start in range(0, len(run.lines), width)]
     evaluations: dict[str, list[list[float]]] = {}
@@ -73,9 +76,7 @@ def _shown(run: History, root: str, episode_bytes: int) -> dict[str, Any]:
         "since": [bucket[0]["step"] for bucket in buckets],
         "at": [bucket[-1]["step"] for bucket in buckets],
         "series": {name: [_mean(bucket, name) for bucket in buckets] for name in sorted(names)},
-        "totals": {
-            n: sum(_values(run.lines, n)) for n in names if n.startswith(("time/", "tokens/"))
-        },
+        "totals": {name: sum(_values(run.lines, name)) for name in summed},
         "lengths": {kind: _lengths(run.lines, kind) for kind in ("trained", *_LEFT_OUT)},
         "evaluations": evaluations,
         "findings": run.findings,
@@ -93,19 +94,17 @@ def _mean(lines: list[dict[str, Any]], name: str) -> float | None:
 
 
 def _lengths(lines: list[dict[str, Any]], kind: str) -> dict[str, float | None]:
-    """The number of such episodes, and their mean length."""
+    """Count the episodes of a kind, such as "filtered", and give their mean length."""
     name = "length/mean" if kind == "trained" else f"length/{kind}"
     pairs = [(line.get(f"episodes/{kind}") or 0, line.get(name)) for line in lines]
     known = sum(count for count, length in pairs if length is not None)
     tokens = sum(count * length for count, length in pairs if length is not None)
-    return {
-        "episodes": sum(count for count, _ in pairs),
-        "tokens": tokens / known if known else None,
-    }
+    episodes = sum(count for count, _ in pairs)
+    return {"episodes": episodes, "tokens": tokens / known if known else None}
 
 
 def _page(data: dict[str, Any]) -> str:
-    """With no `<` in the data, no text can end its element. Only our own script may run."""
+    """Build the page. `<` is escaped, so no data can end its element, and only our script runs."""
     script = "\n".join((PAGE / name).read_text("utf-8") for name in _SCRIPTS)
     return string.Template((PAGE / "page.html").read_text("utf-8")).substitute(
         style=(PAGE / "page.css").read_text("utf-8"),

@@ -23,7 +23,9 @@ _EXPLAINED = {
 }
 
 
-class Standing(Struct, frozen=True):
+class RunStatus(Struct, frozen=True):
+    """What `offbeat status` shows for one run."""
+
     run_dir: str
     state: str
     error: str | None
@@ -66,8 +68,10 @@ class Standing(Struct, frozen=True):
         return "\n".join(lines + ([self.bottleneck.describe("speed")] if self.bottleneck else []))
 
 
-class SweepStanding(Struct, frozen=True):
-    trials: list[Standing]  # those that have started
+class SweepStatus(Struct, frozen=True):
+    """What `offbeat status` shows for a sweep."""
+
+    trials: list[RunStatus]  # those that have started
 
     def describe(self) -> str:
         width = max(len(Path(trial.run_dir).name) for trial in self.trials)
@@ -79,18 +83,18 @@ class SweepStanding(Struct, frozen=True):
         )
 
 
-def standing(path: Path) -> Standing | SweepStanding:
+def standing(path: Path) -> RunStatus | SweepStatus:
     runs = runs_in(path)
     if runs == [RunFolder(path).path]:
         return _of_run(path)
-    return SweepStanding([*map(_of_run, runs)])
+    return SweepStatus([*map(_of_run, runs)])
 
 
-def _of_run(path: Path) -> Standing:
+def _of_run(path: Path) -> RunStatus:
     run = read_history(path)
     current, is_live = run.status, run.state in _LIVE
     step_s, checkpoint = _recent(run, "time/step"), checkpoints.latest(run.folder)
-    return Standing(
+    return RunStatus(
         str(run.folder.path),
         run.state,
         current.error if current else None,
@@ -134,9 +138,8 @@ def _learner(current: Status) -> str:
         # With none lacking, it waits for a running group that can't train any later.
         text += f". Groups lacking: {lacking}. Running: {backlog.running}"
         if backlog.running:
-            text += (
-                f", the oldest for {_duration(backlog.oldest_s)} (task {backlog.oldest_task:.80})"
-            )
+            age = _duration(backlog.oldest_s)
+            text += f", the oldest for {age} (task {backlog.oldest_task:.80})"
     return text
 
 

@@ -1,4 +1,4 @@
-"""Routing in the caller's process, with the calls of the `openai` client."""
+"""Routes prompts in the caller's own process, behind the interface of the `openai` client."""
 
 import asyncio
 import os
@@ -15,10 +15,10 @@ Name = str | os.PathLike[str]
 
 
 class RouterClient:
-    """`client.chat.completions.create(model="router-NAME-THRESHOLD", ...)` goes to one of two.
+    """An OpenAI-style client that sends each chat to a weak model or a strong one.
 
-    Each side is an `openai` client, by default `OpenAI()`. With two `AsyncOpenAI` clients,
-    `create` is awaited.
+    Call `client.chat.completions.create(model="router-NAME-THRESHOLD", ...)`. Each side is an
+    `openai` client, by default `OpenAI()`. With two `AsyncOpenAI` clients, `create` is awaited.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class RouterClient:
         self.chat = SimpleNamespace(completions=SimpleNamespace(create=create))
 
     def route(self, prompt: str, router: str, threshold: float) -> str:
-        """The name of the model that a prompt would go to."""
+        """Return the name of the model that a prompt would go to."""
         model = f"router-{router}-{threshold}"
         choice = self._switch.choose(model, [{"role": "user", "content": prompt}])
         return self._sides[choice.side][1]

@@ -17,6 +17,7 @@ from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
 from offbeat.configs.rules import check_url
+from offbeat.output import Say
 from offbeat.router import comparison
 from offbeat.router.fitted import Router, is_router_file, short_name
 from offbeat.router.kinds import PLAIN_KINDS
@@ -25,7 +26,6 @@ from offbeat.router.outcomes import read_outcomes, read_prompts
 from offbeat.router.switch import Side, Switch, key_variable
 from offbeat.runtime.files import make_output_private
 
-Say = Callable[[str], None]
 Show = Callable[[object, str], None]  # a result, and the same as text
 
 KEY_VARIABLE = "OFFBEAT_ROUTER_API_KEY"
@@ -68,14 +68,9 @@ def calibrate(args: argparse.Namespace, show: Show, say: Say) -> None:
     if margin > 0.03:
         say(f"With so few prompts, the share on new ones may be {100 * margin:.0f} points off.")
     model = f"router-{short_name(args.router)}-{np.format_float_positional(threshold, trim='0')}"
+    result = {"threshold": threshold, "share": share, "model": model}
     show(
-        {
-            "threshold": threshold,
-            "share": share,
-            "model": model,
-            "prompts": len(scores),
-            "margin": margin,
-        },
+        result | {"prompts": len(scores), "margin": margin},
         f"A threshold of {threshold} sends {share:.1%} of {len(scores):,} prompts to the strong "
         f"model.\nAsk for the model {model}",
     )
@@ -104,15 +99,12 @@ def serve(args: argparse.Namespace, show: Show, say: Say) -> None:
         check_url(url, f"--{side}-url", key_variable(side))
         return Upstream(url, model, _key(key_variable(side)))
 
-    sides: dict[Side, Upstream] = {
-        "weak": upstream("weak", args.weak_url, args.weak_model),
-        "strong": upstream("strong", args.strong_url, args.strong_model),
-    }
+    weak = upstream("weak", args.weak_url, args.weak_model)
+    strong = upstream("strong", args.strong_url, args.strong_model)
     own_key = _key(KEY_VARIABLE)
     switch, key = Switch(args.routers), own_key or f"sk-{secrets.token_hex(16)}"
-    family, host = (
-        (socket.AF_INET6, f"[{args.host}]") if ":" in args.host else (socket.AF_INET, args.host)
-    )
+    family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+    host = f"[{args.host}]" if family == socket.AF_INET6 else args.host
     try:
         listener = socket.create_server((args.host, args.port), family=family)
     except OSError as error:
@@ -124,7 +116,8 @@ def serve(args: argparse.Namespace, show: Show, say: Say) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
         async with upstream_session(args.timeout) as session:
-            runner = await listen(RouterServer(switch, sides, key, session, say).handle, listener)
+            server = RouterServer(switch, {"weak": weak, "strong": strong}, key, session, say)
+            runner = await listen(server.handle, listener)
             models = [f"router-{name}-THRESHOLD" for name in switch.routers]
             if not own_key:
                 make_output_private()

@@ -1,6 +1,6 @@
-"""`offbeat route eval`: routers side by side, on prompts that they weren't fitted on."""
+"""`offbeat route eval`: compares routers on prompts that they weren't fitted on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.output import Say
 from offbeat.router.fitted import Router, held_out_scores, short_name
 from offbeat.router.kinds import EMBEDDING_KINDS, PLAIN_KINDS, make_kind
 from offbeat.router.measures import SHARES, Curve
@@ -16,6 +17,8 @@ from offbeat.runtime.files import writing
 
 
 class Measured(Struct, frozen=True):
+    """One router's quality, in the measures that measures.py defines."""
+
     router: str
     apgr: float
     cpt50: float
@@ -34,13 +37,9 @@ def has_gap(outcomes: Outcomes) -> bool:
 
 
 def compare(
-    outcomes: Outcomes,
-    names: Sequence[str],
-    embedding: str,
-    folds: np.ndarray,
-    say: Callable[[str], None],
+    outcomes: Outcomes, names: Sequence[str], embedding: str, folds: np.ndarray, say: Say
 ) -> list[Measured]:
-    """With no `names`, each kind that can run here."""
+    """Measure the named routers or, with no `names`, each kind that can run here."""
     if not has_gap(outcomes):
         raise DataError(
             f"The strong model scores {outcomes.strong.mean():.3f} and the weak one "
@@ -72,22 +71,17 @@ def compare(
 def table(results: list[Measured]) -> str:
     width = max(len("router"), *(len(result.router) for result in results))
     weak, *_, strong = results[0].quality
-    return "\n".join(
-        [
-            f"The weak model scores {weak:.3f}, and the strong one {strong:.3f}.",
-            f"{'router':{width}}   APGR  CPT(50%)  CPT(80%)",
-            *(f"{r.router:{width}}  {r.apgr:.3f}  {r.cpt50:8.1%}  {r.cpt80:8.1%}" for r in results),
-        ]
-    )
+    title = f"The weak model scores {weak:.3f}, and the strong one {strong:.3f}."
+    rows = (f"{r.router:{width}}  {r.apgr:.3f}  {r.cpt50:8.1%}  {r.cpt80:8.1%}" for r in results)
+    return "\n".join([title, f"{'router':{width}}   APGR  CPT(50%)  CPT(80%)", *rows])
 
 
 def plot(results: list[Measured], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False}
-    ):
+    style: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False}
+    with matplotlib.rc_context(style):
         figure = Figure(figsize=(6, 4), layout="constrained")
         axes = figure.subplots()
         for result in results:

@@ -1,4 +1,4 @@
-"""Sentence embeddings, on the CPU."""
+"""Embeds prompts for the routers that need it."""
 
 import threading
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ _BATCH, _MAX_TOKENS = 32, 256
 
 
 class Embedder:
+    """A sentence-embedding model on the CPU. Threads may share it."""
+
     def __init__(self, name: str) -> None:
         folder = fetch_embedding(name)
         logging.disable_progress_bar()
@@ -24,7 +26,7 @@ class Embedder:
 
     @torch.inference_mode()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """[texts, width], each of length 1."""
+        """Return unit vectors, of the shape [texts, width]."""
         vectors = np.empty((len(texts), self._model.config.hidden_size), np.float32)
         limit = min(_MAX_TOKENS, self._model.config.max_position_embeddings)
         by_length = np.argsort([len(text) for text in texts])  # so that batches pad little

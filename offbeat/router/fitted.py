@@ -1,4 +1,4 @@
-"""A fitted router, and its file: safetensors, with the kind in its metadata."""
+"""Fits, saves and loads a router. Its file is safetensors, with the kind in the metadata."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import safetensors.numpy
 from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
-from offbeat.router.kinds import EMBEDDING_KINDS, PLAIN_KINDS, Kind, Weights, digests, make_kind
+from offbeat.router.kinds import EMBEDDING_KINDS, PLAIN_KINDS, Scorer, Weights, digests, make_kind
 from offbeat.router.outcomes import Outcomes
 from offbeat.runtime.files import write_whole
 
@@ -23,8 +23,10 @@ _FOLDS = 10  # the more, the closer a fold's router is to the whole one
 
 @dataclass(frozen=True)
 class Router:
+    """Scores each prompt from 0 to 1 by how much it needs the strong model."""
+
     kind_name: str
-    kind: Kind
+    kind: Scorer
     embedding: str
     weights: Weights
     # Scores of its own prompts would be spread too widely, so these are from held-out folds.
@@ -42,7 +44,7 @@ class Router:
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> "Router":
-        """A file, or a kind that learns nothing. A file never names code, so it runs none."""
+        """Load a router's file, or name a kind that needs no fitting. A file never runs code."""
         if (name := str(name)) in ("random", "length") or ".py:" in name:
             return cls(name, make_kind(name, ""), "", {}, np.empty(0), digests([]))
         paths = user_path(name), user_path(f"{name}.router")
@@ -60,9 +62,8 @@ class Router:
                 raise ValueError(f"its kind is {kind_name:.50}")
             embedding = about.get("embedding", DEFAULT_EMBEDDING)
             held_out, seen = arrays.pop("held_out"), arrays.pop("seen")
-            router = cls(
-                kind_name, make_kind(kind_name, embedding), embedding, arrays, held_out, seen
-            )
+            kind = make_kind(kind_name, embedding)
+            router = cls(kind_name, kind, embedding, arrays, held_out, seen)
             router.score(["Are its arrays whole?"])
         except (safetensors.SafetensorError, LookupError, ValueError) as error:
             raise DataError(f"{path} is no router of `offbeat route fit`: {error!r}") from None
@@ -80,6 +81,7 @@ class Router:
         return self.kind.score(self.weights, self.kind.describe(prompts))
 
     def score_as_unseen(self, prompts: Sequence[str]) -> np.ndarray:
+        """Score prompts. Those that the router was fitted on get their held-out scores."""
         known = dict(zip(self.seen.tolist(), self.held_out.tolist(), strict=True))
         scores = np.array([known.get(digest, np.nan) for digest in digests(prompts).tolist()])
         if new := np.flatnonzero(np.isnan(scores)).tolist():
@@ -88,7 +90,7 @@ class Router:
 
 
 def short_name(given: str | os.PathLike[str]) -> str:
-    """As in router-NAME-THRESHOLD."""
+    """The router's NAME in the model name router-NAME-THRESHOLD."""
     text = str(given)
     return text.rpartition(":")[2] if ".py:" in text else Path(text).stem
 
@@ -101,7 +103,7 @@ def is_router_file(path: Path) -> bool:
         return False
 
 
-def held_out_scores(kind: Kind, rows: Any, outcomes: Outcomes, folds: np.ndarray) -> np.ndarray:
+def held_out_scores(kind: Scorer, rows: Any, outcomes: Outcomes, folds: np.ndarray) -> np.ndarray:
     scores, targets = np.empty(len(folds)), outcomes.scaled()
     for fold in np.unique(folds):
         held = folds == fold

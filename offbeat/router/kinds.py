@@ -21,33 +21,37 @@ Weights = dict[str, np.ndarray]
 _TEXT_CHARS = 32_000
 
 
-class Kind:
-    """As it stands, one that learns nothing: the description is the score."""
+class Scorer:
+    """The base class of a kind of router. By default it learns nothing: a row is its score."""
 
     def describe(self, prompts: Sequence[str]) -> Any:
         raise NotImplementedError
 
     def fit(self, rows: Any, scores: np.ndarray) -> Weights:
-        """`scores` is [rows, 2]: the weak model's and the strong one's, from 0 to 1."""
+        """Learn weights. `scores` is [rows, 2]: the weak and the strong model's, from 0 to 1."""
         return {}
 
     def score(self, weights: Weights, rows: Any) -> np.ndarray:
         return rows
 
 
-class Random(Kind):
-    """By the prompt's hash, so that a prompt always goes the same way."""
+class Random(Scorer):
+    """Scores by the prompt's hash, so that a prompt always goes the same way."""
 
     def describe(self, prompts: Sequence[str]) -> np.ndarray:
         return digests(prompts) / 2.0**64
 
 
-class Length(Kind):
+class Length(Scorer):
+    """Scores longer prompts higher."""
+
     def describe(self, prompts: Sequence[str]) -> np.ndarray:
         return np.array([len(prompt) / (len(prompt) + 500) for prompt in prompts])
 
 
-class Own(Kind):
+class Own(Scorer):
+    """Scores with the user's own function, named as FILE.py:FUNCTION."""
+
     def __init__(self, name: str) -> None:
         self._name, self._function = name, load_users("router", name)
 
@@ -64,7 +68,7 @@ class Own(Kind):
         return score
 
 
-class Text(Kind):
+class Text(Scorer):
     """Ridge regression on TF-IDF of words and word pairs, length and the count of numbers."""
 
     _SIZES = 2  # the leading columns, which are no words
@@ -111,7 +115,7 @@ class Text(Kind):
         return sparse.hstack([rows[:, : self._SIZES], normalize(words)], "csr")
 
 
-class _Embedding(Kind):
+class _Embedding(Scorer):
     def __init__(self, embedding: str) -> None:
         self._embed = _embedder(embedding)
 
@@ -139,7 +143,7 @@ class SimilarityWeighted(_Embedding):
 
 
 class Factorised(_Embedding):
-    """Model m is right with the chance sigmoid(models[m] . projection @ embedding + bias[m])."""
+    """Matrix factorisation: P(m is right) = sigmoid(models[m] . projection @ vector + bias[m])."""
 
     _RANK, _PENALTY = 2, 2.0  # two models need no higher rank
 
@@ -174,7 +178,7 @@ PLAIN_KINDS = {"random": Random, "length": Length, "text": Text}
 EMBEDDING_KINDS = {"sw_ranking": SimilarityWeighted, "mf": Factorised}
 
 
-def make_kind(name: str, embedding: str) -> Kind:
+def make_kind(name: str, embedding: str) -> Scorer:
     if name in PLAIN_KINDS:
         return PLAIN_KINDS[name]()
     if name in EMBEDDING_KINDS:

@@ -1,4 +1,4 @@
-"""RouteLLM's measures of a router (arXiv 2406.18665), and thresholds."""
+"""RouteLLM's measures of a router (arXiv 2406.18665), and the choice of a threshold."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,13 @@ SHARES = np.linspace(0, 1, 11)
 
 @dataclass(frozen=True)
 class Curve:
-    """PGR, the part of the gap between the models that a share of strong calls recovers."""
+    """PGR, the part of the quality gap that is recovered, against the share of strong calls."""
 
     pgr: np.ndarray  # at SHARES
 
     @classmethod
     def of(cls, scores: np.ndarray, gains: np.ndarray) -> "Curve":
-        """Prompts with one score go to the strong model in random order, in expectation."""
+        """Build the curve. Prompts of equal score count as sent in random order, in expectation."""
         _, level, counts = np.unique(-scores, return_inverse=True, return_counts=True)
         shares = np.cumsum([0, *counts]) / len(scores)
         recovered = np.cumsum([0, *np.bincount(level, gains)])
@@ -23,16 +23,17 @@ class Curve:
 
     @property
     def apgr(self) -> float:
+        """The average PGR, which is the area under the curve."""
         return float(np.trapezoid(self.pgr, SHARES))
 
     def cpt(self, pgr: float) -> float:
-        """The first share of strong calls that recovers so much."""
+        """The call-performance threshold: the first share of strong calls that reaches `pgr`."""
         end = int(np.argmax(self.pgr >= pgr))
         return float(np.interp(pgr, self.pgr[end - 1 : end + 1], SHARES[end - 1 : end + 1]))
 
 
 def threshold_for(scores: np.ndarray, share: float) -> float:
-    """The one whose share of scores at or above it is nearest. It has as few digits as may be."""
+    """The threshold, in few digits, at or above which the share of scores is nearest to `share`."""
     if share in (0, 1):
         return 1.1 if share == 0 else 0.0
     levels, counts = np.unique(scores.astype(float), return_counts=True)

@@ -1,10 +1,10 @@
-"""How two models did on the same prompts: from a table, or from two evaluations."""
+"""Reads how a weak and a strong model did on the same prompts, from a table or two evaluations."""
 
 import functools
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.output import Say
 from offbeat.rollout.agents.api import MAIN_ROLE
 from offbeat.rollout.data.files import LocalisedCell, read_rows
 from offbeat.router.prompts import prompt_of
@@ -28,26 +29,26 @@ _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 @dataclass(frozen=True)
 class Outcomes:
+    """The data that a router is fitted on: both models' scores for each prompt."""
+
     prompts: list[str]
     weak: np.ndarray  # a score for each prompt; more is better
     strong: np.ndarray
 
     def folds(self, count: int, seed: int = 0) -> np.ndarray:
-        """Each row's fold. Rows with one prompt share theirs."""
+        """Assign each row a cross-validation fold. Rows with the same prompt share one."""
         index = {prompt: n for n, prompt in enumerate(sorted(set(self.prompts)))}
         order = np.random.default_rng(seed).permutation(len(index))
         return order[[index[prompt] for prompt in self.prompts]] % count
 
     def scaled(self) -> np.ndarray:
-        """[rows, 2], weak and strong, from 0 to 1."""
+        """The weak and the strong model's scores as [rows, 2], scaled to lie from 0 to 1."""
         both = np.stack([self.weak, self.strong], 1)
         low, high = min(both.min(), 0), max(both.max(), 1)
         return (both - low) / (high - low)
 
 
-def read_outcomes(
-    table: Path | None, weak: Path | None, strong: Path | None, say: Callable[[str], None]
-) -> Outcomes:
+def read_outcomes(table: Path | None, weak: Path | None, strong: Path | None, say: Say) -> Outcomes:
     if table and not (weak or strong):
         rows, source = [*_table_rows(table)], str(table)
         _refuse_total(rows, table)
@@ -116,7 +117,7 @@ def _number(cell: Any, side: str, place: str) -> float:
     return value
 
 
-def _joined(weak: Path, strong: Path, say: Callable[[str], None]) -> list[tuple[str, float, float]]:
+def _joined(weak: Path, strong: Path, say: Say) -> list[tuple[str, float, float]]:
     sides = _evaluated(weak), _evaluated(strong)
     prompts = sides[0].prompts | sides[1].prompts
     of_weak, of_strong = (side.scores(prompts) for side in sides)
@@ -137,7 +138,7 @@ class _Evaluated:
     failures: dict[tuple[str, int], int]
 
     def scores(self, prompts: Mapping[tuple[str, int], str]) -> dict[str, float]:
-        """Mean rewards, where a failed episode counts as the worst, as in the evaluation's score.
+        """Each prompt's mean reward. A failed episode counts as the worst, as in `offbeat eval`.
 
         A task whose episodes all failed has no chat, so only the other evaluation has its prompt.
         """
@@ -150,10 +151,10 @@ class _Evaluated:
 
 
 def _evaluated(path: Path) -> _Evaluated:
-    from offbeat.evaluation.store import Store
+    from offbeat.evaluation.store import EvalStore
     from offbeat.launch.storage.run_folder import RunFolder
 
-    store = Store(RunFolder(path.parent if path.is_file() else path))
+    store = EvalStore(RunFolder(path.parent if path.is_file() else path))
     if not store.marker.is_file():
         raise DataError(f"{path} is no folder of `offbeat eval`.")
     found, rows = _Evaluated({}, {}, {}), store.rows_digest()

@@ -1,4 +1,4 @@
-"""The text that a router judges."""
+"""Picks out the text of a chat that a router scores."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from offbeat.rollout.catalog.blocks import split
 
 
 def prompt_of(messages: Iterable[Any]) -> str:
-    """The user's last message. So the tool calls that follow it stay with one model."""
+    """Return the user's last message, so that the tool calls after it stay with one model."""
     asked = [m for m in messages if isinstance(m, Mapping) and m.get("role") == "user"]
     content = asked[-1].get("content") if asked else ""
     if isinstance(content, list):

@@ -1,9 +1,8 @@
-"""An OpenAI-style server before two others."""
+"""The HTTP server of `offbeat route serve`, which speaks OpenAI's chat API."""
 
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from offbeat.configs.errors import ConfigError, RunError
+from offbeat.output import Say
 from offbeat.rollout.gateway.server import MAX_BODY_BYTES
 from offbeat.router.switch import Choice, Side, Switch, is_down
 from offbeat.runtime.proxies import proxy_for, without_password
@@ -20,17 +20,23 @@ from offbeat.runtime.web_server import has_key
 _CONNECT_S = 5
 _END = re.compile(rb'^data: ?\[DONE\]|"finish_reason": ?"', re.M)
 _BROKEN = (aiohttp.ClientError, TimeoutError)
+_UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeError, web.RequestPayloadError)
 
 
 @dataclass(frozen=True)
 class Upstream:
+    """The server of the weak or the strong model."""
+
     url: str  # a client's base URL
     model: str
     key: str = field(repr=False)
 
 
+Upstreams = dict[Side, Upstream]
+
+
 class _Down(Exception):
-    pass
+    """A model failed in a way that makes it worth asking the other."""
 
 
 class _Limited(_Down):
@@ -40,13 +46,10 @@ class _Limited(_Down):
 
 
 class RouterServer:
+    """Relays each chat to the model that the switch chooses, or to the other if that is down."""
+
     def __init__(
-        self,
-        switch: Switch,
-        sides: dict[Side, Upstream],
-        key: str,
-        session: aiohttp.ClientSession,
-        say: Callable[[str], None],
+        self, switch: Switch, sides: Upstreams, key: str, session: aiohttp.ClientSession, say: Say
     ) -> None:
         self._switch, self._sides, self._session, self._say = switch, sides, session, say
         self._key = key
@@ -70,12 +73,7 @@ class RouterServer:
             choice = await asyncio.to_thread(self._switch.choose, body.get("model"), messages)
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"A request may have {MAX_BODY_BYTES >> 20} MiB.")
-        except (
-            msgspec.DecodeError,
-            RecursionError,
-            UnicodeError,
-            web.RequestPayloadError,
-        ) as error:
+        except _UNREADABLE as error:
             return _error(400, f"The router can't take this request: {error}")
         except ConfigError as error:
             return _error(404, str(error))
@@ -99,7 +97,7 @@ class RouterServer:
     async def _relay(
         self, request: web.Request, body: dict[str, Any], choice: Choice, side: Side
     ) -> web.StreamResponse:
-        """Raises _Down only while the client has been sent nothing."""
+        """Pass one model's reply on. Raises _Down only while the client has been sent nothing."""
         upstream = self._sides[side]
         proxy, sent = proxy_for(upstream.url), {"Content-Type": "application/json"}
         sent |= {"Authorization": f"Bearer {upstream.key}"} if upstream.key else {}
@@ -144,7 +142,7 @@ class RouterServer:
     async def _stream(
         self, reply: aiohttp.ClientResponse, chunk: bytes, response: web.StreamResponse, side: Side
     ) -> None:
-        """Whole lines only, so that an error can follow whatever came."""
+        """Pass a stream on in whole lines, so that an error event can follow whatever came."""
         pending, has_ended, cause = bytearray(), False, "it hung up"
         while chunk:
             pending += chunk

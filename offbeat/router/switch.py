@@ -1,4 +1,4 @@
-"""Which model gets a request. The server and the client share these decisions."""
+"""Decides which model gets a request, for both the router's server and its in-process client."""
 
 import os
 import re
@@ -12,16 +12,20 @@ from offbeat.router.prompts import prompt_of
 
 Side = Literal["weak", "strong"]
 
-REST_S = 10  # for which a side that failed is tried last
+COOLDOWN_S = 10  # for which a side that failed is tried last
 _MODEL = re.compile(r"router-(.+?)-(\d*\.?\d+(?:e-?\d+)?)", re.A)
 
 
 class Choice(NamedTuple):
+    """The model that a router chose for a prompt, and the score that it gave."""
+
     side: Side
     score: float
 
 
 class Switch:
+    """Holds the routers by name, and remembers which model has failed lately."""
+
     def __init__(self, routers: Iterable[str | os.PathLike[str]]) -> None:
         self.routers: dict[str, Router] = {}
         self._failed_at: dict[Side, float] = {}
@@ -41,8 +45,9 @@ class Switch:
         return Choice("strong" if score >= float(named[2]) else "weak", score)
 
     def order(self, chosen: Side) -> list[Side]:
+        """Return both sides in the order in which to try them."""
         sides: list[Side] = [chosen, "weak" if chosen == "strong" else "strong"]
-        since = time.monotonic() - REST_S
+        since = time.monotonic() - COOLDOWN_S
         return sorted(sides, key=lambda side: self._failed_at.get(side, since) > since)
 
     def failed(self, side: Side) -> None:
@@ -50,7 +55,7 @@ class Switch:
 
 
 def is_down(status: int) -> bool:
-    """Any other error is the request's or the set-up's, which falling back would hide."""
+    """Whether an HTTP status calls for falling back, which would only hide any other error."""
     return status in (408, 429) or status >= 500
 
 

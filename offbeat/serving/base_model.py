@@ -1,4 +1,4 @@
-"""The one model that a server has, and the adapters that it can take."""
+"""The base model that `offbeat serve` trains LoRA adapters on."""
 
 import secrets
 import sys
@@ -19,6 +19,8 @@ _CACHE_MARGIN = 8  # SGLang takes no request that would all but fill its cache
 
 @dataclass(frozen=True)
 class BaseModel:
+    """The served model's name and limits, with the checks of tokens and adapters against them."""
+
     job: Job
     cache_tokens: int = sys.maxsize  # of the engine with the fewest, once they have started
 
@@ -58,13 +60,12 @@ class BaseModel:
             raise Refused("Set at least one of train_attn, train_mlp and train_unembed.")
         seed = secrets.randbits(63) if asked.seed is None else asked.seed % 2**63
         alpha = self.job.config.lora.alpha
-        self.check_adapter(
-            spec := AdapterSpec(asked.rank, alpha, seed, projections, asked.train_unembed)
-        )
+        spec = AdapterSpec(asked.rank, alpha, seed, projections, asked.train_unembed)
+        self.check_adapter(spec)
         return spec
 
     def check_adapter(self, spec: AdapterSpec) -> None:
-        """A saved one may be from before the server's settings changed."""
+        """Refuse an adapter that the server can't hold, such as one saved under other settings."""
         most = self.job.config.serve.max_rank
         if not 0 < spec.rank <= most:
             raise Refused(f"The rank is {spec.rank}. It may be 1 to serve.max_rank={most}.")

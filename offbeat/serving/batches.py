@@ -1,4 +1,4 @@
-"""The protobuf messages of `forward_backward`: check a request, and write its result."""
+"""Checks and decodes the protobuf request of `forward_backward`, and encodes its result."""
 
 import math
 from typing import Any
@@ -100,7 +100,7 @@ def _datum(given: proto.Datum, needed: tuple[str, ...], model: BaseModel) -> Dat
 
 
 def _table(tensor: proto.Tensor, name: str, rows: int) -> np.ndarray:
-    """With a row for each position."""
+    """Decode a dense or sparse tensor into an array with one row for each token."""
     if tensor.dtype not in _DTYPES:
         raise Refused(f"{name} must be float32 or int64.")
     is_sparse = tensor.HasField("sparse_csr")

@@ -1,4 +1,4 @@
-"""Check a server's config, start its roles, and answer clients until a signal comes."""
+"""Runs `offbeat serve`: starts the learner and the engines, and serves until a signal comes."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,7 @@ from offbeat.launch.placement.engine_limits import check_engine_support
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.storage.trace import Trace
+from offbeat.output import Say
 from offbeat.runtime import network
 from offbeat.runtime.stop import Stop, Stopped
 from offbeat.runtime.supervisor import Supervisor
@@ -37,14 +38,16 @@ from offbeat.serving.base_model import BaseModel
 from offbeat.serving.engines import Engines
 from offbeat.serving.futures import Futures
 from offbeat.serving.routes.app import make_app
-from offbeat.serving.state import State
-from offbeat.serving.store import Store
+from offbeat.serving.state import ServerState
+from offbeat.serving.store import CheckpointStore
 from offbeat.serving.tenants import Tenants
 
 _KEY_PREFIX = "tml-"  # the SDK sends no key that lacks it
 
 
 class Serving(Struct, frozen=True):
+    """What a client needs to reach the server, which is printed once it is ready."""
+
     url: str
     model: str
     run_dir: str
@@ -61,7 +64,7 @@ class Serving(Struct, frozen=True):
 def serve(
     config: Config,
     on_ready: Callable[[Serving], None],
-    say: Callable[[str], None],
+    say: Say,
     stop: Stop,
     own_cluster: OwnCluster | None = None,
 ) -> None:
@@ -73,7 +76,7 @@ def serve(
     with contextlib.suppress(Stopped), contextlib.ExitStack() as stack:
         with stop.reacting(stop.check):
             server_folder.check_usable(folder)
-            listener = stack.enter_context(_listen(config))
+            listener = stack.enter_context(_listen(config.serve.host, config.serve.port))
             stack.enter_context(claimed(folder, say))
             cluster = controller.open_cluster(config, stack, own_cluster)
             base = BaseModel(_checked_job(config, folder, cluster))
@@ -81,7 +84,7 @@ def serve(
         server_folder.prepare(base)
         stack.enter_context(logging_to(folder.log("controller")))
         stack.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
-        store = Store(folder.path / server_folder.SAVED, folder.scratch, say)
+        store = CheckpointStore(folder.path / server_folder.SAVED, folder.scratch, say)
         serving = Serving(_url(listener), base.name, str(folder.path), None if own_key else key)
 
         async def run(fleet: Fleet, supervisor: Supervisor) -> None:
@@ -93,8 +96,9 @@ def serve(
             fleet.note_step()
             infos = await asyncio.gather(*(e.client.server_info() for e in fleet.engines))
             served = BaseModel(job, min(info["max_total_num_tokens"] for info in infos))
-            tenants, engines = Tenants(served, learners), Engines(job.config, fleet)
-            state = State(served, tenants, engines, store, Futures(supervisor.fail), background)
+            tenants, futures = Tenants(served, learners), Futures(supervisor.fail)
+            engines = Engines(fleet, config.engine.max_episodes, config.rollout.timeout_s)
+            state = ServerState(served, tenants, engines, store, futures, background)
             runner = await serve_app(make_app(state, key), listener)
             try:
                 on_ready(serving)
@@ -115,9 +119,8 @@ def serve(
         asyncio.run(supervise())
 
 
-def _listen(config: Config) -> socket.socket:
-    """Before anything starts, so that a port in use is found at once."""
-    host, port = config.serve.host, config.serve.port
+def _listen(host: str, port: int) -> socket.socket:
+    """Bind the server's port. This comes first, so that a port in use is found at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=4096)
@@ -133,7 +136,7 @@ def _url(listener: socket.socket) -> str:
 
 
 def _checked_job(config: Config, folder: RunFolder, cluster: Cluster) -> preflight.Job:
-    """As a run with one adapter of the highest rank, and with neither data nor actors."""
+    """Check the server as a training job: one adapter of the top rank, and no data or actors."""
     config = replace(
         config,
         lora=replace(config.lora, rank=config.serve.max_rank),

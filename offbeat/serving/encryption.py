@@ -1,4 +1,4 @@
-"""Exported weights that a client wants encrypted with age."""
+"""Encrypts exported weights with age, for a client that gives public keys."""
 
 import asyncio
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Seats on the engines, with the request's adapter loaded."""
+"""Runs the clients' sampling requests on the engines."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from offbeat.configs.schema import Config
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.members import LiveEngine
 from offbeat.rollout.engines.client import BASE_WEIGHTS, Adapter, EngineClient, RequestFailed
@@ -32,15 +31,17 @@ class _Loaded:
 
 
 class Engines:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
-        self._timeout_s = config.rollout.timeout_s
-        self._pool: EnginePool[LiveEngine] = EnginePool(config.engine.max_episodes)
+    """Gives each request a slot on an engine, and loads the request's adapter there first."""
+
+    def __init__(self, fleet: Fleet, max_episodes: int, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._pool: EnginePool[LiveEngine] = EnginePool(max_episodes)
         self._loaded: weakref.WeakKeyDictionary[LiveEngine, _Loaded] = weakref.WeakKeyDictionary()
         fleet.on_change(lambda: self._pool.use(fleet.engines))
         self._pool.use(fleet.engines)
 
     async def run(self, folder: Path | None, sequences: int, act: Act[T]) -> T:
-        """Without a folder, on the base model. If its engine is lost, it starts over on another."""
+        """Run `act` with the adapter in `folder`, if any. If its engine is lost, try another."""
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(Lost):
                 async with self._pool.seat(sequences) as engine, engine.answerable():

@@ -1,4 +1,4 @@
-"""A server's folder. docs/tinker.md describes it."""
+"""Prepares the folder in which a server keeps its checkpoints. docs/tinker.md describes it."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.errors import ConfigError
 from offbeat.configs.hiding import hidden
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import digest
 from offbeat.launch.storage.digests import of_weights
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.runtime.files import read_json, write_json
+from offbeat.markers import read_marker
+from offbeat.runtime.files import write_json
 from offbeat.serving.base_model import BaseModel
 from offbeat.trainer.model.checkpoint import tensor_shapes
 
@@ -20,7 +21,7 @@ FORMAT_VERSION = 1
 _MARKER, SAVED = "serve.json", "saved"
 
 
-class _Marker(Struct):
+class _ServerMarker(Struct):
     format: int
     model: str = ""
     shapes: dict[str, Any] = {}
@@ -28,7 +29,7 @@ class _Marker(Struct):
 
 
 def folder_for(config: Config) -> RunFolder:
-    """By default the same for each start with one model, so that its checkpoints are found."""
+    """The server's folder. The default follows the model's name, so a restart finds checkpoints."""
     name = Path(config.serve.model_name or config.model.path or "").name
     return RunFolder(Path(config.run.dir or "runs/serve-" + re.sub(r"[^\w.-]", "_", name)))
 
@@ -42,18 +43,15 @@ def check_usable(folder: RunFolder) -> None:
 
 
 def prepare(base: BaseModel) -> None:
-    """An adapter means nothing on another base model, so a folder keeps to the first one."""
+    """Mark the folder as this base model's. Adapters that were saved for another are refused."""
     folder, path = base.job.folder, base.job.folder.path / _MARKER
     shapes = {name: list(shape) for name, shape in tensor_shapes(base.job.architecture).items()}
     name = hidden(base.name)
     name += "" if name == base.name else f" ({digest(base.name, _MARKER)})"
-    ours = _Marker(
-        FORMAT_VERSION, name, shapes, of_weights(base.job.model_dir, base.job.architecture)
-    )
+    weights = of_weights(base.job.model_dir, base.job.architecture)
+    ours = _ServerMarker(FORMAT_VERSION, name, shapes, weights)
     if path.exists():
-        found = read_json(path, _Marker)
-        if found.format != FORMAT_VERSION:
-            raise DataError(f"{folder.path} has format {found.format}. Upgrade offbeat to read it.")
+        found = read_marker(path, _ServerMarker, FORMAT_VERSION)
         found.model = name if found.model == base.name else found.model
         found.weights = found.weights or ours.weights
         if found != ours and any((folder.path / SAVED).glob("*")):

@@ -1,4 +1,4 @@
-"""Work that a client submits and later polls for, and the order in which a model's work runs."""
+"""Runs the work that clients submit and later poll for, and keeps each model's work in order."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,8 @@ from offbeat.serving.errors import Busy, Failed, NotFound, Refused
 
 log = logging.getLogger(__name__)
 
-Result = bytes | dict[str, Any]  # protobuf or JSON
-Work = Callable[[], Awaitable[Result]]
+Payload = bytes | dict[str, Any]  # protobuf or JSON
+Work = Callable[[], Awaitable[Payload]]
 
 MAX_PENDING = 16_384
 MAX_PENDING_BYTES = 1 << 30
@@ -24,13 +24,15 @@ GAP_S = 3
 
 
 class Futures:
+    """The tasks behind request ids. Each result is kept for a while, for its client to fetch."""
+
     def __init__(self, on_loss: Callable[[Lost], None]) -> None:
-        self._tasks: dict[str, asyncio.Task[Result]] = {}
+        self._tasks: dict[str, asyncio.Task[Payload]] = {}
         self._pending = self._pending_bytes = 0
         self._on_loss = on_loss
 
-    def submit(self, request_id: str, work: Work, size_bytes: int = 0) -> asyncio.Task[Result]:
-        """A known id is a retry, and starts nothing."""
+    def submit(self, request_id: str, work: Work, size_bytes: int = 0) -> asyncio.Task[Payload]:
+        """Start the work, unless its id is known, which means that the client is retrying."""
         if known := self._tasks.get(request_id):
             return known
         if self._pending == MAX_PENDING or self._pending_bytes + size_bytes > MAX_PENDING_BYTES:
@@ -45,8 +47,8 @@ class Futures:
         task.add_done_callback(done)
         return task
 
-    async def result(self, request_id: str, timeout_s: float) -> Result | None:
-        """None while it is pending."""
+    async def result(self, request_id: str, timeout_s: float) -> Payload | None:
+        """Wait for a request's result, and return None if it is still pending at the timeout."""
         if not (task := self._tasks.get(request_id)):
             raise NotFound(f"There is no request {request_id!r:.200}. Was the server restarted?")
         await asyncio.wait([task], timeout=timeout_s)
@@ -71,8 +73,8 @@ class Futures:
 
         asyncio.get_running_loop().call_later(after_s, forget)
 
-    async def _outcome(self, request_id: str, work: Work) -> Result:
-        """An error is a result too: the SDK would retry an HTTP 500 without end."""
+    async def _outcome(self, request_id: str, work: Work) -> Payload:
+        """Run the work. An error becomes a result, as the SDK would retry an HTTP 500 forever."""
         try:
             return await work()
         except Refused as error:
@@ -85,15 +87,15 @@ class Futures:
             return _failure(str(error) if isinstance(error, Failed) else repr(error))
 
 
-def _failure(message: str, category: str = "server") -> Result:
+def _failure(message: str, category: str = "server") -> Payload:
     return {"error": message, "category": category}
 
 
 class Order:
-    """Gives turns by number, from 1.
+    """Runs one model's requests one at a time, in the order of their `seq_id`, from 1.
 
-    A number that is still missing after GAP_S is passed over. Its request was refused before it
-    had a future, or never left the client, and it must not hold up those behind it.
+    A number that is still missing after GAP_S is passed over. Its request was refused before it had
+    a future, or never left the client, and it must not hold up those behind it.
     """
 
     def __init__(self, gap_s: float = GAP_S) -> None:

@@ -1,4 +1,4 @@
-"""A request to sample: check it, run it on an engine, and write its protobuf result."""
+"""Checks a sampling request, runs it on an engine, and encodes its protobuf result."""
 
 import asyncio
 import math
@@ -29,6 +29,8 @@ _NO_LOGPROB = -99999.0  # with the id 0, the SDK reads it as a position that has
 
 @dataclass(frozen=True)
 class SampleJob:
+    """A checked sampling request: the sequences to sample, and the prompt tokens to score."""
+
     prompt: list[int]
     samplings: list[Sampling]  # one for each sequence
     scored_from: int | None  # the first prompt token that is to be scored

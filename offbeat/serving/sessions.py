@@ -1,4 +1,4 @@
-"""Each client's session, with the models and samplers that last as long as it does."""
+"""The clients' sessions, with the models and samplers that last as long as each does."""
 
 import secrets
 import shutil
@@ -19,8 +19,8 @@ MAX_SESSIONS = 4096
 _GONE = "Its session has ended, or the server was restarted."
 
 
-class Snapshot:
-    """Weights that have no name. Their folder goes once no sampler or request holds them."""
+class AdapterCopy:
+    """An unnamed copy of an adapter. Its folder is removed once no sampler or request holds it."""
 
     def __init__(self, scratch: Path) -> None:
         self.folder = scratch / f"snapshot-{secrets.token_hex(8)}"
@@ -29,35 +29,39 @@ class Snapshot:
 
 
 @dataclass(eq=False)
-class Model:
+class ClientModel:
+    """A LoRA adapter that a client is training, which the API calls a model."""
+
     id: str
     spec: AdapterSpec
     user_metadata: dict[str, Any] | None
     order: Order = field(default_factory=Order)
     used_at: datetime = field(default_factory=lambda: datetime.now(UTC))
-    inflight: Snapshot | None = None  # what all its inflight samplers use
+    inflight: AdapterCopy | None = None  # what all its inflight samplers use
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """With none of these, it has the base model."""
+    """Says which weights a sampling client uses. With no field set, that is the base model."""
 
     path: str | None = None  # of a checkpoint
     folder: Path | None = None  # which that checkpoint had, since it may be overwritten
-    follows: Model | None = None
+    follows: ClientModel | None = None
     has_snapshot: bool = False
 
 
 @dataclass(eq=False)
-class Session:
+class ApiSession:
+    """One connected client, and the models, samplers and sampling requests that it owns."""
+
     id: str
     user_metadata: dict[str, Any] | None
     display_name: str | None
     seen_at: float = field(default_factory=time.monotonic)
-    models: dict[str, Model] = field(default_factory=dict)
+    models: dict[str, ClientModel] = field(default_factory=dict)
     samplers: dict[str, Sampler] = field(default_factory=dict)
     # By sampler. The one that was used last comes last.
-    snapshots: OrderedDict[str, Snapshot] = field(default_factory=OrderedDict)
+    snapshots: OrderedDict[str, AdapterCopy] = field(default_factory=OrderedDict)
     open_samples: set[str] = field(default_factory=set)  # their request ids
 
     def model_id(self, number: int) -> str:
@@ -66,7 +70,7 @@ class Session:
     def sampler_id(self, number: int) -> str:
         return f"{self.id}:sample:{number}"
 
-    def model(self, model_id: str) -> Model:
+    def model(self, model_id: str) -> ClientModel:
         if model_id not in self.models:
             raise NotFound(f"There is no model {model_id!r:.200}.")
         return self.models[model_id]
@@ -78,22 +82,24 @@ class Session:
 
 
 class Sessions:
-    def __init__(self) -> None:
-        self.live: dict[str, Session] = {}
+    """The live sessions, by id."""
 
-    def open(self, user_metadata: dict[str, Any] | None, display_name: str | None) -> Session:
+    def __init__(self) -> None:
+        self.live: dict[str, ApiSession] = {}
+
+    def open(self, user_metadata: dict[str, Any] | None, display_name: str | None) -> ApiSession:
         if len(self.live) == MAX_SESSIONS:
             raise Busy(f"The server has {MAX_SESSIONS} sessions.")
-        session = Session(str(uuid.uuid4()), user_metadata, display_name)
+        session = ApiSession(str(uuid.uuid4()), user_metadata, display_name)
         self.live[session.id] = session
         return session
 
-    def of(self, any_id: str) -> Session:
-        """Takes the id of a session, or of one of its models, samplers or requests."""
+    def of(self, any_id: str) -> ApiSession:
+        """Find a session by its id or that of its model, sampler or request, and mark it seen."""
         if not (session := self.live.get(any_id.partition(":")[0])):
             raise NotFound(f"There is no {any_id!r:.200}. {_GONE}")
         session.seen_at = time.monotonic()
         return session
 
-    def silent_for(self, seconds: float) -> list[Session]:
+    def silent_for(self, seconds: float) -> list[ApiSession]:
         return [s for s in self.live.values() if time.monotonic() - s.seen_at > seconds]

@@ -1,11 +1,11 @@
-"""Checkpoints. Each is a folder that holds its own entry of the index, and appears by a rename."""
+"""Stores the clients' checkpoints. Each is a folder with its own index entry, made by a rename."""
 
 import asyncio
 import contextlib
 import re
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -14,20 +14,23 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from offbeat.output import Say
 from offbeat.runtime.files import flush_to_disk, write_json
 from offbeat.serving.errors import Failed, NotFound, Refused
 from offbeat.trainer.megatron.tenants.records import AdapterSpec
 
-Kind = Literal["weights", "sampler_weights", "external_weights"]
+SaveKind = Literal["weights", "sampler_weights", "external_weights"]
 
 ENTRY_FILE = "checkpoint.json"
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.=+@-]{0,127}")
 _TTL_S = range(3600, 3653 * 86400 + 1)  # as the SDK documents it
 
 
-class Entry(Struct, frozen=True):
+class IndexEntry(Struct, frozen=True):
+    """What a checkpoint's checkpoint.json says of it."""
+
     model_id: str
-    kind: Kind
+    kind: SaveKind
     name: str
     spec: AdapterSpec
     model_metadata: dict[str, Any] | None
@@ -42,8 +45,10 @@ class Entry(Struct, frozen=True):
 
 
 class Saved(Struct, frozen=True):
+    """A checkpoint on disk."""
+
     folder: Path
-    entry: Entry
+    entry: IndexEntry
 
     def files(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("[!.]*") if path.name != ENTRY_FILE)
@@ -57,15 +62,17 @@ def expiry(ttl_seconds: int | None) -> datetime | None:
     return datetime.now(UTC) + timedelta(seconds=ttl_seconds)
 
 
-class Store:
-    def __init__(self, folder: Path, scratch: Path, say: Callable[[str], None]) -> None:
+class CheckpointStore:
+    """Lists, saves and deletes checkpoints by their tinker:// paths. They outlast a restart."""
+
+    def __init__(self, folder: Path, scratch: Path, say: Say) -> None:
         self._folder, self._scratch, self._say = folder, scratch, say
         self._saved: dict[str, Saved] = {}  # by path, oldest first
         folder.mkdir(exist_ok=True)
         found = []
         for part in (path for path in folder.iterdir() if path.is_dir()):
             try:
-                entry = msgspec.json.decode((part / ENTRY_FILE).read_bytes(), type=Entry)
+                entry = msgspec.json.decode((part / ENTRY_FILE).read_bytes(), type=IndexEntry)
                 found.append(Saved(part, entry))
             except (OSError, ValueError, RecursionError) as error:
                 say(f"warning {part} is left out, since its {ENTRY_FILE} can't be read: {error}")
@@ -75,7 +82,7 @@ class Store:
             self._saved[saved.entry.path] = saved
 
     def all(self) -> list[Saved]:
-        """Newest first."""
+        """Return every checkpoint, newest first."""
         return [*reversed(self._saved.values())]
 
     def find(self, path: str) -> Saved:
@@ -84,8 +91,8 @@ class Store:
         return self._saved[path]
 
     @contextlib.asynccontextmanager
-    async def saving(self, entry: Entry, overwrite: bool) -> AsyncIterator[Path]:
-        """Gives the folder to fill. An earlier checkpoint stays until this one is on disk."""
+    async def saving(self, entry: IndexEntry, overwrite: bool) -> AsyncIterator[Path]:
+        """Give an empty folder to fill. An overwritten checkpoint stays until this is on disk."""
         if not _NAME.fullmatch(entry.name):
             raise Refused(
                 f"{entry.name!r:.200} is no name for a checkpoint. Use up to 128 letters, digits "
@@ -129,13 +136,13 @@ class Store:
                     self._say(f"warning {path} has expired, and can't be removed: {error}")
 
     async def _remove(self, folder: Path) -> None:
-        """Renamed first, so that half a checkpoint never looks whole."""
+        """Delete a folder. It is renamed first, so that half a checkpoint never looks whole."""
         with contextlib.suppress(FileNotFoundError):
             moved = folder.rename(self._scratch / folder.name)
             await asyncio.to_thread(shutil.rmtree, moved, ignore_errors=True)
 
 
-def _commit(draft: Path, folder: Path, entry: Entry) -> Saved:
+def _commit(draft: Path, folder: Path, entry: IndexEntry) -> Saved:
     entry = replace(entry, size_bytes=sum(path.stat().st_size for path in draft.iterdir()))
     (draft / ENTRY_FILE).write_bytes(msgspec.json.encode(entry))
     for path in [*draft.iterdir(), draft]:

@@ -1,4 +1,4 @@
-"""The clients' adapters on the learner's ranks. One call runs at a time, in order of arrival."""
+"""The server's side of the learner's tenants, which are the clients' LoRA adapters."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from offbeat.launch.control.learners import Learners
 from offbeat.launch.roles.tenants import TenantService
 from offbeat.serving.base_model import BaseModel
 from offbeat.serving.errors import Failed, Refused
-from offbeat.serving.sessions import Model
+from offbeat.serving.sessions import ClientModel
 from offbeat.trainer.megatron.tenants.records import (
     OPTIMIZER_FILE,
     WEIGHTS_FILE,
@@ -27,7 +27,10 @@ _SLICE_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 18}  # for each replica
 
 
 class Tenants:
-    """No call may be cancelled, or some ranks would enter a collective without the others."""
+    """Adds, trains, saves and drops adapters on the learner's ranks, one call at a time, in order.
+
+    No call may be cancelled, or some ranks would enter a collective without the others.
+    """
 
     def __init__(self, base: BaseModel, learners: Learners) -> None:
         self._base, self._learners = base, learners
@@ -35,7 +38,7 @@ class Tenants:
         self._leaving: set[str] = set()
         self._lock = asyncio.Condition()
 
-    async def add(self, model: Model, folder: Path | None, with_optimizer: bool) -> None:
+    async def add(self, model: ClientModel, folder: Path | None, with_optimizer: bool) -> None:
         call, most = self._learners.call, self._base.job.config.serve.max_models
         async with self._lock:
             await self._lock.wait_for(lambda: len(self._ids) < most or not self._leaving)
@@ -56,11 +59,11 @@ class Tenants:
                     raise Failed(f"The checkpoint in {folder} can't be read: {error}")
             self._ids.add(model.id)
 
-    def expect_drop(self, model: Model) -> None:
-        """From now on, a model that finds no free place waits for this one's."""
+    def expect_drop(self, model: ClientModel) -> None:
+        """Note that a model is leaving, so that a new one waits for its place if none is free."""
         self._leaving.add(model.id)
 
-    async def drop(self, model: Model) -> None:
+    async def drop(self, model: ClientModel) -> None:
         async with self._lock:
             self._ids.remove(model.id)
             self._leaving.discard(model.id)
@@ -68,9 +71,9 @@ class Tenants:
             await self._learners.call(TenantService.drop_tenant, model.id)
 
     async def run(
-        self, model: Model, data: list[Datum], loss: LossChoice, forward_only: bool
+        self, model: ClientModel, data: list[Datum], loss: LossChoice, forward_only: bool
     ) -> Scored:
-        """In slices, so that each meets the learner's deadline and others get a turn between."""
+        """Run a batch in slices, so each meets the learner's deadline and others can run too."""
         placement, parts = self._base.job.placement, []
         tokens = sum(len(datum.tokens) for datum in data)
         slices = math.ceil(tokens / placement.dp / _SLICE_TOKENS[placement.device])
@@ -83,12 +86,12 @@ class Tenants:
         logprobs = [values for part in parts for values in part.logprobs]
         return Scored(logprobs, sum(part.loss for part in parts))
 
-    async def step(self, model: Model, step: AdamStep) -> float:
+    async def step(self, model: ClientModel, step: AdamStep) -> float:
         async with self._lock:
             return (await self._learners.call(TenantService.step_tenant, model.id, step))[0]
 
-    async def write(self, model: Model, folder: Path, with_optimizer: bool) -> None:
-        """As a PEFT folder."""
+    async def write(self, model: ClientModel, folder: Path, with_optimizer: bool) -> None:
+        """Write the model's adapter as a PEFT folder."""
         async with self._lock:
             errors = await self._learners.call(
                 TenantService.write_tenant, model.id, str(folder), with_optimizer
@@ -102,7 +105,7 @@ class Tenants:
 
 
 def share_out(data: list[Datum], count: int) -> list[list[Datum]]:
-    """Runs of about equally many tokens. Neighbours stay together, as they share their prompts."""
+    """Split data into runs of about equal tokens. Neighbours stay together, to share prompts."""
     lengths = np.array([len(datum.tokens) for datum in data])
     middles = (lengths.cumsum() - lengths / 2) / lengths.sum()
     edges = np.searchsorted(middles, np.linspace(0, 1, count + 1))

@@ -1,4 +1,4 @@
-"""Hand a sweep to Hydra, and collect its trials."""
+"""Hands a sweep to Hydra, and collects the results of its trials."""
 
 import contextlib
 import secrets
@@ -27,7 +27,7 @@ from offbeat.configs.overrides import read_override
 from offbeat.configs.paths import user_path
 from offbeat.configs.user_file import read_user_file
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.sweep.outcome import Outcome
+from offbeat.sweep.outcome import SweepOutcome
 from offbeat.sweep.submission import CheckingLauncher
 from offbeat.sweep.trial import RunTrial, Trial, folder_name
 
@@ -36,7 +36,7 @@ _REQUEUES = 1000  # a trial stops by itself when it makes no progress
 _QUEUE_POLL_S = 15
 
 
-def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
+def sweep(overrides: Sequence[str], config_file: Path | None = None) -> SweepOutcome:
     parts = sweeps.split(overrides)
     choices = dict(item.lstrip("+").partition("=")[::2] for item in parts.hydra)
     is_grid = choices.get("hydra/sweeper", "basic") == "basic"
@@ -51,12 +51,10 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
     if config_file:  # a trial may start long after the user has edited it
         config_file = Path(shutil.copy(user_path(config_file), records / "shared.yaml"))
 
-    trouble = None
+    task, trouble = RunTrial(parts.shared, config_file, folder, typed, records), None
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            _multirun(
-                RunTrial(parts.shared, config_file, folder, typed, records), settings, parts.swept
-            )
+            _multirun(task, settings, parts.swept)
     except OffbeatError:
         raise
     except KeyboardInterrupt:
@@ -71,11 +69,11 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> Outcome:
     trials = [replace(t, run_dir=str(folder / folder_name(t.overrides))) for t in trials]
     if trouble and all(trial.exit_code is None for trial in trials):
         raise ConfigError(f"Hydra could not run the sweep. {trouble}")
-    return Outcome.of(str(folder), trials, trouble)
+    return SweepOutcome.of(str(folder), trials, trouble)
 
 
 def _multirun(task: RunTrial, settings: list[str], swept: list[str]) -> None:
-    """As Hydra's own, but with a step of ours between its sweeper and its launcher."""
+    """Do what Hydra's multirun does, with our checks between its sweeper and its launcher."""
     with our_hydra() as runner:
         config = runner.compose_config("train", [*settings, *swept], RunMode.MULTIRUN, True)
     callbacks = Callbacks(config)
@@ -94,7 +92,7 @@ def _multirun(task: RunTrial, settings: list[str], swept: list[str]) -> None:
 def _folder(
     parts: sweeps.SweepOverrides, choices: dict[str, str], file: Path | None
 ) -> tuple[Path, str]:
-    """The sweep's folder, and its name for files, which keeps a reference to the environment."""
+    """The sweep's folder, and the same with any environment variable left unread, for storing."""
     settings = read_user_file(file) if file else []
     settings += [setting for override in parts.shared for setting in read_override(override)]
     named = choices.get("hydra.sweep.dir") or dict(settings).get("run.dir")
@@ -106,13 +104,12 @@ def _folder(
         raise ConfigError(f"A sweep's run.dir={named} may refer to no other key.") from None
     if folder.config.exists() and folder.logs.exists():
         raise ConfigError(f"run.dir={folder.path} holds a single run. Choose another for a sweep.")
-    return folder.path, references.restored({"run.dir": str(folder.path)}).get(
-        "run.dir", str(folder.path)
-    )
+    path = str(folder.path)
+    return folder.path, references.restored({"run.dir": path}).get("run.dir", path)
 
 
 def _defaults(choices: dict[str, str], job_name: str) -> list[str]:
-    """Trials keep their own folders and logs. The user's settings come after these."""
+    """Hydra settings that let trials keep their own folders and logs. The user's come later."""
     settings = ["hydra.sweep.subdir=.", "hydra.output_subdir=null", "hydra/job_logging=none"]
     if "hydra/hydra_logging" not in choices:  # else each library's notes would show as Hydra's
         settings += [

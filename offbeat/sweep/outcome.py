@@ -1,4 +1,4 @@
-"""Compare a sweep's trials, averaged over seeds."""
+"""Compares a sweep's trials, averaged over seeds."""
 
 import statistics
 from collections import defaultdict
@@ -10,7 +10,7 @@ from offbeat.sweep.trial import Trial
 
 
 class Setting(Struct, frozen=True):
-    """The trials that differ only in their seed."""
+    """The mean score of the trials that differ only in their seed."""
 
     overrides: dict[str, str]
     score: float | None  # the mean of those that finished
@@ -19,20 +19,21 @@ class Setting(Struct, frozen=True):
     trials: int
 
 
-class Outcome(Struct, frozen=True):
+class SweepOutcome(Struct, frozen=True):
+    """The result of a sweep: its trials, and a ranking of the settings that they tried."""
+
     sweep_dir: str
     settings: list[Setting]  # best first
     trials: list[Trial]
     trouble: str | None  # why Hydra gave up
 
     @classmethod
-    def of(cls, sweep_dir: str, trials: list[Trial], trouble: str | None = None) -> "Outcome":
+    def of(cls, sweep_dir: str, trials: list[Trial], trouble: str | None = None) -> "SweepOutcome":
         trials = sorted(trials, key=lambda trial: trial.overrides)
         alike = defaultdict(list)
         for trial in trials:
-            alike[tuple(o for o in trial.overrides if not o.startswith("train.seed="))].append(
-                trial
-            )
+            without_seed = tuple(o for o in trial.overrides if not o.startswith("train.seed="))
+            alike[without_seed].append(trial)
         settings = []
         for overrides, group in alike.items():
             scores = [trial.score for trial in group if trial.score is not None]

@@ -1,4 +1,4 @@
-"""What happens to a batch of trials between the sweeper and the launcher."""
+"""Checks a batch of trials on its way from Hydra's sweeper to its launcher."""
 
 import sys
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from offbeat.sweep.trial import RunTrial, Trial
 
 
 class CheckingLauncher:
-    """Checks each trial, copies its code, and keeps the finished ones out of the queue."""
+    """Wraps a Hydra launcher. It checks each trial, copies its code, and skips finished ones."""
 
     def __init__(self, launcher: Launcher, task: RunTrial) -> None:
         self._launcher, self._task = launcher, task
@@ -48,7 +48,7 @@ class CheckingLauncher:
         return [returns[index] for index in range(len(trials))]
 
     def _check(self, trial: Trial, is_first_batch: bool) -> tuple[Config, int] | None:
-        """In the first batch, which is all of a grid, a mistake ends the sweep before it starts."""
+        """Check a trial. A mistake in the first batch, which is all of a grid, ends the sweep."""
         try:
             config, steps = settle(compose(self._task.overrides(trial), self._task.config_file))
             folder = RunFolder(Path(trial.run_dir))

@@ -1,4 +1,4 @@
-"""One trial of a sweep, as the task that Hydra's launcher calls, here or in a Slurm job."""
+"""Runs one trial of a sweep, as the task that Hydra's launcher calls, here or in a Slurm job."""
 
 import hashlib
 import os
@@ -24,6 +24,8 @@ _MAX_NAME_BYTES = 120
 
 
 class Trial(Struct, frozen=True):
+    """One run of a sweep and, once it has ended, its result."""
+
     overrides: list[str]  # those that set it apart
     run_dir: str
     exit_code: int | None = None  # None until it ends
@@ -31,7 +33,7 @@ class Trial(Struct, frozen=True):
 
 
 def folder_name(overrides: list[str]) -> str:
-    """The same for the same values, so that a second sweep finds the trial again."""
+    """Name a trial's folder after its values, so that a second sweep finds the trial again."""
     text = ",".join(sorted(overrides)) or "trial"
     name = re.sub(r"[^\w.=,+-]", "_", text).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
@@ -40,7 +42,7 @@ def folder_name(overrides: list[str]) -> str:
 
 @dataclass(frozen=True)
 class RunTrial:
-    """A launcher may pickle this."""
+    """Hydra's task function, which runs a trial in a child process. A launcher may pickle it."""
 
     shared: list[str]  # overrides
     config_file: Path | None
@@ -55,16 +57,14 @@ class RunTrial:
         return [*self.shared, *trial.overrides, f"run.dir={self._typed_dir(trial)}"]
 
     def record(self, trial: Trial) -> None:
-        write_json(
-            self.records / f"{Path(trial.run_dir).name}.json",
-            replace(trial, run_dir=self._typed_dir(trial)),
-        )
+        path = self.records / f"{Path(trial.run_dir).name}.json"
+        write_json(path, replace(trial, run_dir=self._typed_dir(trial)))
 
     def _typed_dir(self, trial: Trial) -> str:
         return f"{self.typed_folder}/{Path(trial.run_dir).name}"
 
     def __call__(self, config: object) -> float | None:
-        """The trial's score, for the sweeper. A failure is no error, so that the others go on."""
+        """Run the trial and return its score. A failure raises nothing, so the others go on."""
         trial = self.trial([from_hydra(item) for item in HydraConfig.get().overrides.task])
         arguments = self.overrides(trial)
         arguments += ["--config", str(self.config_file)] if self.config_file else []
@@ -89,7 +89,7 @@ class RunTrial:
 
 
 def _run(command: list[str]) -> tuple[int, bool]:
-    """Its exit code, and whether a signal asked us to stop. That goes on to the trial."""
+    """Run the trial, passing any stop signal on. Return its exit code, and whether one came."""
     with (
         stop.listening(restores=True) as signals,
         child_process.running(command, stdout=2) as process,
@@ -99,7 +99,7 @@ def _run(command: list[str]) -> tuple[int, bool]:
 
 
 def _requeue() -> None:
-    """submitit requeues a job in its handler of this signal. A cancelled job must not come back."""
+    """Requeue the job, through submitit's signal handler. A cancelled job must not come back."""
     from submitit import JobEnvironment
 
     query = ["squeue", "--noheader", "--job", JobEnvironment().job_id, "--format", "%T"]

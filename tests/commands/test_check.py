@@ -51,7 +51,7 @@ def test_a_fatal_mistake_is_named(check, mistake, cause):
 @pytest.mark.parametrize(("mistake", "cause"), mistakes.WARNED.items())
 def test_a_likely_mistake_is_named(check, monkeypatch, mistake, cause):
     if "hangs" in mistake:
-        monkeypatch.setattr(answers, "_PATIENCE_S", 0.2)
+        monkeypatch.setattr(answers, "_TIMEOUT_S", 0.2)
     notes = json.loads(check([*mistakes.arguments(mistake), "--json"]))["notes"]
     assert any(note["is_warning"] and cause in note["text"] for note in notes), notes
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from offbeat import DataError, cli
-from offbeat.evaluation.store import Store
+from offbeat.evaluation.store import EvalStore
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.router.fitted import Router
 from offbeat.router.kinds import SimilarityWeighted
@@ -175,7 +175,7 @@ def test_a_damaged_evaluation_is_named(evaluate, tmp_path):  # noqa: F811
         with pytest.raises(DataError, match=r"episodes\.jsonl"):
             read_outcomes(None, path.parent, path.parent, print)
     path.write_bytes(whole + whole[:40])  # as a live evaluation may have it
-    assert len([*Store(RunFolder(path.parent)).read()]) == 1
+    assert len([*EvalStore(RunFolder(path.parent)).read()]) == 1
 
 
 def test_a_table_as_a_spreadsheet_saves_it(tmp_path):

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from offbeat.cli import main
 from offbeat.configs import sweeps
 from offbeat.configs.compose import compose
-from offbeat.sweep.outcome import Outcome
+from offbeat.sweep.outcome import SweepOutcome
 from offbeat.sweep.trial import Trial, folder_name
 from tests.support.running import Folder, Run, tiny_job, wait_until
 
@@ -80,7 +80,7 @@ def test_the_table_averages_seeds_and_counts_the_missing():
     trials = [
         Trial([f"train.lr={lr}", f"train.seed={s}"], "", 0, x) for (lr, s), x in scores.items()
     ]
-    assert [line.split() for line in Outcome.of("", trials).describe().splitlines()[1:4]] == [
+    assert [line.split() for line in SweepOutcome.of("", trials).describe().splitlines()[1:4]] == [
         ["train.lr", "score", "std", "seeds"],
         ["2", "0.500", "-", "1", "of", "2"],
         ["1", "0.300", "0.141", "2"],

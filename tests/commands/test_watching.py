@@ -39,7 +39,7 @@ def test_status_follows_a_run_from_a_wait_to_its_end(
         assert health == {"learner-0": "up", "engine-0": "up", "actor-0": "up"}
         os.kill(json.loads((run.dir / "status.json").read_text())["pid"], signal.SIGKILL)
         run.process.wait(30)
-    monkeypatch.setattr(history, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(history, "_HEARTBEAT_TIMEOUT_S", 0.5)
     assert "killed without a last word" in status(run)
 
     gate.write_text("\n")

@@ -1,1 +1,1 @@
-"""The domains that ship with offbeat."""
+"""The built-in domains of `offbeat improve`, each chosen by `improve.adapter=MODULE`."""

@@ -1,4 +1,4 @@
-"""Revise code until its tests pass, in a sandbox."""
+"""The domain `improve.adapter=code_repair`."""
 
 import re
 
@@ -9,6 +9,8 @@ from offbeat.rollout.rewards.code_blocks import code_in
 
 
 class CodeRepair(Adapter):
+    """Has the policy revise code until its tests pass, in a sandbox."""
+
     columns = ("code", "test")
     turns = 3
 
@@ -28,9 +30,8 @@ class CodeRepair(Adapter):
         self, task: dict[str, str], path: list[str], action: str, sandbox: AsyncSandbox
     ) -> Feedback:
         tests = [task["test"]]
-        if (
-            failure := await failure_of([action], tests, sandbox, None, tested_names(tests))
-        ) is None:
+        failure = await failure_of([action], tests, sandbox, None, tested_names(tests))
+        if failure is None:
             return Feedback("The tests pass.", 1.0, done=True)
         error = failure.splitlines()[-1][:500]
         return Feedback(error, 0.0, f"{self.start(task | {'code': action})}\nIts error: {error}")

@@ -1,4 +1,4 @@
-"""Click through a small local page in headless Chromium, which has no network."""
+"""The domain `improve.adapter=gui`."""
 
 import asyncio
 import base64
@@ -32,43 +32,43 @@ return [[...text, ...controls.map(e => `[${{mark(e)}}] ${{nameOf(e)}}`)], window
 }}"""
 _CLICK = f"name => {{ {_FIND} controls.find(e => nameOf(e) === name)?.click(); }}"
 
-Task = dict[str, Any]
+PageTask = dict[str, Any]
 
 
 class Gui(Adapter):
+    """Has the policy click through a small local page, in headless Chromium with no network."""
+
     columns = ("page",)
     turns = 8
 
     def __init__(self, folder: str = ".") -> None:
         """A row's `page` is a file in `folder`. It reads `window.task` and sets `window.score`."""
         require("playwright", "improve.adapter=gui")
-        self._program = next(
-            filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None
-        )
+        self._program = shutil.which("chromium") or shutil.which("chromium-browser")
         if not self._program:
             raise ConfigError("improve.adapter=gui needs Chromium. Run: apt-get install chromium")
         self._folder, self._html = user_path(folder), dict[str, bytes]()
         self._stack, self._idle = contextlib.AsyncExitStack(), list[Any]()
         self._context: asyncio.Task[Any] | None = None
 
-    def tasks(self, rows: list[Row]) -> list[Task]:
+    def tasks(self, rows: list[Row]) -> list[PageTask]:
         for row in rows:
             if (name := row.text("page").strip()) not in self._html:
                 self._html[name] = self._read(name, row.place)
         return [row | {"page": row["page"].strip()} for row in rows]
 
-    async def start(self, task: Task) -> str:
+    async def start(self, task: PageTask) -> str:
         async with self._opened(task) as page:
             return _prompt((await page.evaluate(_LOOK))[0])
 
     def read(self, reply: str, state: str) -> str | None:
-        """The control that it names first."""
+        """Return the control that the reply names first."""
         names = sorted(_CONTROL.findall(state), key=len, reverse=True)
         found = ((re.search(rf"(?<!\w){re.escape(n)}(?!\w)", reply, re.I), n) for n in names)
         places = [(match.start(), name) for match, name in found if match]
         return min(places, key=lambda place: place[0])[1] if places else None
 
-    async def evaluate(self, task: Task, path: list[str], action: str) -> Feedback:
+    async def evaluate(self, task: PageTask, path: list[str], action: str) -> Feedback:
         async with self._opened(task) as page:
             for name in [*path, action]:
                 await page.evaluate(_CLICK, name)
@@ -90,7 +90,7 @@ class Gui(Adapter):
             raise DataError(f"{place}: can't read {path}: {error.strerror}.") from None
 
     @contextlib.asynccontextmanager
-    async def _opened(self, task: Task) -> AsyncIterator[Any]:
+    async def _opened(self, task: PageTask) -> AsyncIterator[Any]:
         self._context = self._context or asyncio.create_task(self._launch())
         context = await asyncio.shield(self._context)
         page = self._idle.pop() if self._idle else await context.new_page()

@@ -1,4 +1,4 @@
-"""Plan a lab protocol, have the user's checker verify it, and revise it."""
+"""The domain `improve.adapter=protocols`."""
 
 import re
 from typing import Any
@@ -10,6 +10,8 @@ _NUMBERING = re.compile(r"^\s*(?:[-*]|(?:step\s*)?\d+[.):])\s+", re.I)
 
 
 class Protocols(Adapter):
+    """Has the policy write a lab protocol, and revise it until the user's checker passes it."""
+
     columns = ("goal",)
     turns = 2
 

@@ -1,4 +1,4 @@
-"""Search a table of conditions for the best yield. Looking a row up stands for an experiment."""
+"""The domain `improve.adapter=reactions`."""
 
 import contextlib
 import random
@@ -17,11 +17,15 @@ _MOST_SETTINGS = 24  # a column of more numbers than this may have been measured
 
 
 class Pool(NamedTuple):
+    """One task: the reaction conditions to search among, and the measured yield of each."""
+
     about: str
     yields: dict[str, float]  # by conditions
 
 
 class Reactions(Adapter):
+    """Searches a table of conditions for the best yield. A look-up stands for an experiment."""
+
     turns = 40
     optimism = 2.0
 
@@ -68,7 +72,7 @@ class Reactions(Adapter):
         return Feedback(f"{self._outcome}: {task.yields[action]:.2g}", task.yields[action])
 
     def _other_columns(self, rows: list[Row]) -> list[str]:
-        """But for those that number the rows."""
+        """The columns that are neither outcome nor context, and don't just number the rows."""
         taken = {*map(rows[0].column, self.columns)}
         names = [name for name in rows[0] if name not in taken]
         if not (names := [n for n in names if n.lower() not in ("entry", "id", "index", "#")]):

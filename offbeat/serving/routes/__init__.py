@@ -1,1 +1,1 @@
-"""The HTTP routes. docs/tinker.md lists them."""
+"""The HTTP routes of the Tinker API. docs/tinker.md lists them."""

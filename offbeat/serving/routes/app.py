@@ -1,4 +1,4 @@
-"""All routes behind the API key. No error is a 5xx, which the SDK would retry."""
+"""Puts all routes behind the API key. No error is sent as a 5xx, which the SDK would retry."""
 
 import logging
 import secrets
@@ -9,14 +9,14 @@ from aiohttp.typedefs import Handler
 from offbeat.serving.errors import Refused
 from offbeat.serving.routes import archive, sampling, service, training
 from offbeat.serving.routes.common import STATE, reply
-from offbeat.serving.state import State
+from offbeat.serving.state import ServerState
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 << 20  # the SDK splits a batch at 5 MB
 
 
-def make_app(state: State, api_key: str) -> web.Application:
+def make_app(state: ServerState, api_key: str) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-API-Key", "").encode(errors="replace")

@@ -1,4 +1,4 @@
-"""Routes that list models and checkpoints, and hand out or delete the latter."""
+"""Routes that list models and checkpoints, and that download or delete checkpoints."""
 
 import hmac
 import secrets
@@ -11,8 +11,8 @@ from aiohttp import web
 from offbeat.configs.sections.lora import ATTENTION, MLP
 from offbeat.serving.errors import NotFound, Refused
 from offbeat.serving.routes.common import API, STATE, as_texts, read_plain, reply
-from offbeat.serving.state import State
-from offbeat.serving.store import Entry
+from offbeat.serving.state import ServerState
+from offbeat.serving.store import IndexEntry
 
 T = TypeVar("T")
 
@@ -62,10 +62,8 @@ async def list_checkpoints(request: web.Request) -> web.Response:
 async def describe_weights(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read_plain(request, dict[str, str])
     spec = state.store.find(asked.get("tinker_path", "")).entry.spec
-    parts = {
-        "train_attn": ATTENTION[0] in spec.projections,
-        "train_mlp": MLP[0] in spec.projections,
-    }
+    adapted = spec.projections
+    parts = {"train_attn": ATTENTION[0] in adapted, "train_mlp": MLP[0] in adapted}
     lora = {"is_lora": True, "lora_rank": spec.rank, "train_unembed": spec.has_head}
     return reply({"base_model": state.base.name} | lora | parts)
 
@@ -101,8 +99,8 @@ async def sign_links(request: web.Request) -> web.Response:
 async def download(request: web.Request) -> web.StreamResponse:
     name = request.match_info["file"]
     path, until, given = (request.query.get(key, "") for key in ("path", "until", "signature"))
-    is_managed = hmac.compare_digest(given.encode(), _signature(name, path, until).encode())
-    if not is_managed or int(until) < time.time():
+    is_signed = hmac.compare_digest(given.encode(), _signature(name, path, until).encode())
+    if not is_signed or int(until) < time.time():
         return reply({"detail": "The link is wrong, or it has expired."}, 403)
     return web.FileResponse(request.app[STATE].store.find(path).folder / name)
 
@@ -126,7 +124,7 @@ def _page(request: web.Request, items: list[T]) -> tuple[list[T], dict[str, int]
     return items[offset : offset + limit], cursor
 
 
-def _checkpoint(state: State, entry: Entry) -> dict[str, Any]:
+def _checkpoint(state: ServerState, entry: IndexEntry) -> dict[str, Any]:
     return {
         "checkpoint_id": f"{entry.kind}/{entry.name}",
         "checkpoint_type": _TYPES[entry.kind],
@@ -145,8 +143,8 @@ def _run(request: web.Request) -> dict[str, Any]:
     return run
 
 
-def _runs(state: State) -> dict[str, dict[str, Any]]:
-    """The models that are live, and those that have a checkpoint."""
+def _runs(state: ServerState) -> dict[str, dict[str, Any]]:
+    """Describe each model that is live or has a checkpoint. The API calls these training runs."""
     runs: dict[str, dict[str, Any]] = {}
 
     def note(model_id: str, rank: int, metadata: Any, used_at: datetime) -> dict[str, Any]:

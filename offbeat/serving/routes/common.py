@@ -8,10 +8,10 @@ import pydantic
 from aiohttp import web
 
 from offbeat.serving.errors import Refused
-from offbeat.serving.state import State
+from offbeat.serving.state import ServerState
 
 API = "/api/v1"
-STATE = web.AppKey("state", State)
+STATE = web.AppKey("state", ServerState)
 MAX_METADATA_BYTES = 64 << 10
 
 Asked = TypeVar("Asked", bound=pydantic.BaseModel)
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 async def read(request: web.Request, kind: type[Asked]) -> Asked:
-    """As one of the SDK's own types, which refuse a key that they don't know."""
+    """Parse the body as one of the SDK's own types, which refuse a key that they don't know."""
     try:
         asked = kind.model_validate(await read_plain(request, dict[str, Any]))
     except pydantic.ValidationError as error:
@@ -39,7 +39,7 @@ async def read_plain(request: web.Request, kind: type[T]) -> T:
 
 
 def as_texts(metadata: dict[str, Any] | None) -> dict[str, str] | None:
-    """The SDK sends any values, and takes only texts back."""
+    """Turn metadata's values into strings. The SDK sends any values, but reads only strings."""
     return metadata and {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
 
 

@@ -8,10 +8,10 @@ from tinker import types
 
 from offbeat.serving import encryption, sampling
 from offbeat.serving.errors import NotFound, Refused
-from offbeat.serving.futures import Result
+from offbeat.serving.futures import Payload
 from offbeat.serving.routes.common import API, STATE, read, reply
-from offbeat.serving.sessions import Sampler, Session, Snapshot
-from offbeat.serving.state import State
+from offbeat.serving.sessions import AdapterCopy, ApiSession, Sampler
+from offbeat.serving.state import ServerState
 
 routes = web.RouteTableDef()
 
@@ -47,10 +47,10 @@ async def sample(request: web.Request) -> web.Response:
     sampling.check_count(asked)
     request_id = f"{sampler_id}:{secrets.token_hex(8) if asked.seq_id is None else asked.seq_id}"
 
-    async def work() -> Result:
+    async def work() -> Payload:
         job = sampling.read_job(asked, state.base)
         weights = _weights(state, session, sampler_id)  # held, so that a snapshot's folder stays
-        folder = weights.folder if isinstance(weights, Snapshot) else weights
+        folder = weights.folder if isinstance(weights, AdapterCopy) else weights
         return await state.engines.run(folder, asked.num_samples, job.run)
 
     task = state.futures.submit(request_id, work, request.content.total_bytes)
@@ -60,7 +60,7 @@ async def sample(request: web.Request) -> web.Response:
     return reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
 
 
-def _weights(state: State, session: Session, sampler_id: str) -> Snapshot | Path | None:
+def _weights(state: ServerState, session: ApiSession, sampler_id: str) -> AdapterCopy | Path | None:
     sampler = session.sampler(sampler_id)
     if sampler.path and state.store.find(sampler.path).folder != sampler.folder:
         raise NotFound(f"{sampler.path} was replaced after this sampler was made.")

@@ -1,4 +1,4 @@
-"""Routes of sessions and futures."""
+"""Routes that describe the server, manage sessions, and fetch or cancel futures."""
 
 from typing import Any
 
@@ -70,11 +70,8 @@ async def finish_session(request: web.Request) -> web.Response:
 async def describe_session(request: web.Request) -> web.Response:
     session = request.app[STATE].sessions.of(request.match_info["id"])
     ids = {"training_run_ids": list(session.models), "sampler_ids": list(session.samplers)}
-    labels = {
-        "user_metadata": as_texts(session.user_metadata),
-        "display_name": session.display_name,
-    }
-    return reply(ids | labels)
+    metadata = as_texts(session.user_metadata)
+    return reply(ids | {"user_metadata": metadata, "display_name": session.display_name})
 
 
 @routes.post(f"{API}/retrieve_future")
@@ -88,7 +85,7 @@ async def retrieve_future(request: web.Request) -> web.Response:
 
 @routes.post(f"{API}/cancel_future")
 async def cancel_future(request: web.Request) -> web.Response:
-    """Only sampling can be cancelled."""
+    """Cancel a sampling request. No other kind can be cancelled."""
     state = request.app[STATE]
     request_id = str((await read_plain(request, dict[str, Any])).get("request_id"))
     if request_id in state.sessions.of(request_id).open_samples:

@@ -11,13 +11,14 @@ from tinker import types
 
 from offbeat.serving import batches, encryption
 from offbeat.serving.errors import NotFound, Refused
-from offbeat.serving.futures import Result
+from offbeat.serving.futures import Payload
 from offbeat.serving.routes.common import API, STATE, read, reply
-from offbeat.serving.sessions import Model, Sampler, Session, Snapshot
-from offbeat.serving.state import State
-from offbeat.serving.store import Entry, Kind, expiry
+from offbeat.serving.sessions import AdapterCopy, ApiSession, ClientModel, Sampler
+from offbeat.serving.state import ServerState
+from offbeat.serving.store import IndexEntry, SaveKind, expiry
 from offbeat.trainer.megatron.tenants.records import AdamStep
 
+Act = Callable[[ApiSession, ClientModel], Awaitable[Payload]]
 routes = web.RouteTableDef()
 
 
@@ -25,8 +26,9 @@ routes = web.RouteTableDef()
 async def create_model(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read(request, types.CreateModelRequest)
 
-    def describe(model_id: str) -> tuple[Model, Path | None]:
-        return Model(model_id, state.base.new_adapter(asked.lora_config), asked.user_metadata), None
+    def describe(model_id: str) -> tuple[ClientModel, Path | None]:
+        spec = state.base.new_adapter(asked.lora_config)
+        return ClientModel(model_id, spec, asked.user_metadata), None
 
     return _new_model(state, asked, describe, with_optimizer=False)
 
@@ -35,27 +37,27 @@ async def create_model(request: web.Request) -> web.Response:
 async def load_weights(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read(request, types.LoadWeightsRequest)
 
-    def describe(model_id: str) -> tuple[Model, Path | None]:
+    def describe(model_id: str) -> tuple[ClientModel, Path | None]:
         saved = state.store.find(asked.path)
         if asked.optimizer and saved.entry.kind != "weights":
             raise Refused(f"{asked.path} has no optimizer. Only save_state writes that.")
         encryption.check_plain(saved)
         state.base.check_adapter(saved.entry.spec)
-        return Model(model_id, saved.entry.spec, asked.user_metadata), saved.folder
+        return ClientModel(model_id, saved.entry.spec, asked.user_metadata), saved.folder
 
     return _new_model(state, asked, describe, asked.optimizer)
 
 
 def _new_model(
-    state: State,
+    state: ServerState,
     asked: types.CreateModelRequest | types.LoadWeightsRequest,
-    describe: Callable[[str], tuple[Model, Path | None]],
+    describe: Callable[[str], tuple[ClientModel, Path | None]],
     with_optimizer: bool,
 ) -> web.Response:
     session = state.sessions.of(asked.session_id)
     model_id = session.model_id(asked.model_seq_id)
 
-    async def work() -> Result:
+    async def work() -> Payload:
         state.base.check_name(asked.base_model)
         if asked.optimizer_config and asked.optimizer_config.type != "adamw":
             raise Refused(f"The optimizer {asked.optimizer_config.type!r:.100} is not served.")
@@ -81,17 +83,15 @@ async def get_info(request: web.Request) -> web.Response:
     return reply({"model_id": model.id, "model_name": name, "model_data": data} | lora)
 
 
-def _in_turn(
-    request: web.Request, asked: Any, act: Callable[[Session, Model], Awaitable[Result]]
-) -> web.Response:
-    """All further checks belong in `act`, so that a refused request takes its turn too."""
+def _enqueue(request: web.Request, asked: Any, act: Act) -> web.Response:
+    """Queue `act` by its seq_id. Further checks go in `act`, so a refusal uses its number up."""
     state = request.app[STATE]
     session = state.sessions.of(asked.model_id)
     model = session.model(asked.model_id)
     if not asked.seq_id or asked.seq_id < 1:
         raise Refused("The request needs a seq_id, which counts a model's requests from 1.")
 
-    async def work() -> Result:
+    async def work() -> Payload:
         async with model.order.turn(asked.seq_id):
             model.used_at = datetime.now(UTC)
             return await act(session, model)
@@ -105,25 +105,25 @@ def _in_turn(
 async def forward_backward(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], batches.parse(await request.read())
 
-    async def act(session: Session, model: Model) -> Result:
+    async def act(session: ApiSession, model: ClientModel) -> Payload:
         loss, data = batches.read_loss(asked), batches.read_data(asked, state.base)
         scored = await state.tenants.run(model, data, loss, asked.forward_only)
         return batches.write_result(asked, scored)
 
-    return _in_turn(request, asked, act)
+    return _enqueue(request, asked, act)
 
 
 @routes.post(f"{API}/optim_step")
 async def optim_step(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read(request, types.OptimStepRequest)
 
-    async def act(session: Session, model: Model) -> Result:
+    async def act(session: ApiSession, model: ClientModel) -> Payload:
         norm = await state.tenants.step(model, _adam_step(asked.optim_params))
         if not math.isfinite(norm):
             raise Refused("The gradient was not finite. It is dropped, and no weight has changed.")
         return {"metrics": {"grad_norm": norm}}
 
-    return _in_turn(request, asked, act)
+    return _enqueue(request, asked, act)
 
 
 def _adam_step(asked: object) -> AdamStep:
@@ -140,25 +140,25 @@ def _adam_step(asked: object) -> AdamStep:
 @routes.post(f"{API}/save_weights")
 async def save_state(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read(request, types.SaveWeightsRequest)
-    return _in_turn(request, asked, lambda _, model: _save(state, model, "weights", asked))
+    return _enqueue(request, asked, lambda _, model: _save(state, model, "weights", asked))
 
 
 @routes.post(f"{API}/save_weights_external")
 async def save_external(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read(request, types.SaveWeightsExternalRequest)
-    return _in_turn(request, asked, lambda _, model: _save(state, model, "external_weights", asked))
+    return _enqueue(request, asked, lambda _, model: _save(state, model, "external_weights", asked))
 
 
 @routes.post(f"{API}/save_weights_for_sampler")
 async def save_for_sampler(request: web.Request) -> web.Response:
     state, asked = request.app[STATE], await read(request, types.SaveWeightsForSamplerRequest)
 
-    async def act(session: Session, model: Model) -> Result:
+    async def act(session: ApiSession, model: ClientModel) -> Payload:
         if asked.path is not None and asked.kind == "snapshot":
             return await _save(state, model, "sampler_weights", asked)
         if asked.path is not None or asked.sampling_session_seq_id is None:
             raise Refused("Give a path for a checkpoint, or else a sampling_session_seq_id.")
-        snapshot = Snapshot(state.base.job.folder.scratch)
+        snapshot = AdapterCopy(state.base.job.folder.scratch)
         await state.tenants.write(model, snapshot.folder, with_optimizer=False)
         sampler_id = session.sampler_id(asked.sampling_session_seq_id)
         if asked.kind == "inflight":
@@ -170,13 +170,13 @@ async def save_for_sampler(request: web.Request) -> web.Response:
                 session.snapshots.popitem(last=False)
         return {"sampling_session_id": sampler_id, "type": asked.type}
 
-    return _in_turn(request, asked, act)
+    return _enqueue(request, asked, act)
 
 
-async def _save(state: State, model: Model, kind: Kind, asked: Any) -> Result:
-    """Takes any of the three requests to save."""
+async def _save(state: ServerState, model: ClientModel, kind: SaveKind, asked: Any) -> Payload:
+    """Write a named checkpoint, for any of the three requests to save."""
     recipients = encryption.read_recipients(getattr(asked, "age_encryption_recipients", None))
-    entry = Entry(
+    entry = IndexEntry(
         model.id,
         kind,
         asked.path or "",

@@ -16,7 +16,7 @@ from offbeat.serving import batches, sampling
 from offbeat.serving.errors import Refused
 from offbeat.serving.futures import Order
 from offbeat.serving.routes.app import make_app
-from offbeat.serving.store import Entry, Store
+from offbeat.serving.store import CheckpointStore, IndexEntry
 from offbeat.serving.tenants import share_out
 from offbeat.trainer.megatron.tenants.records import AdapterSpec, Datum
 
@@ -95,11 +95,11 @@ def test_the_index_outlasts_a_failed_overwrite_and_a_damaged_entry(tmp_path):
     said, now = [], datetime.now(UTC)
 
     def opened():
-        return Store(tmp_path / "saved", tmp_path / "scratch", said.append)
+        return CheckpointStore(tmp_path / "saved", tmp_path / "scratch", said.append)
 
     async def save(store, name, content, expires_at=None):
         spec = AdapterSpec(1, 1.0, 0, [], True)
-        entry = Entry("m", "weights", name, spec, None, None, now, expires_at)
+        entry = IndexEntry("m", "weights", name, spec, None, None, now, expires_at)
         async with store.saving(entry, overwrite=True) as folder:
             (folder / "file").write_text(content)
 
