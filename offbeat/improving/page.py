@@ -34,9 +34,11 @@ def report_rounds(paths: list[Path], out: Path | None) -> Report:
 
 
 def _section(run: Summary) -> str:
-    facts = "".join(_row(row) for row in run.rows())
+    summary = "".join(_row(row) for row in run.rows())
     rounds = _row(_HEADS, "th") + "".join(_row(_cells(result)) for result in run.rounds)
-    tables = (f'<div class="card scrolls"><table>{rows}</table></div>' for rows in (rounds, facts))
+    tables = (
+        f'<div class="card scrolls"><table>{rows}</table></div>' for rows in (rounds, summary)
+    )
     return f"<h2>{html.escape(hidden(Path(run.run_dir).name))}</h2>{'<br>'.join(tables)}"
 
 

@@ -1,4 +1,4 @@
-"""`offbeat check`: planted mistakes, the shipped recipes, rehearsals and the cluster's drills."""
+"""`offbeat check`: planted mistakes, the shipped recipes, rehearsals and the check on a cluster."""
 
 import json
 import os
@@ -52,12 +52,13 @@ def test_a_fatal_mistake_is_named(check, mistake, cause):
 def test_a_likely_mistake_is_named(check, monkeypatch, mistake, cause):
     if "hangs" in mistake:
         monkeypatch.setattr(answers, "_TIMEOUT_S", 0.2)
-    notes = json.loads(check([*mistakes.arguments(mistake), "--json"]))["notes"]
+    flags = ["--json"] if mistake.startswith("reward=") else ["--json", "--skip-reward"]
+    notes = json.loads(check([*mistakes.arguments(mistake), *flags]))["notes"]
     assert any(note["is_warning"] and cause in note["text"] for note in notes), notes
 
 
 def test_strict_refuses_a_warning(check):
-    assert "With --strict" in check(mistakes.arguments("train.lr=0 --strict"), code=2)
+    assert "With --strict" in check(mistakes.arguments("train.lr=0 --strict --skip-reward"), code=2)
 
 
 @pytest.mark.parametrize(("recipe", "nodes", "gpus", "gpu_gb"), [row[:4] for row in RECIPES])

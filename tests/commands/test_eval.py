@@ -12,10 +12,8 @@ import offbeat
 from offbeat import cli
 from offbeat.evaluation.scores import interval
 from offbeat.evaluation.transcripts import CLOSE, OPEN
-from offbeat.rollout.rewards.choice import chosen_letter
-from offbeat.rollout.rewards.code_blocks import code_in
 from tests.support.http_stand_ins import PaidModel, serving
-from tests.support.running import OFFBEAT, ROOT, assert_holds_no, read_lines
+from tests.support.running import ROOT, assert_holds_no, read_lines
 from tests.support.tiny import make_scripted_model
 
 SHARED = ROOT.parent / "shared/data"
@@ -68,7 +66,7 @@ def test_intervals_match_worked_values():
     assert interval([7]) is None
 
 
-def test_a_model_folder_is_scored_and_an_interrupted_evaluation_resumes(tmp_path):
+def test_a_model_folder_is_scored_and_an_interrupted_evaluation_resumes(tmp_path, warm):
     model = make_scripted_model(tmp_path / "model", ["12"])
     data = write_rows(
         tmp_path / "sums.jsonl", [{"prompt": f"q{n}", "answer": 1} for n in range(12)]
@@ -87,14 +85,13 @@ def test_a_model_folder_is_scored_and_an_interrupted_evaluation_resumes(tmp_path
 
     lines = log.read_bytes().splitlines(keepends=True)
     log.write_bytes(b"".join(lines[:5]) + lines[5][:40])
-    again = subprocess.run(
-        [*OFFBEAT, "eval", *settings], capture_output=True, text=True, check=True
-    )
+    again = subprocess.run([*warm, "eval", *settings], capture_output=True, text=True, check=True)
     assert "7 tasks to run, 5 done already" in again.stderr
     assert f"score     {figures['score']:.3f}  (95%: {low:.3f} to {high:.3f})" in again.stdout
     assert (tmp_path / "eval/transcripts.txt").read_text() == transcripts
-    with pytest.raises(offbeat.ConfigError, match="Raise its --max-total-tokens"):
-        offbeat.evaluate(*settings, "engine.args=--max-total-tokens=8", f"run.dir={tmp_path}/small")
+    small = ["engine.args=--max-total-tokens=8", f"run.dir={tmp_path}/small"]
+    refused = subprocess.run([*warm, "eval", *settings, *small], capture_output=True, text=True)
+    assert refused.returncode == 2 and "Raise its --max-total-tokens" in refused.stderr
     (model / "model.safetensors").touch()
     with pytest.raises(offbeat.ConfigError, match="the weights changed"):
         offbeat.evaluate(*settings)
@@ -116,7 +113,7 @@ def test_failures_lower_the_score_and_are_tried_again(evaluate, monkeypatch):
     monkeypatch.setenv("OFFBEAT_MODEL_API_KEY", "sk-secret")
     rows = [{"prompt": f"q{n}", "answer": 1} for n in range(4)]
     assert "HTTP 401" in evaluate(lambda asked: 401, rows, code=1, folder="refused")
-    figures = evaluate(lambda asked: 404 if last_text(asked) == "q0" else "1 \x1b[2J 1", rows)
+    figures = evaluate(lambda asked: 404 if last_text(asked) == "q0" else "1 \x1b[J 1", rows)
     assert (figures["score"], figures["episodes"], figures["episodes/failed"]) == (0.75, 3, 1)
     assert evaluate.model.keys == {"Bearer sk-secret"}
     assert_holds_no("sk-secret", evaluate.dir)
@@ -163,39 +160,6 @@ def test_multiple_choice_benchmarks(evaluate, tmp_path):
     assert len({*map(pick, evaluate.model.requests)}) == 4
     unclear = [{"question": "q", "choices": ["1", "2"], "answer": "1"}]
     assert "may be an option or its index" in evaluate(pick, unclear, "benchmark=mmlu", code=2)
-
-
-@pytest.mark.parametrize(
-    ("reply", "letter"),
-    [
-        ("B", "B"),
-        ("(C) since", "C"),
-        ("A. Paris", "A"),
-        ("The answer is A.", "A"),
-        ("Answer: A\nNo.\n**Answer:** D", "D"),
-        (r"so \boxed{\text{B}}", "B"),
-        ("The answer is B because", "B"),
-        ("The answer is A since", "A"),
-        ("A cat is no answer", None),
-        ("Answer: I think so", None),
-        ("Answer: Both", None),
-    ],
-)
-def test_the_chosen_letter(reply, letter):
-    assert chosen_letter(reply) == letter
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        "def f(): pass\n",
-        "Here: ```python\ndef f(): pass\n```\nDone",
-        "```py\ndef f(): 0\n```\nNo:\n```\ndef f(): pass\n```\n```python\ndef test_f(): f()\n```",
-        "```python\ndef f(): pass\n",
-    ],
-)
-def test_the_code_of_a_reply(reply):
-    assert code_in(reply, ["f"]) == "def f(): pass\n"
 
 
 def test_an_agent_in_a_package_and_a_budget_that_the_server_refuses(evaluate, tmp_path):

@@ -19,16 +19,22 @@ SCRIPT = [[HOSTILE, "needle"], "abCD", "abCD"]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, warm, tasks_file):
-    """The model writes markup. So do a task's name and a folder's."""
+def train(tmp_path_factory, warm, tasks_file):
+    """Trains a model that writes markup, on tasks of which one is named in markup too."""
     folder = tmp_path_factory.mktemp("report")
     model, tasks = make_scripted_model(folder / "model", SCRIPT), folder / "tasks.jsonl"
     tasks.write_text(tasks_file.read_text().replace('"t1"', json.dumps(HOSTILE)))
-    job = ["data.shuffle=false", "data.eval_fraction=0.1", "train.steps=4"]
-    first = Run(folder / "a", model, tasks, *job, "data.eval_fraction=0.05", launcher=warm).finish()
-    other = [f"reward={REWARDS}:often_flat", "method=dapo_dynamic_sampling"]
-    second = Run(folder / "b", model, tasks, *job, *other, launcher=warm).finish()
-    return first, Folder(second.dir.rename(folder / "<b>&second"))
+
+    def finished(name, *overrides):
+        job = ["data.shuffle=false", "train.steps=4", *overrides]
+        return Run(folder / name, model, tasks, *job, launcher=warm).finish()
+
+    return finished
+
+
+@pytest.fixture(scope="module")
+def trained(train):
+    return train("a", "data.eval_fraction=0.05")
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +51,8 @@ def data_of(path):
     return json.loads(re.search(r'json">(.*?)</script>', path.read_text())[1])
 
 
-def test_the_page_holds_the_runs_own_numbers(runs):
-    run = runs[0]
+def test_the_page_holds_the_runs_own_numbers(trained):
+    run = trained
     report(run.dir)
     (shown,) = data_of(run.dir / "report.html")["runs"]
     assert shown["series"]["entropy"] == [pytest.approx(m["entropy"], 1e-3) for m in run.metrics]
@@ -75,8 +81,8 @@ def test_without_a_tokenizer_each_token_keeps_its_own_version():
     ]
 
 
-def test_files_that_a_crash_has_torn_still_give_a_report(runs, tmp_path):
-    run = shutil.copytree(runs[0].dir, tmp_path / "run")
+def test_files_that_a_crash_has_torn_still_give_a_report(trained, tmp_path):
+    run = shutil.copytree(trained.dir, tmp_path / "run")
     for path in (run / "episodes/step-000002.jsonl", run / "metrics.jsonl"):
         path.write_bytes(path.read_bytes()[:-9])
     report(run)
@@ -85,9 +91,9 @@ def test_files_that_a_crash_has_torn_still_give_a_report(runs, tmp_path):
 
 
 @pytest.mark.browser
-def test_one_run_has_every_part_and_model_text_stays_text(runs, browser):
-    report(runs[0].dir)
-    with opened(browser, runs[0].dir / "report.html") as page:
+def test_one_run_has_every_part_and_model_text_stays_text(trained, browser):
+    report(trained.dir)
+    with opened(browser, trained.dir / "report.html") as page:
         titles = page.locator("#curves h3").all_inner_texts()
         assert titles[:6] == ["Reward", "Evaluation", "Entropy", "Length", "Lag", "Mismatch"]
         assert "Learning" in page.inner_text("#costs") and "train.lr" in page.inner_text(
@@ -100,15 +106,22 @@ def test_one_run_has_every_part_and_model_text_stays_text(runs, browser):
         assert HOSTILE in page.inner_text(".reading")
         assert page.locator("img, script").count() == 2
         page.fill("input", "needle")
-        texts = [e["text"] for step in range(1, 5) for e in runs[0].episodes(step)]
+        texts = [e["text"] for step in range(1, 5) for e in trained.episodes(step)]
         assert page.locator(".list button").count() == sum("needle" in text for text in texts)
         page.select_option("[aria-label=Shading]", "version")
         assert "lag" in page.inner_text(".reading .legend")
 
 
 @pytest.mark.browser
-def test_runs_are_overlaid_with_their_differences(runs, browser, tmp_path):
-    report(*(run.dir for run in runs), "--out", tmp_path / "both.html")
+def test_runs_are_overlaid_with_their_differences(train, trained, browser, tmp_path):
+    job = [f"reward={REWARDS}:often_flat", "method=dapo_dynamic_sampling"]
+    other = train("b", "data.eval_fraction=0.1", *job).dir
+    report(
+        trained.dir,
+        other.rename(trained.dir.parents[1] / "<b>&second"),
+        "--out",
+        tmp_path / "both.html",
+    )
     with opened(browser, tmp_path / "both.html", viewport={"width": 400, "height": 800}) as page:
         assert page.locator("#curves .chart").first.locator("[role=img] path").count() == 2
         settings = page.text_content("#settings")
@@ -127,10 +140,10 @@ def test_runs_are_overlaid_with_their_differences(runs, browser, tmp_path):
 
 
 @pytest.mark.browser
-def test_episodes_are_found_by_task_and_group_and_the_list_keeps_its_place(runs, browser):
-    report(runs[0].dir)
-    with opened(browser, runs[0].dir / "report.html") as page:
-        entries, episode = page.locator(".list button"), runs[0].episodes(1)[0]
+def test_episodes_are_found_by_task_and_group_and_the_list_keeps_its_place(trained, browser):
+    report(trained.dir)
+    with opened(browser, trained.dir / "report.html") as page:
+        entries, episode = page.locator(".list button"), trained.episodes(1)[0]
         page.fill("input", f"task {episode['task_id']}")
         assert entries.count() == 4
         page.fill("input", "")
@@ -148,9 +161,9 @@ def test_episodes_are_found_by_task_and_group_and_the_list_keeps_its_place(runs,
 
 @pytest.mark.browser
 def test_a_chart_is_read_by_keyboard_and_names_the_steps_that_a_point_stands_for(
-    runs, browser, tmp_path
+    trained, browser, tmp_path
 ):
-    run = lengthen(Folder(shutil.copytree(runs[0].dir, tmp_path / "run")), 1000)
+    run = lengthen(Folder(shutil.copytree(trained.dir, tmp_path / "run")), 1000)
     lines = [line | {"sampled/reward": 1 + line["step"] * 4e-7} for line in run.metrics]
     (run.dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     report(run.dir)
@@ -168,13 +181,13 @@ def test_a_chart_is_read_by_keyboard_and_names_the_steps_that_a_point_stands_for
 
 
 @pytest.mark.browser
-def test_light_and_dark(runs, browser):
+def test_light_and_dark(trained, browser):
     def brightness(page):
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         return int(re.search(r"\d+", colour)[0])
 
-    report(runs[0].dir)
-    with opened(browser, runs[0].dir / "report.html", color_scheme="dark") as page:
+    report(trained.dir)
+    with opened(browser, trained.dir / "report.html", color_scheme="dark") as page:
         assert brightness(page) < 50
         page.click("header button")
         assert brightness(page) > 200
@@ -182,8 +195,8 @@ def test_light_and_dark(runs, browser):
 
 @pytest.mark.browser
 @pytest.mark.parametrize("steps", [0, 10_000])
-def test_a_page_stays_small_whatever_the_runs_length(runs, browser, tmp_path, steps):
-    run = lengthen(Folder(shutil.copytree(runs[0].dir, tmp_path / "run")), steps)
+def test_a_page_stays_small_whatever_the_runs_length(trained, browser, tmp_path, steps):
+    run = lengthen(Folder(shutil.copytree(trained.dir, tmp_path / "run")), steps)
     shutil.rmtree(run.dir / "checkpoints")  # which, like the result, tells of the real four steps
     (run.dir / "result.json").unlink()
     report(run.dir)

@@ -117,7 +117,7 @@ def test_prompts_go_by_their_score_and_to_the_other_side_if_one_is_down(way, sid
         ask(client, LONG)
     sides.strong.status, before = 503, len(sides.strong.requests)
     assert [answer(client, LONG) for _ in range(3)] == ["small"] * 3
-    assert len(sides.strong.requests) == before + 1  # it rests
+    assert len(sides.strong.requests) == before + 1  # a side that has failed is tried last
     sides.strong.status = 200
     stop(sides.weak)
     assert answer(client, SHORT) == "large"

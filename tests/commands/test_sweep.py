@@ -133,7 +133,7 @@ def test_a_sweep_shows_hydras_notes_and_no_other_librarys(tmp_path, model_dir, t
 def test_four_trials_that_are_stopped_and_resumed(tmp_path, model_dir, tasks_file, warm):
     job = ("-m", "train.lr=0,1e-2", "train.seed=0,1", "train.steps=12", "--json")
     second = Folder(tmp_path / "run/train.lr=0,train.seed=1")
-    with Run(tmp_path, model_dir, tasks_file, *job) as run:
+    with Run(tmp_path, model_dir, tasks_file, *job, launcher=warm) as run:
         wait_until(lambda: second.metrics, 200, "the second trial")
         run.process.terminate()
         run.finish(code=75)

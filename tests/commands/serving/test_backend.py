@@ -15,8 +15,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory, model_dir):
-    with Server(tmp_path_factory.mktemp("service"), model_dir, name=str(model_dir)) as server:
+def service(tmp_path_factory, model_dir, warm):
+    folder = tmp_path_factory.mktemp("service")
+    with Server(folder, model_dir, name=str(model_dir), launcher=warm) as server:
         yield server
 
 
@@ -51,17 +52,17 @@ def test_a_resumed_run_ends_with_the_adapter_that_megatron_gets_from_its_episode
     assert states == {json.loads(file.read_text())["path"] for file in files}
 
 
-def test_an_agent_trains(service, model_dir, tasks_file, tmp_path):
-    agent = f"agent={ROOT}/tests/support/sample_agents.py:two_turns"
-    run = Run(tmp_path, model_dir, tasks_file, "backend=tinker", agent, env=service.env).finish()
+def test_an_agent_trains(service, model_dir, tasks_file, tmp_path, warm):
+    job = "backend=tinker", f"agent={ROOT}/tests/support/sample_agents.py:two_turns"
+    run = Run(tmp_path, model_dir, tasks_file, *job, launcher=warm, env=service.env).finish()
     assert all(line["tokens/trained"] and not line["episodes/failed"] for line in run.metrics)
     assert run.metrics[0]["mismatch/kl"] < 1e-8
 
 
-def test_a_wrong_address_key_or_rank_is_named(service, model_dir, tasks_file, tmp_path):
+def test_a_wrong_address_key_or_rank_is_named(service, model_dir, tasks_file, tmp_path, warm):
     def refusal(*settings, **env):
         settings = "backend=tinker", *settings
-        run = Run(tmp_path, model_dir, tasks_file, *settings, env=service.env | env)
+        run = Run(tmp_path, model_dir, tasks_file, *settings, launcher=warm, env=service.env | env)
         return run.finish(2, 120).output
 
     with contextlib.closing(reserve_port()) as unused:

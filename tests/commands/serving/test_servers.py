@@ -16,12 +16,12 @@ from tests.commands.serving.reference import (
     weights_in,
 )
 from tests.commands.serving.server import Server
-from tests.support.running import OFFBEAT, Run, torchrun, wait_until
+from tests.support.running import Run, torchrun, wait_until
 from tests.support.tiny import load_reference, make_model
 
 
 @pytest.mark.slow
-def test_tp2_pp2_matches_peft_and_a_client_resumes_after_a_kill(model_dir, tmp_path):
+def test_tp2_pp2_matches_peft_and_a_client_resumes_after_a_kill(model_dir, tmp_path, warm):
     def go_on(server, trainer, name):
         trainer.forward_backward(make_data("ppo", 7), "ppo")
         trainer.optim_step(ADAM)
@@ -63,7 +63,7 @@ def test_tp2_pp2_matches_peft_and_a_client_resumes_after_a_kill(model_dir, tmp_p
         assert "Traceback" not in (second.dir / "logs/controller.log").read_text()
 
     other = [f"model.path={make_model(tmp_path / 'other', 'qwen2')}", f"run.dir={first.dir}"]
-    assert "checkpoints of another model" in refusal(*other, "serve.port=0")
+    assert "checkpoints of another model" in refusal(warm, *other, "serve.port=0")
 
 
 @pytest.mark.slow
@@ -96,14 +96,14 @@ def test_sglang_samples_with_each_clients_adapter(sglang_python, tmp_path):
         assert server.end(signal.SIGTERM) == 0
 
 
-def refusal(*settings):
-    done = subprocess.run([*OFFBEAT, "serve", *settings], capture_output=True, text=True)
+def refusal(warm, *settings):
+    done = subprocess.run([*warm, "serve", *settings], capture_output=True, text=True)
     assert done.returncode == 2, done.stderr
     return done.stderr
 
 
-def test_a_port_in_use_is_named_before_anything_starts(model_dir, tmp_path):
+def test_a_port_in_use_is_named_before_anything_starts(model_dir, tmp_path, warm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = f"serve.port={taken.getsockname()[1]}"
-        assert port in refusal(f"model.path={model_dir}", f"run.dir={tmp_path}/new", port)
+        assert port in refusal(warm, f"model.path={model_dir}", f"run.dir={tmp_path}/new", port)
     assert not (tmp_path / "new").exists()
