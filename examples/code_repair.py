@@ -14,7 +14,7 @@ import offbeat
 
 
 def run_tests(task, sandbox):
-    """Gives the error, if any. Code can exit with 0 early, so the tests end by printing a word."""
+    """The tests' error, if any. Code can exit with 0 early, so the tests end by printing a word."""
     word = secrets.token_hex(8)
     program = f"from solution import *\n{task['test']}\nprint({word!r})"
     result = sandbox.run("python -B -", timeout_s=10, stdin=program)

@@ -7,13 +7,13 @@ offbeat train recipe=quickstart train.minibatches=2 method.custom.params.power=2
 
 
 def by_rank(tokens):
-    """It gets one group. A sample's advantage is the share that it beats, less the share above."""
+    """An advantage for one group: the share of samples that each beats, less those that beat it."""
     rewards = tokens.samples.rewards
     return (rewards[:, None] - rewards).sign().mean(1)
 
 
 def focal(tokens, power=1.0):
-    """It gets whole samples. Tokens that are likely already count for less."""
+    """A loss over whole samples, in which tokens that are already likely count for less."""
     ratio = (tokens.logprobs - tokens.old).exp()
     doubt = (1 - tokens.old.exp()) ** power
     return -tokens.advantages * doubt * ratio.clamp(max=1.2), {"doubt": doubt}

@@ -1,4 +1,4 @@
-"""A catalog: a function, an MCP server's tools, a skill and two facts. Run, it is that server.
+"""A catalog of a function, an MCP server, a skill and two facts. As a script, it is that server.
 
 offbeat train model.path=Qwen/Qwen3-1.7B engine=sglang data.train=questions.csv reward=number \\
     agent=react harness.tools=examples/shop.py:CATALOG harness.catalog=bm25

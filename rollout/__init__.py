@@ -1,1 +1,1 @@
-"""Records, tasks, rewards, actors and engines."""
+"""Everything that produces episodes: tasks, engines, agents, rewards, sandboxes and the actor."""

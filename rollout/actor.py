@@ -1,4 +1,7 @@
-"""Sample and score the episodes of a group."""
+"""The actor: a rollout worker that samples and scores groups of episodes.
+
+A group is all the episodes for one task. The trained policy is not called an actor here.
+"""
 
 import asyncio
 import contextlib
@@ -16,8 +19,8 @@ from msgspec.structs import replace
 from offbeat.configs.schema import Config
 from offbeat.rollout.actor_resources import ActorResources
 from offbeat.rollout.agents import api
-from offbeat.rollout.agents.runner import Played
-from offbeat.rollout.agents.sandbox_service import Lease
+from offbeat.rollout.agents.runner import UnscoredEpisode
+from offbeat.rollout.agents.sandbox_service import SandboxLease
 from offbeat.rollout.busy import OpenRequests
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.engines.client import (
@@ -41,11 +44,13 @@ from offbeat.rollout.workers.handle import WorkerLost
 
 log = logging.getLogger(__name__)
 
-_STARTS_PER_TURN = 16
+_STARTS_PER_PASS = 16
 _ATTEMPTS = 3  # at an episode, when the infrastructure fails
 
 
 class GroupJob(Struct, frozen=True):
+    """The controller's request to sample one group."""
+
     group_id: int
     task: Task
     samples: int
@@ -56,14 +61,14 @@ class GroupJob(Struct, frozen=True):
     adapter: Adapter | None = None
     prefill_first: bool = False  # SGLang shares no prompt between requests that start together
     for_reading: bool = False  # episodes keep their messages
-    trains: bool = False  # so its actor holds it, with what the method needs besides episodes
+    trains: bool = False  # the actor keeps the group for the learner, with what the method needs
     baseline: float | None = None
     teacher: tuple[Endpoint, int] | None = None  # and the vocabulary that it shares with the model
 
 
 @dataclass
-class _Running:
-    """What the episodes of a group share."""
+class _GroupState:
+    """The state that the episodes of a group share while they run."""
 
     job: GroupJob
     engine: EngineClient | RemoteModel
@@ -77,21 +82,22 @@ class _Running:
 
 
 class Actor:
+    """Runs groups on an engine, and scores their episodes. Only a URL's model has no `codec`."""
+
     def __init__(self, config: Config, resources: ActorResources, speaker: Speaker | None) -> None:
-        """There is no `speaker` for a model behind a URL."""
         self._config, self._resources, self._speaker = config, resources, speaker
         self.requests = OpenRequests()
-        self._starting = asyncio.Semaphore(_STARTS_PER_TURN)
+        self._starting = asyncio.Semaphore(_STARTS_PER_PASS)
 
     async def run_group(
         self, job: GroupJob, engine: EngineClient | RemoteModel, teacher: Teacher | None = None
     ) -> tuple[Group, GroupSummary]:
-        """An episode that fails is left out of the group, and named in the summary."""
-        # A few groups start in each turn of the loop. So a burst of them holds up no reply, and
+        """Samples and scores a group. A failed episode is left out, and named in the summary."""
+        # A few groups start in each pass of the event loop. So a burst holds up no reply, and
         # later ones use the connections that earlier ones have left.
         async with self._starting:
             await asyncio.sleep(0)
-        shared, method = _Running(job, engine, teacher), self._config.method
+        shared, method = _GroupState(job, engine, teacher), self._config.method
         if not self._resources.agent:
             await self._prepare_prompt(shared)
         running = [asyncio.create_task(self._episode(shared, n)) for n in range(job.samples)]
@@ -102,8 +108,8 @@ class Actor:
             outcomes = await asyncio.gather(*running)
             baseline = await greedy if greedy else job.baseline
         finally:  # if the engine is gone, the whole group starts again elsewhere
-            for task in filter(None, [*running, greedy]):
-                task.cancel()
+            for episode in filter(None, [*running, greedy]):
+                episode.cancel()
         if isinstance(baseline, str):
             outcomes, baseline = [f"its greedy episode failed: {baseline}"] * job.samples, None
         failures = [f"{job.task.place}: {item}" for item in outcomes if isinstance(item, str)]
@@ -111,27 +117,24 @@ class Actor:
             log.warning("An episode failed. %s", failure)
         episodes = [item for item in outcomes if isinstance(item, Episode)]
         has_custom = method.custom.loss or method.custom.advantage
-        row = job.task.packed_row if has_custom else ""
-        group = Group(
-            job.group_id, job.task.task_id, job.task.prompt, episodes, job.task.set, baseline, row
-        )
+        task, row = job.task, job.task.packed_row if has_custom else ""
+        group = Group(job.group_id, task.task_id, task.prompt, episodes, task.set, baseline, row)
+        failed = [n for n, outcome in enumerate(outcomes) if isinstance(outcome, str)]
         return group, replace(
             GroupSummary.of(group, failures, shared.retried_requests),
             retried_episodes=shared.retried_episodes,
             blames_engine=shared.blames_engine,
-            failed_tokens=sum(
-                shared.sampled[n] for n, o in enumerate(outcomes) if isinstance(o, str)
-            ),
+            failed_tokens=sum(shared.sampled[n] for n in failed),
         )
 
-    async def _greedy_reward(self, group: _Running) -> float | str:
+    async def _greedy_reward(self, group: _GroupState) -> float | str:
         job = replace(group.job, sampling=replace(group.job.sampling, temperature=0), routing=None)
         apart = dataclasses.replace(group, job=job, teacher=None, sampled=Counter())
         outcome = await self._episode(apart, 0)
         return outcome if isinstance(outcome, str) else outcome.reward
 
-    async def _episode(self, group: _Running, index: int) -> Episode | str:
-        """A fault of a sandbox, a worker or one request starts it again."""
+    async def _episode(self, group: _GroupState, index: int) -> Episode | str:
+        """An episode, or why it failed. It is retried if a sandbox, worker or request fails."""
         sandboxes, alone = self._resources.sandboxes, False
         for attempt in range(_ATTEMPTS):
             group.retried_episodes += attempt > 0
@@ -151,29 +154,25 @@ class Actor:
         return fault
 
     async def _attempt(
-        self, group: _Running, index: int, lease: Lease | None, alone: bool
+        self, group: _GroupState, index: int, lease: SandboxLease | None, alone: bool
     ) -> Episode | str:
         job, group.sampled[index] = group.job, 0
-        played = await (
-            self._with_agent(group, index, lease, alone)
-            if self._resources.agent
-            else self._one_turn(group, index)
-        )
+        if self._resources.agent:
+            played = await self._with_agent(group, index, lease, alone)
+        else:
+            played = await self._one_turn(group, index)
         if isinstance(played, str):
             return played
         if not played.view.turns:
             return "the agent never called the model. Does its client use llm.base_url?"
-        rewards = self._resources.rewards[
-            self._config.data.rewards.get(job.task.set, self._config.reward)
-        ]
+        reward_name = self._config.data.rewards.get(job.task.set, self._config.reward)
+        rewards = self._resources.rewards[reward_name]
         if lease and rewards.sandbox_use == "always":
             await lease.sandbox()  # so that the wait for one is not on the reward's clock
         text, view, access = played.completion, played.view, lease.access if lease else None
         call = Call(text, job.task, view, played.starts_in_reasoning, access)
-        lists_guesses = self._config.method.reward.ranked_guesses
-        result = await (
-            score_guesses(call, rewards.score) if lists_guesses else rewards.score(call)
-        )
+        lists_guesses, score = self._config.method.reward.ranked_guesses, rewards.score
+        result = await (score_guesses(call, score) if lists_guesses else score(call))
         if lease and lease.fault:
             raise lease.fault
         if result.failure is not None:
@@ -194,17 +193,15 @@ class Actor:
     async def _taught(self, episode: Episode, teacher: Teacher) -> Episode:
         try:
             async with asyncio.timeout(timeout_s := self._config.rollout.timeout_s):
-                return replace(
-                    episode, taught=[await teacher.arrays(s) for s in episode.sequences()]
-                )
+                taught = [await teacher.arrays(sequence) for sequence in episode.sequences()]
+                return replace(episode, taught=taught)
         except TimeoutError:
-            raise _TooSlow(
-                f"the teacher took longer than rollout.timeout_s={timeout_s:g}"
-            ) from None
+            too_slow = f"the teacher took longer than rollout.timeout_s={timeout_s:g}"
+            raise _TooSlow(too_slow) from None
 
     async def _with_agent(
-        self, group: _Running, index: int, lease: Lease | None, alone: bool
-    ) -> Played | str:
+        self, group: _GroupState, index: int, lease: SandboxLease | None, alone: bool
+    ) -> UnscoredEpisode | str:
         job, agent, calls = group.job, self._resources.agent, itertools.count()
         assert agent
 
@@ -225,9 +222,9 @@ class Actor:
         played = await agent.play(job.task, policy, budget, lease, alone)
         if isinstance(played, str):
             return played
-        return Played(played.completion, played.view, policy.tree.segments)
+        return UnscoredEpisode(played.completion, played.view, policy.tree.segments)
 
-    async def _prepare_prompt(self, group: _Running) -> None:
+    async def _prepare_prompt(self, group: _GroupState) -> None:
         assert self._speaker
         rendered = self._speaker.prompter.render(group.job.task)
         (ids,) = self._speaker.prompter.encode([rendered])
@@ -237,7 +234,7 @@ class Actor:
             with contextlib.suppress(RequestFailed):  # the episodes will report it
                 await self._generate(group, ids, Sampling(1, 0))
 
-    async def _one_turn(self, group: _Running, index: int) -> Played:
+    async def _one_turn(self, group: _GroupState, index: int) -> UnscoredEpisode:
         job, prompt = group.job, group.prompt
         assert prompt and self._speaker
         ids = prompt.tokens.tolist()
@@ -251,7 +248,8 @@ class Actor:
         if sampled.experts is not None:  # after a sync, samples differ even in the prompt's
             prompt = Segment(None, prompt.tokens, {EXPERTS: sampled.experts[: len(ids)]})
             arrays[EXPERTS] = sampled.experts[len(ids) :]
-        return Played(text, view, [prompt, Segment(0, sampled.tokens, arrays)], group.in_reasoning)
+        segments = [prompt, Segment(0, sampled.tokens, arrays)]
+        return UnscoredEpisode(text, view, segments, group.in_reasoning)
 
     def _sampling(self, job: GroupJob, call: str) -> Sampling:
         assert self._speaker
@@ -260,7 +258,7 @@ class Actor:
         return replace(job.sampling, stop_token_ids=stop_ids, sampling_seed=seed)
 
     async def _generate(
-        self, group: _Running, ids: list[int], sampling: Sampling, routing: Routing | None = None
+        self, group: _GroupState, ids: list[int], sampling: Sampling, routing: Routing | None = None
     ) -> Completion:
         job, engine, timeout_s = group.job, group.engine, self._config.rollout.timeout_s
         assert isinstance(engine, EngineClient)
@@ -278,4 +276,4 @@ class Actor:
 
 
 class _TooSlow(RequestFailed):
-    pass
+    """A request ran past `rollout.timeout_s`. Its episode fails without another attempt."""

@@ -1,4 +1,4 @@
-"""Start and end all that an actor needs: its workers, its gateway and its sandboxes."""
+"""Starts and stops what an actor needs: its worker processes, its gateway and its sandboxes."""
 
 import asyncio
 import contextlib
@@ -25,6 +25,8 @@ from offbeat.runtime.child_process import short_temporary_folder
 
 @dataclass(frozen=True)
 class ActorResources:
+    """The running services of one actor. Those that the config does not need are None."""
+
     rewards: dict[str, RewardPool]  # by name
     agent: AgentRunner | None
     sandboxes: SandboxService | None
@@ -34,7 +36,7 @@ class ActorResources:
 async def start_resources(
     config: Config, copies: Path | None, run_id: str
 ) -> AsyncIterator[ActorResources]:
-    """`copies` has the run's copy of the user's code. The sandboxes' cap is for one `run_id`."""
+    """Runs the services. `copies` holds the user's code; a `run_id` shares one sandbox cap."""
 
     def setup(name: str) -> Setup:
         return Setup(name, config, str(copies) if copies else None)
@@ -58,7 +60,7 @@ async def start_resources(
                 path, inner = _private_socket(stack)
             stack.push_async_callback(gateway.close)
             await gateway.listen(inner)
-            agent = AgentRunner(config, gateway, agents)
+            agent = AgentRunner(config.rollout, gateway, agents, is_env=config.env is not None)
         if needs:
             sandboxes = SandboxService(_sandbox_config(config), path, run_id)
             await sandboxes.listen()
@@ -74,7 +76,7 @@ def _private_socket(stack: contextlib.AsyncExitStack) -> tuple[Path, socket.sock
 
 
 def _sandbox_config(config: Config) -> SandboxConfig:
-    """These libraries run what the model wrote, so the sandbox gets the packages that we have."""
+    """Mounts our packages for skyrl-gym and reasoning-gym, which run the model's code inside."""
     if config.env != "skyrl" and "reasoning_gym" not in reward_names(config):
         return config.sandbox
     return replace(config.sandbox, mounts=[*dict.fromkeys([*config.sandbox.mounts, sys.prefix])])

@@ -1,4 +1,4 @@
-"""When each engine had work. Only actors know, as only they see requests end."""
+"""Measures when each engine was busy. Actors do this, since only they see requests end."""
 
 import time
 from collections import Counter, defaultdict
@@ -8,6 +8,8 @@ Span = tuple[float, float]
 
 
 class OpenRequests:
+    """Records the spans of time in which an engine had at least one request from this actor."""
+
     def __init__(self) -> None:
         self._open: Counter[str] = Counter()
         self._since: dict[str, float] = {}
@@ -24,7 +26,7 @@ class OpenRequests:
             self._spans[engine].append((self._since.pop(engine), time.monotonic()))
 
     def take_spans(self) -> dict[str, list[Span]]:
-        """Since the last call. Times count from now, so that hosts need no common clock."""
+        """The spans since the last call. They count from now, so hosts need no common clock."""
         now, spans, self._spans = time.monotonic(), self._spans, defaultdict(list)
         for engine, since in self._since.items():
             spans[engine].append((since, now))

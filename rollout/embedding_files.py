@@ -1,4 +1,4 @@
-"""The files of a sentence-embedding model, for catalogs and routers."""
+"""Fetches the files of a sentence-embedding model, for catalogs and routers."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ _POOLING_FILE = "1_Pooling/config.json"
 
 
 def fetch_embedding(name: str) -> Path:
-    """`name` is a folder or a hub model. A cached one stays, since its vectors may be in use."""
+    """The folder of a local or hub model. A cached one is kept, as its vectors may be in use."""
     folder = user_path(name)
     if not folder.is_dir():
         with asking_hub(f"The embedding model {name}"):

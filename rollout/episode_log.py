@@ -1,4 +1,4 @@
-"""The format of a run folder's episodes/: writing it, and reading it back for replay."""
+"""Writes the JSON lines in a run folder's episodes/, and reads them back for replay."""
 
 import gzip
 import zlib
@@ -10,20 +10,13 @@ import numpy as np
 from msgspec import UNSET, Struct, UnsetType, field
 
 from offbeat.configs.errors import DataError
-from offbeat.rollout.records import (
-    ARRAY_TYPES,
-    EXPERTS,
-    Arrays,
-    Episode,
-    Group,
-    Runs,
-    Segment,
-    Sequence,
-)
+from offbeat.rollout.records import ARRAY_TYPES, EXPERTS, Episode, Group, Runs, Segment, Sequence
 from offbeat.rollout.routing import Routing
 
 
 class SequenceLine(Struct, omit_defaults=True):
+    """One token sequence of a stored episode."""
+
     tokens: list[int]
     loss_mask: list[int]
     logprobs: list[float]
@@ -33,6 +26,8 @@ class SequenceLine(Struct, omit_defaults=True):
 
 
 class EpisodeLine(Struct, kw_only=True):
+    """One stored episode. The field names are part of the run folder's format."""
+
     task_id: str
     group_id: int
     reward: float
@@ -49,7 +44,7 @@ class EpisodeLine(Struct, kw_only=True):
 
 
 def step_file(folder: Path, step: int, part: str | None = None) -> Path:
-    """A step's episodes are in its plain file and in any number of compressed parts."""
+    """The path of a step's plain file, or of one of the compressed parts that it may also have."""
     return folder / (f"step-{step:06}" + (f".{part}.jsonl.gz" if part else ".jsonl"))
 
 
@@ -75,7 +70,7 @@ def to_lines(group: Group, with_experts: bool = True) -> bytes:
 
 
 def with_advantages(lines: bytes, advantages: Mapping[int, dict[str, Runs]]) -> bytes:
-    """Adds them to a group's lines, by episode, without reading those."""
+    """Adds each episode's advantages to a group's lines, without parsing the lines."""
     return b"".join(
         b'%b,"advantages":%b}\n' % (line[:-1], msgspec.json.encode(advantages.get(episode, {})))
         for episode, line in enumerate(lines.splitlines())
@@ -97,14 +92,13 @@ def _sequence_line(sequence: Sequence, with_experts: bool) -> SequenceLine:
 def read_step(
     folder: Path, step: int, vocab_size: int, routing: Routing | None = None
 ) -> list[Group]:
-    """Recorded experts are read only if `routing` is given."""
+    """Reads a step's groups. Recorded expert choices are read only if `routing` is given."""
     groups: dict[int, Group] = {}
     files = [step_file(folder, step), *sorted(folder.glob(step_file(folder, step, "*").name))]
     for place, line, _ in read_lines(files):
         baseline = None if line.baseline is UNSET else line.baseline
-        empty = Group(
-            line.group_id, line.task_id, line.prompt, [], line.set, baseline, line.row or ""
-        )
+        row = line.row or ""
+        empty = Group(line.group_id, line.task_id, line.prompt, [], line.set, baseline, row)
         group = groups.setdefault(line.group_id, empty)
         try:
             group.episodes.append(_episode(line, vocab_size, routing))
@@ -118,7 +112,7 @@ def all_files(folder: Path) -> list[Path]:
 
 
 def read_lines(files: Iterable[Path]) -> Iterator[tuple[str, EpisodeLine, str]]:
-    """Each line's place, its content and its text."""
+    """Yields each line's place for error messages, its parsed content and its text."""
     for path in files:
         place = str(path)
         try:
@@ -139,9 +133,8 @@ def _episode(line: EpisodeLine, vocab_size: int, routing: Routing | None) -> Epi
     segments = []
     for sequence in line.sequences:
         tokens = np.array(sequence.tokens, np.int32)
-        arrays: Arrays = {
-            name: np.array(getattr(sequence, name), t) for name, t in ARRAY_TYPES.items()
-        }
+        arrays: dict[str, np.ndarray]
+        arrays = {name: np.array(getattr(sequence, name), t) for name, t in ARRAY_TYPES.items()}
         if any(len(array) != len(tokens) for array in arrays.values()):
             raise ValueError("tokens, loss_mask, logprobs and versions differ in length")
         if not len(tokens) or tokens.min() < 0 or tokens.max() >= vocab_size:
@@ -160,7 +153,6 @@ def _experts(packed: bytes, tokens: int, routing: Routing) -> np.ndarray:
     size = tokens * routing.bytes_per_token
     raw = zlib.decompressobj().decompress(packed, size + 1)
     if len(raw) != size:
-        raise ValueError(
-            f"experts is not {tokens} tokens by {routing.layers} layers by {routing.per_token}"
-        )
+        shape = f"{tokens} tokens by {routing.layers} layers by {routing.per_token}"
+        raise ValueError(f"experts is not {shape}")
     return routing.checked(np.frombuffer(raw[: -routing.bytes_per_token], "<i2"), tokens)

@@ -1,4 +1,4 @@
-"""Read the examples of supervised training: chats, pairs of answers, or a run's good episodes."""
+"""Reads the examples of supervised training: chats, pairs of answers, or a run's good episodes."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,10 +15,11 @@ from offbeat.rollout import episode_log
 from offbeat.rollout.data import tasks
 from offbeat.rollout.data.dataset import MAX_ROWS, Dataset, assemble
 from offbeat.rollout.data.files import ColumnarRow, Row
+from offbeat.rollout.data.messages import Json
 from offbeat.rollout.data.rows import check_depth
-from offbeat.rollout.data.sources import read_source
+from offbeat.rollout.data.sources import filled_rows
 from offbeat.rollout.data.tasks import MISSING, Task, first_column
-from offbeat.rollout.gateway.chat import Json, Message
+from offbeat.rollout.gateway.chat import Message
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.transcripts import Example, as_group
 
@@ -34,8 +35,9 @@ class _Parts(NamedTuple):
 
 
 def load_examples(config: Config, speaker: Speaker) -> Dataset:
-    """Each is a task whose row is its Example. All are turned into tokens once, as a check."""
+    """Loads each example as a task whose row is its Example. All are tokenised once, as a check."""
     data, is_pair = config.data, config.method.surrogate.kind == "dpo"
+    is_header = tasks.header_test(data, "chosen", "conversations")
 
     def load(sources: list[str], split: str, name: str) -> Iterator[tuple[Task, int | None]]:
         numbers = itertools.count()
@@ -43,7 +45,8 @@ def load_examples(config: Config, speaker: Speaker) -> Dataset:
             if (run := user_path(source)).joinpath("episodes").is_dir() and not is_pair:
                 found = _of_run(run, data, name, speaker)
             else:
-                found = _of_rows(source, split, name, data, is_pair, numbers)
+                rows = filled_rows(source, split, is_header)
+                found = (_task(*row, next(numbers), data, name, is_pair) for row in rows)
             for count, task in enumerate(found):
                 if count == MAX_ROWS:
                     raise DataError(f"{task.place} is past the limit of {MAX_ROWS:,} rows.")
@@ -53,7 +56,7 @@ def load_examples(config: Config, speaker: Speaker) -> Dataset:
 
 
 def _length(task: Task, speaker: Speaker, most: int | None) -> int | None:
-    """None if it is to be skipped."""
+    """The tokens of the example's longest sequence, or None if it is over `most` and so skipped."""
     sequences = [s for episode in as_group(task, 0, speaker).episodes for s in episode.sequences()]
     length = max(len(sequence.tokens) for sequence in sequences)
     if most is not None and length > most:
@@ -67,7 +70,7 @@ def _length(task: Task, speaker: Speaker, most: int | None) -> int | None:
 
 
 def _of_run(run: Path, data: DataConfig, name: str, speaker: Speaker) -> Iterator[Task]:
-    """The recorded tokens train as they are."""
+    """The episodes of an earlier run that reach `data.min_reward`. Their tokens train unchanged."""
     described = [run / "model", *sorted(run.glob("checkpoints/step-*/model"))[-1:]]
     for folder in (f for f in described if (f / "tokenizer_config.json").exists()):
         if not speaker.prompter.has_vocabulary_of(folder):
@@ -82,20 +85,6 @@ def _of_run(run: Path, data: DataConfig, name: str, speaker: Speaker) -> Iterato
     if not found:
         has = "no episode" if best is None else f"rewards up to {best:g}"
         raise DataError(f"{run} has {has}, and data.min_reward is {data.min_reward:g}.")
-
-
-def _of_rows(
-    source: str, split: str, name: str, data: DataConfig, is_pair: bool, numbers: Iterator[int]
-) -> Iterator[Task]:
-    is_empty = True
-    for place, row in read_source(
-        source, split, tasks.header_test(data, "chosen", "conversations")
-    ):
-        if any(value not in (None, "") for value in row.values()):
-            is_empty = False
-            yield _task(place, row, next(numbers), data, name, is_pair)
-    if is_empty:
-        raise DataError(f"{source} has no rows.")
 
 
 def _task(place: str, row: Row, index: int, data: DataConfig, name: str, is_pair: bool) -> Task:
@@ -128,10 +117,8 @@ def _task(place: str, row: Row, index: int, data: DataConfig, name: str, is_pair
 
 
 def _single(place: str, row: Row, data: DataConfig) -> _Parts:
-    prompt_keys = (
-        (data.prompt_key,) if data.prompt_key else ("messages", "conversations", *tasks.PROMPT_KEYS)
-    )
-    column, prompt = first_column(row, prompt_keys)
+    usual_keys = ("messages", "conversations", *tasks.PROMPT_KEYS)
+    column, prompt = first_column(row, (data.prompt_key,) if data.prompt_key else usual_keys)
     chat = tasks.chat_of(prompt, f"{place}: {column}", isinstance(row, ColumnarRow)) or []
     answer_keys = (data.answer_key,) if data.answer_key else ANSWER_KEYS
     key, answer = first_column(row, answer_keys)
@@ -157,9 +144,8 @@ def _pair(place: str, row: Row) -> _Parts:
     if chosen[0].get("role") == "assistant":
         return _Parts(endings)
     # Each is a whole chat, and their prompt is what they share.
-    shared = len(
-        [*itertools.takewhile(lambda p: p[0] == p[1], zip(chosen, rejected, strict=False))]
-    )
+    pairs = zip(chosen, rejected, strict=False)
+    shared = len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
     while shared and chosen[shared - 1].get("role") == "assistant":
         shared -= 1
     if not shared:

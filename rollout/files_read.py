@@ -1,4 +1,4 @@
-"""Record which files a user's reward or agent reads, so that a later change to one is noticed.
+"""Records which files a user's reward or agent reads, so that a later change to one is noticed.
 
 Python reports each file that a process opens to an audit hook. That finds prompt files, rubrics
 and imported modules wherever they lie. Each gets a small record in the run's `files-read/` folder,
@@ -61,7 +61,7 @@ def changed(run_dir: Path, home: Path, forgets: bool = False) -> list[Path]:
 
 @functools.cache
 def watch(run_dir: Path, home: Path) -> None:
-    """Record this process's reads from now on, if the run has a folder for that.
+    """Records this process's reads from now on, if the run has a folder for that.
 
     Files under `home`, the folder of the user's code, are named from there, so that it may move.
     """
@@ -70,6 +70,8 @@ def watch(run_dir: Path, home: Path) -> None:
 
 
 class _Watcher:
+    """The audit hook. It records files that are read, unless the code itself writes them."""
+
     def __init__(self, run_dir: Path, home: Path) -> None:
         self._records, self._home, self._started = run_dir / FOLDER, home, time.time()
         self._read: set[str] = set()
@@ -113,8 +115,8 @@ class _Watcher:
             is_beside_code = path.is_relative_to(self._home) and "__pycache__" not in path.parts
             if record.exists() or (is_new and is_beside_code):
                 record.with_suffix(".written").touch()
-        elif not record.exists() and stat.S_ISREG((facts := path.stat()).st_mode):
-            is_temporary = facts.st_ctime > self._started and not path.is_relative_to(self._home)
+        elif not record.exists() and stat.S_ISREG((status := path.stat()).st_mode):
+            is_temporary = status.st_ctime > self._started and not path.is_relative_to(self._home)
             if not is_temporary and str(path) not in self._written:
                 is_exact = Path(revealed(hidden(name))) == Path(name)
                 content = json.dumps([hidden(name) if is_exact else name, digest(path)])

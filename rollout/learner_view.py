@@ -1,4 +1,4 @@
-"""Cut a group down to what one learner rank reads of it."""
+"""Cuts a group down to the arrays that one learner rank reads, before it is sent there."""
 
 from msgspec.structs import replace
 
@@ -6,7 +6,7 @@ from offbeat.rollout.records import ARRAY_TYPES, EXPERTS, EXPERTS_HASH, Group, S
 
 
 def for_learner(group: Group, expert_layers: list[int] | None) -> Group:
-    """It has no text, and the routing records of `expert_layers` only. With None, it has none."""
+    """The group without text, and with the expert choices of `expert_layers` only, if any."""
 
     def cut(segment: Segment) -> Segment:
         arrays = {name: segment.arrays[name] for name in ARRAY_TYPES if name in segment.arrays}
@@ -28,9 +28,8 @@ def with_experts_hashed(group: Group) -> Group:
     def hashed(segment: Segment) -> Segment:
         if EXPERTS not in segment.arrays:
             return segment
-        return replace(
-            segment, arrays=segment.arrays | {EXPERTS_HASH: experts_hash(segment.arrays)}
-        )
+        arrays = segment.arrays | {EXPERTS_HASH: experts_hash(segment.arrays)}
+        return replace(segment, arrays=arrays)
 
     episodes = [replace(e, segments=[*map(hashed, e.segments)]) for e in group.episodes]
     return replace(group, episodes=episodes)

@@ -1,4 +1,4 @@
-"""The code that a config names: what is built in, and what can be checked of a user's own."""
+"""Checks and loads the code that a config names: a built-in name, or a user's FILE.py:NAME."""
 
 import ast
 import difflib
@@ -16,27 +16,21 @@ from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
 from offbeat.rollout import files_read
 from offbeat.rollout.embedding_files import fetch_embedding
-from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS
 from offbeat.rollout.user_code import import_user_file
 
-# By key and name, a module of offbeat.rollout and what is in it. These use the public API.
+# The built-in names of each config key, as MODULE:ATTRIBUTE under offbeat.rollout.
 _BUILTINS = {
-    "agent": {
-        "chat": "agents.harnesses:chat",
-        "react": "agents.harnesses:react",
-        "bash": "agents.harnesses:bash",
-        "command": "agents.harnesses:command",
-    },
+    "agent": {name: f"agents.harnesses:{name}" for name in ("chat", "react", "bash", "command")},
     "env": {"skyrl": "agents.skyrl:SkyRL"},
     "reward": {
-        "none": "rewards.builtin:none",
+        **{name: f"rewards.builtin:{name}" for name in ("number", "exact", "math", "none")},
         "choice": "rewards.choice:choice",
         "humaneval": "rewards.code:humaneval",
         "mbpp": "rewards.code:mbpp",
         "harbor": "rewards.harbor:harbor",
         "judge": "rewards.judge:judge",
         "env": "agents.environment:collected",
-        "reasoning_gym": "data.reasoning_gym:score",
+        "reasoning_gym": "rewards.reasoning_gym:score",
     },
 }
 _PLACEHOLDERS = {"env": "CLASS", "improve.adapter": "CLASS", "harness.tools": "NAME"}
@@ -48,10 +42,7 @@ def names_in(config: Config) -> list[tuple[str, str]]:
     named = [("agent", config.agent), ("env", config.env), ("harness.tools", config.harness.tools)]
     named += [("reward", name) for name in reward_names(config)]
     custom = config.method.custom
-    in_learner = [
-        ("method.custom.advantage", custom.advantage),
-        ("method.custom.loss", custom.loss),
-    ]
+    in_learner = [(f"method.custom.{key}", getattr(custom, key)) for key in ("advantage", "loss")]
     return [(key, name) for key, name in named * config.is_online + in_learner if name]
 
 
@@ -60,7 +51,7 @@ def reward_names(config: Config) -> list[str]:
 
 
 def user_files(config: Config) -> list[Path]:
-    own = (name for key, name in names_in(config) if name not in _builtin_names(key))
+    own = (name for key, name in names_in(config) if name not in _BUILTINS.get(key, ()))
     return [*dict.fromkeys(_split(name)[0] for name in own)]
 
 
@@ -81,8 +72,8 @@ def check_names(config: Config, copies: Path | None = None) -> None:
 
 
 def check_name(key: str, name: str, copies: Path | None = None) -> None:
-    """With `copies`, check the copy in that folder, which is what will run."""
-    if name in (builtins := _builtin_names(key)):
+    """Checks a name without importing it. With `copies`, it checks the copy that will run."""
+    if name in (builtins := _BUILTINS.get(key, ())):
         return
     path, attribute = _split(name)
     if path.suffix != ".py" or not attribute.isidentifier():
@@ -108,7 +99,7 @@ def check_name(key: str, name: str, copies: Path | None = None) -> None:
 
 
 def load_name(key: str, name: str, config: Config, copies: str | None) -> Any:
-    """A built-in function that names `config` or `copies` gets it."""
+    """Imports what a key names. A built-in function gets the settings that it asks for by name."""
     if config.run.dir and not key.startswith("method."):  # the learner also reads the model
         files_read.watch(Path(config.run.dir), code_home(config))
     if name not in _BUILTINS.get(key, ()):
@@ -119,12 +110,13 @@ def load_name(key: str, name: str, config: Config, copies: str | None) -> Any:
     if not inspect.isfunction(loaded):
         return loaded
     wanted = inspect.signature(loaded).parameters
-    given = {"config": config, "copies": copies}
+    given: dict[str, Any] = {"copies": copies, "harness": config.harness, "rollout": config.rollout}
+    given |= {"judge_config": config.judge, "command_s": config.sandbox.timeout_s}
     return functools.partial(loaded, **{k: value for k, value in given.items() if k in wanted})
 
 
 def load_users(key: str, name: str) -> Any:
-    """FILE.py:NAME, in this process."""
+    """Checks and imports a user's FILE.py:NAME in this process. Errors become ConfigError."""
     check_name(key, name)
     path, attribute = _split(name)
     try:
@@ -132,10 +124,6 @@ def load_users(key: str, name: str) -> Any:
     except Exception as error:
         trace = "".join(traceback.format_exception(error, limit=-2))
         raise ConfigError(f"{key}={name} can't be loaded.\n{trace}") from None
-
-
-def _builtin_names(key: str) -> list[str]:
-    return [*(BUILTIN_REWARDS if key == "reward" else ()), *_BUILTINS.get(key, ())]
 
 
 def _split(name: str) -> tuple[Path, str]:

@@ -1,4 +1,4 @@
-"""What rollouts produce and the learner consumes."""
+"""The records that rollouts produce and the learner consumes: groups of episodes of tokens."""
 
 import hashlib
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ TEACHER, CANDIDATES, TEACHER_TOP = "teacher", "candidates", "teacher_top"
 
 
 def experts_hash(arrays: Arrays) -> np.ndarray:
-    """[tokens]: a hash of the experts that each took in all layers. Every process gets the same.
+    """A hash of each token's experts in all layers, as [tokens]. Every process gets the same.
 
     It is multiply-shift hashing, so two different rows collide once in about 2**31.
     """
@@ -107,7 +107,7 @@ class Episode(Struct, frozen=True, eq=False):
 
 
 class Group(Struct, frozen=True, eq=False):
-    """The episodes of one task that were scored."""
+    """The scored episodes that were sampled for one task."""
 
     group_id: int
     task_id: str
@@ -118,7 +118,7 @@ class Group(Struct, frozen=True, eq=False):
     row: str = ""  # the task's, packed, where a user's function needs it
 
     def masked_before(self, version: int) -> "Group":
-        """Tokens that older weights sampled carry no loss. They stay, as context."""
+        """Takes the loss off the tokens that older weights sampled. They stay, as context."""
         episodes = [
             replace(episode, segments=[part.masked_before(version) for part in episode.segments])
             for episode in self.episodes
@@ -146,7 +146,7 @@ class EpisodeSummary(Struct, frozen=True):
 
     @property
     def role_rewards(self) -> dict[str, float]:
-        """A signal with a role's name is that role's reward."""
+        """Each role's reward: the signal with its name, or else the episode's reward."""
         return {r: self.signals.get(r, self.reward) if r else self.reward for r in self.roles}
 
     @property
@@ -196,6 +196,8 @@ class EpisodeSummary(Struct, frozen=True):
 
 
 class GroupSummary(Struct, frozen=True):
+    """What the controller knows of a group: its episodes' summaries, and what failed."""
+
     group_id: int
     task_id: str
     episodes: list[EpisodeSummary]
@@ -211,7 +213,7 @@ class GroupSummary(Struct, frozen=True):
 
     @property
     def is_flat(self) -> bool:
-        """No role has two different rewards."""
+        """Whether this is a zero-variance group: no role has two different rewards."""
         pairs = {pair for episode in self.episodes for pair in episode.role_rewards.items()}
         return len(pairs) == len(dict(pairs))
 

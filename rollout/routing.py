@@ -1,4 +1,4 @@
-"""The experts that an engine chose for each token, which the learner replays."""
+"""Checks the experts that an engine chose for each token, which the learner then replays."""
 
 import numpy as np
 from msgspec import Struct
@@ -7,7 +7,7 @@ from offbeat.rollout.records import NOT_ROUTED
 
 
 class Routing(Struct, frozen=True):
-    """What a model's choices look like."""
+    """The shape of a mixture-of-experts model's routing choices."""
 
     layers: int
     per_token: int

@@ -1,4 +1,4 @@
-"""Have a teacher's engine score an episode's sampled tokens."""
+"""Has a teacher model score an episode's sampled tokens, for distillation."""
 
 import asyncio
 
@@ -12,12 +12,13 @@ _NEVER = -1e4  # as a log-prob
 
 
 class Teacher:
+    """A teacher's engine. `vocab_size` is the part that both models have, as padding may differ."""
+
     def __init__(self, client: EngineClient, vocab_size: int, top_k: int) -> None:
-        """Two models with one tokenizer may pad it differently. `vocab_size` is what both have."""
         self._client, self._vocab_size, self._top_k = client, vocab_size, top_k
 
     async def arrays(self, sequence: Sequence) -> Arrays:
-        """It waits for a teacher that is gone, since the controller deals with that."""
+        """The teacher's log-probs. It waits for a lost engine, which the controller replaces."""
         tokens, (places,) = sequence.tokens, sequence.arrays["loss_mask"].nonzero()
         arrays = {TEACHER: np.zeros(len(tokens), np.float32)}
         if self._top_k:

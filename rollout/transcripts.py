@@ -1,4 +1,4 @@
-"""Turn a given example into episodes. The assistant's turns, with their end token, carry loss."""
+"""Turns a supervised example into episodes. The assistant's turns and end tokens carry loss."""
 
 import os
 import secrets
@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import DataError
 from offbeat.rollout import episode_log
+from offbeat.rollout.data.messages import THINK_END, THINK_START
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal
 from offbeat.rollout.gateway.chat_format import opens_reasoning
 from offbeat.rollout.gateway.policy import Speaker
 from offbeat.rollout.records import Episode, Group, Segment
-from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
 
 MAX_MESSAGES = 1000  # each of the assistant's is rendered with all before it
 
@@ -23,6 +23,8 @@ _PLACEHOLDER = secrets.token_hex(8)
 
 
 class Example(Struct, frozen=True, omit_defaults=True):
+    """One example for SFT or DPO: a prompt with the endings to learn, or a recorded episode."""
+
     prompt: list[Message] = []
     endings: list[list[Message]] = []  # one, or the chosen and the rejected one
     turns: list[list[int]] = []  # for each ending, the places of the messages to learn
@@ -34,7 +36,7 @@ class Example(Struct, frozen=True, omit_defaults=True):
 
 
 def as_group(task: Task, group_id: int, speaker: Speaker) -> Group:
-    """Of a pair, the chosen episode has the reward 1."""
+    """Tokenises a task's example. In a preference pair, the chosen episode has the reward 1."""
     example = msgspec.json.decode(task.packed_row, type=Example)
     try:
         if example.recorded:
@@ -48,13 +50,13 @@ def as_group(task: Task, group_id: int, speaker: Speaker) -> Group:
 
 
 def _unsampled(episode: Episode) -> Episode:
-    """This run's weights had no part in it."""
+    """Drops the log-probs and weight versions, which are another run's."""
     segments = [replace(s, arrays={"loss_mask": s.arrays["loss_mask"]}) for s in episode.segments]
     return replace(episode, segments=segments)
 
 
 def _episode(example: Example, index: int, reward: float, speaker: Speaker) -> Episode:
-    """One sequence holds all turns, unless the template rewrites earlier ones."""
+    """Tokenises one ending. One sequence holds all turns, unless the template rewrites some."""
     chat = example.prompt + example.endings[index]
     if len(chat) > MAX_MESSAGES:
         raise ValueError(f"it has more than the limit of {MAX_MESSAGES} messages.")
@@ -91,9 +93,8 @@ def _through_reply(
         opens, closes = prompter.chat.replies.reasoning
         block = f"{opens}\n" * (not opens_reasoning(opening)) + f"{thought}\n{closes}\n\n"
         text, start = opening + block + text[start:].lstrip(), len(opening)
-    if not all(
-        part in text[start:] for part in (answer.strip(), *(c.name for c in reply.tool_calls))
-    ):
+    parts = [answer.strip(), *(call.name for call in reply.tool_calls)]
+    if not all(part in text[start:] for part in parts):
         raise ValueError("the model's chat template leaves out a turn's text or its tool calls.")
     ends = [at + len(stop) for stop in prompter.stop_texts if (at := text.rfind(stop, start)) >= 0]
     ends = [end for end in ends if not any(call.name in text[end:] for call in reply.tool_calls)]

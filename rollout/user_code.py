@@ -1,4 +1,4 @@
-"""A user's Python file: which files beside it belong to it, and importing it from a run's copy."""
+"""Finds the modules that belong to a user's Python file, and imports it from a run's copy."""
 
 import ast
 import importlib.util
@@ -14,7 +14,7 @@ _IMPORTING = "OFFBEAT_IMPORTING"
 
 
 class _ReachedRun(BaseException):
-    pass
+    """The import has come to the script's own call that starts the run."""
 
 
 def source_files(path: Path) -> set[Path]:
@@ -46,7 +46,7 @@ def _imported_names(path: Path) -> Iterator[str]:
 
 
 def import_user_file(path: Path, copies: Path | None) -> ModuleType:
-    """A copied module keeps its original `__file__`, so that it finds the data beside it."""
+    """Imports the file or its copy. `__file__` is the original, so that it finds data beside it."""
     origin, root = path.parent, copies or path.parent
 
     class Loader(SourceFileLoader):
@@ -84,6 +84,6 @@ def import_user_file(path: Path, copies: Path | None) -> ModuleType:
 
 
 def stop_if_imported() -> None:
-    """A script that starts a run is imported by that run's workers, as far as that call."""
+    """Ends the import of a script that starts a run, when that run's own workers import it."""
     if os.environ.get(_IMPORTING) == str(os.getpid()):
         raise _ReachedRun

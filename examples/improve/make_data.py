@@ -41,11 +41,8 @@ def protocols(rng):
 
 
 def responses(rng):
-    cytokines, doses, hours = (
-        ["IL-2", "IL-7", "IL-12", "IL-15", "IL-21"],
-        [1, 10, 100],
-        [24, 48, 72],
-    )
+    cytokines = ["IL-2", "IL-7", "IL-12", "IL-15", "IL-21"]
+    doses, hours = [1, 10, 100], [24, 48, 72]
     effects = {cytokine: rng.uniform(0.2, 1) for cytokine in cytokines}
     for donor in range(1, 41):
         vigour = rng.uniform(30, 60)

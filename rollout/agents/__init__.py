@@ -1,1 +1,1 @@
-"""Agents and environments: what users write, and how an actor runs it."""
+"""The built-in agents, and the processes in which an actor runs any agent or environment."""

@@ -1,4 +1,4 @@
-"""What the user's agents and evaluators are given. `import offbeat` exports all of it."""
+"""The types and decorators for users' agents and evaluators. `import offbeat` exports them."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -14,13 +14,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def agent(function: Function) -> Function:
-    """Marks `f(task, llm)`, plain or async. It may also name a `sandbox` argument."""
+    """Marks `f(task, llm)`, plain or async, as an agent. It may also take a `sandbox` argument."""
     setattr(function, MARK, "agent")
     return function
 
 
 def evaluator(function: Function) -> Function:
-    """Marks `f(task, episode)`, which returns a number or named ones. It may name `sandbox` too."""
+    """Marks `f(task, episode)` as a reward: a number, or named ones. It may take `sandbox` too."""
     setattr(function, MARK, "evaluator")
     return function
 
@@ -55,7 +55,7 @@ class LLM(Struct, frozen=True):
 
 
 class Episode(Struct, frozen=True):
-    """One attempt at a task."""
+    """One attempt at a task, as rewards and evaluators see it."""
 
     finish_reason: str  # "stop", "length" if any reply was cut, "turns" or "error"
     prompt_tokens: int

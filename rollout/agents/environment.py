@@ -1,4 +1,4 @@
-"""The agent that plays an environment: a class with `reset` and `step`."""
+"""The agent that plays a Gym-style environment: a class with `reset` and `step`."""
 
 import asyncio
 import contextlib
@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.agents.api import LLM, Episode, Task, evaluator
-from offbeat.rollout.agents.harnesses import Json, OutOfBudget, complete, last_text
 from offbeat.rollout.agents.sandbox_client import Sandbox
 from offbeat.rollout.agents.skyrl import SkyRL
+from offbeat.rollout.data.messages import Json
+from offbeat.rollout.gateway.client import OutOfBudget, complete, last_text
 from offbeat.rollout.rewards.values import to_result
 from offbeat.rollout.workers.protocol import SandboxUse
 
 
 def check(kind: Any) -> SandboxUse:
+    """Checks that the class is an environment, and tells how often it needs a sandbox."""
     if not (hasattr(kind, "step") and (hasattr(kind, "reset") or _is_skyrls(kind))):
         raise TypeError("an environment is a class with the methods reset(task) and step(text)")
     if _is_skyrls(kind):
@@ -24,8 +26,10 @@ def check(kind: Any) -> SandboxUse:
     return "always" if "sandbox" in inspect.signature(kind.reset).parameters else "never"
 
 
-def play(task: Task, llm: LLM, sandbox: Sandbox, kind: Any, config: Config) -> dict[str, float]:
-    """Gives the sums of the steps' rewards, also if the budget ends the episode."""
+def play(
+    kind: Any, env_args: Json, rollout: RolloutConfig, task: Task, llm: LLM, sandbox: Sandbox
+) -> dict[str, float]:
+    """Plays an episode, and returns the sums of its steps' rewards, even if the budget ends it."""
     sums: Counter[str] = Counter(reward=0)
     with contextlib.ExitStack() as stack:
         runner = stack.enter_context(contextlib.closing(asyncio.Runner()))
@@ -34,12 +38,11 @@ def play(task: Task, llm: LLM, sandbox: Sandbox, kind: Any, config: Config) -> d
             value = method(*args, **kwargs)
             return runner.run(value) if inspect.iscoroutine(value) else value
 
-        env = SkyRL(config, kind) if _is_skyrls(kind) else kind(**config.harness.env_args)
+        env = SkyRL(kind, env_args, rollout) if _is_skyrls(kind) else kind(**env_args)
         if hasattr(env, "close"):
             stack.callback(call, env.close)
-        lent = (
-            sandbox.for_async() if sandbox and inspect.iscoroutinefunction(env.reset) else sandbox
-        )
+        is_async = inspect.iscoroutinefunction(env.reset)
+        lent = sandbox.for_async() if sandbox and is_async else sandbox
         extra = {"sandbox": lent} if "sandbox" in inspect.signature(env.reset).parameters else {}
         messages, is_done = _opening(task, call(env.reset, task, **extra)), False
         with contextlib.suppress(OutOfBudget):
@@ -56,7 +59,7 @@ def play(task: Task, llm: LLM, sandbox: Sandbox, kind: Any, config: Config) -> d
 
 @evaluator
 def collected(task: Task, episode: Episode) -> Mapping[str, float]:
-    """`reward=env`."""
+    """`reward=env`: the rewards that the environment gave during the episode."""
     return episode.result
 
 

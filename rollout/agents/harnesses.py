@@ -1,21 +1,20 @@
-"""The built-in agents. They call the gateway just as a user's would."""
+"""The built-in agents: chat, react, bash and command. They call the gateway as a user's would."""
 
 import functools
 import re
 from collections.abc import Iterable
-from typing import Any
-
-import msgspec
 
 from offbeat.configs.embedding import Ranking
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.harness import HarnessConfig
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.agents.api import LLM, Task
-from offbeat.rollout.agents.sandbox_client import Sandbox, post
+from offbeat.rollout.agents.sandbox_client import Sandbox
 from offbeat.rollout.catalog.catalog import Catalog
+from offbeat.rollout.data.messages import Json
+from offbeat.rollout.gateway.client import complete
 from offbeat.rollout.named_code import load_name
-
-Json = dict[str, Any]
 
 _BASH_PROMPT = """\
 You work in a Linux shell with no network. To run a command, end your reply with one block:
@@ -27,35 +26,16 @@ give your answer with no such block."""
 _BASH_BLOCK = re.compile(r"^```(?:bash|sh)[ \t]*\n(.*?)\n```", re.S | re.M)
 
 
-class OutOfBudget(Exception):
-    """The episode has no turn, token or context left."""
-
-
-def complete(llm: LLM, messages: list[Json], **options: Any) -> Json:
-    """The model's next message."""
-    body = msgspec.json.encode({"model": llm.model, "messages": messages, **options})
-    status, raw = post(f"{llm.base_url}/chat/completions", llm.api_key, body)
-    reply = msgspec.json.decode(raw)
-    if status != 200 or "error" in reply:  # a late one follows a status of 200
-        raise (OutOfBudget if reply["error"]["code"] else RuntimeError)(reply["error"]["message"])
-    return reply["choices"][0]["message"]
-
-
-def last_text(llm: LLM) -> str:
-    """The last reply as the model wrote it, with its reasoning."""
-    return msgspec.json.decode(post(f"{llm.base_url}/last_text", llm.api_key, b"{}")[1])["text"]
-
-
-def chat(task: Task, llm: LLM, config: Config, copies: str | None) -> str:
-    """One call. It shows the row's tools, and a call of one stays in the text for the reward."""
+def chat(task: Task, llm: LLM, harness: HarnessConfig, copies: str | None) -> str:
+    """Calls the model once, with the row's tools. A tool call stays in the text for the reward."""
     tools: Json = {"tools": task.tools, "tool_choice": "none"} if task.tools else {}
-    messages = load_catalog(config, copies).disclose(task.messages, llm)
+    messages = load_catalog(harness, copies).disclose(task.messages, llm)
     return complete(llm, messages, **tools)["content"]
 
 
-def react(task: Task, llm: LLM, config: Config, copies: str | None) -> str:
-    """Call tools until the model answers without one."""
-    catalog, messages = load_catalog(config, copies), task.messages
+def react(task: Task, llm: LLM, harness: HarnessConfig, copies: str | None) -> str:
+    """Calls the tools that the model asks for, until it answers without one."""
+    catalog, messages = load_catalog(harness, copies), task.messages
     while True:
         messages = catalog.disclose(messages, llm)
         messages.append(message := complete(llm, messages, tools=catalog.tools))
@@ -66,13 +46,13 @@ def react(task: Task, llm: LLM, config: Config, copies: str | None) -> str:
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": output})
 
 
-def bash(task: Task, llm: LLM, sandbox: Sandbox, config: Config, copies: str | None) -> str:
-    """Run the model's commands until it answers without one."""
+def bash(task: Task, llm: LLM, sandbox: Sandbox, harness: HarnessConfig, copies: str | None) -> str:
+    """Runs the model's shell commands in the sandbox, until it answers without one."""
     system = [m["content"] for m in task.messages[:1] if m["role"] == "system"]
     messages = [{"role": "system", "content": "\n\n".join([*system, _BASH_PROMPT])}]
     messages += task.messages[len(system) :]
     while True:
-        messages = load_catalog(config, copies).disclose(messages, llm)
+        messages = load_catalog(harness, copies).disclose(messages, llm)
         if not (block := _BASH_BLOCK.search((message := complete(llm, messages))["content"])):
             return message["content"]
         result = sandbox.run(block[1])
@@ -81,27 +61,25 @@ def bash(task: Task, llm: LLM, sandbox: Sandbox, config: Config, copies: str | N
         messages += [message, {"role": "user", "content": output}]
 
 
-def command(task: Task, llm: LLM, sandbox: Sandbox, config: Config) -> str:
-    """Any program that reads its base URL from the environment. Gives what it prints."""
+def command(
+    task: Task, llm: LLM, sandbox: Sandbox, harness: HarnessConfig, rollout: RolloutConfig
+) -> str:
+    """Runs a program that reads the model's URL from its environment, and returns its output."""
     inside = sandbox.llm(llm)
     env = {"OFFBEAT_PROMPT": task.prompt, "OFFBEAT_MODEL": inside.model}
     env |= dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), inside.base_url)
     env |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), inside.api_key)
     env["ANTHROPIC_BASE_URL"] = inside.base_url.removesuffix("/v1")
-    result = sandbox.run(config.harness.command or "", config.rollout.timeout_s, env)
+    result = sandbox.run(harness.command or "", rollout.timeout_s, env)
     if result.exit_code:
         output = (result.stderr or result.stdout)[-2000:]
         raise RuntimeError(f"harness.command exited with code {result.exit_code}: {output}")
     return result.stdout
 
 
-def load_catalog(config: Config, copies: str | None) -> Catalog:
-    """One for all episodes of a process."""
-    harness = config.harness
-    catalog = _catalog(harness.tools, harness.catalog, harness.embedding, copies)
-    if harness.tools and catalog.tools and config.agent != "react":
-        raise ConfigError(f"agent={config.agent} takes skills and facts, but calls no tools.")
-    return catalog
+def load_catalog(harness: HarnessConfig, copies: str | None) -> Catalog:
+    """The catalog of `harness.tools`, which all episodes of a process share."""
+    return _catalog(harness.tools, harness.catalog, harness.embedding, copies)
 
 
 @functools.cache

@@ -1,21 +1,25 @@
-"""A call of an agent, and how it ended."""
+"""The messages between an actor and its agent workers."""
 
 from typing import Any
 
 from msgspec import Struct
 
 from offbeat.rollout.agents.api import LLM
-from offbeat.rollout.agents.sandbox_client import Access
+from offbeat.rollout.agents.sandbox_client import SandboxAccess
 from offbeat.rollout.data.tasks import Task
 
 
-class Call(Struct, frozen=True):
+class AgentCall(Struct, frozen=True):
+    """A request to run the agent for one episode."""
+
     task: Task
     llm: LLM
-    sandbox: Access | None
+    sandbox: SandboxAccess | None
 
 
-class Ending(Struct, frozen=True):
+class AgentResult(Struct, frozen=True):
+    """What the agent returned, or why it did not return."""
+
     result: Any = None
     error: str | None = None  # its traceback
     timed_out: bool = False

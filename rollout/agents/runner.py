@@ -1,18 +1,17 @@
-"""Run a user's agent through one episode, behind the gateway."""
+"""Runs an agent through one episode, with its model calls recorded by the gateway."""
 
-import json
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import replace
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.agents import api
 from offbeat.rollout.agents.pool import AgentPool
-from offbeat.rollout.agents.protocol import Call
-from offbeat.rollout.agents.sandbox_service import Lease
+from offbeat.rollout.agents.protocol import AgentCall
+from offbeat.rollout.agents.sandbox_service import SandboxLease
+from offbeat.rollout.data.messages import json_text
 from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.gateway.chat import Model
+from offbeat.rollout.gateway.chat import ChatModel
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
 from offbeat.rollout.records import Segment
@@ -21,8 +20,8 @@ DEFAULT_TURNS = 100
 
 
 @dataclass(frozen=True)
-class Played:
-    """An episode that has yet to be scored."""
+class UnscoredEpisode:
+    """A finished episode that has yet to be scored."""
 
     completion: str
     view: api.Episode
@@ -31,18 +30,22 @@ class Played:
 
 
 class AgentRunner:
-    def __init__(self, config: Config, gateway: Gateway, pool: AgentPool) -> None:
-        self._rollout, self._is_env = config.rollout, config.env is not None
+    """Opens a gateway session for each episode, runs the agent, and judges how it ended."""
+
+    def __init__(
+        self, config: RolloutConfig, gateway: Gateway, pool: AgentPool, is_env: bool
+    ) -> None:
+        self._rollout, self._is_env = config, is_env
         self._gateway, self.pool = gateway, pool
 
     async def play(
-        self, task: Task, model: Model, max_tokens: int, lease: Lease | None, alone: bool
-    ) -> Played | str:
-        """Gives the reason if the agent failed. Raises the faults that were not its own."""
+        self, task: Task, model: ChatModel, max_tokens: int, lease: SandboxLease | None, alone: bool
+    ) -> UnscoredEpisode | str:
+        """The episode, or why the agent failed. Faults of the infrastructure are raised."""
         session = Session(model, max_tokens, self._rollout.max_turns or DEFAULT_TURNS)
         with self._gateway.admit(session) as llm:
             run = self.pool.alone if alone else self.pool.together
-            ending = await run(Call(task, llm, lease.access if lease else None))
+            ending = await run(AgentCall(task, llm, lease.access if lease else None))
         if fault := session.fault or (lease and lease.fault):  # even if the agent caught it
             raise fault
         if ending.timed_out:
@@ -56,8 +59,4 @@ class AgentRunner:
             if view.finish_reason != "length":  # a cut reply counts as truncated all the same
                 view = replace(view, finish_reason="error")
         has_text = ending.result is not None and not self._is_env
-        return Played(_as_text(ending.result) if has_text else session.last_reply, view)
-
-
-def _as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+        return UnscoredEpisode(json_text(ending.result) if has_text else session.last_reply, view)

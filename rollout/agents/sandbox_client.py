@@ -1,6 +1,8 @@
-"""An episode's sandbox, as user code sees it. The actor owns it, so a killed worker leaks none."""
+"""An episode's sandbox, as the user's code sees it.
 
-import http.client
+Each method is an HTTP call to the actor. The actor owns the sandbox, so a killed worker leaks none.
+"""
+
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,42 +12,30 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.rollout.agents.api import LLM
+from offbeat.rollout.gateway.client import post
 from offbeat.rollout.sandboxes.interface import MAX_FILE_BYTES, CommandResult, SandboxError
 from offbeat.runtime.threads import in_thread
 
+Variables = Mapping[str, str] | None
 
-class Access(Struct, frozen=True):
+
+class SandboxAccess(Struct, frozen=True):
+    """The URL of an actor's sandbox service, and the key to one episode's sandbox."""
+
     url: str
     key: str
 
 
-def post(url: str, key: str, body: bytes) -> tuple[int, bytes]:
-    """To our own actor, so with no proxy. The episode's deadline bounds the wait."""
-    parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc)
-    try:
-        headers = {"Authorization": f"Bearer {key}", "X-Read-Timeout": "inf"}
-        connection.request("POST", parts.path, body, headers)
-        response = connection.getresponse()
-        return response.status, response.read()
-    finally:
-        connection.close()
-
-
 class Sandbox:
-    """Files last through the episode. Relative paths start in its working folder."""
+    """An episode's sandbox. Its files persist, and relative paths start in its working folder."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: SandboxAccess) -> None:
         self._access = access
 
     def run(
-        self,
-        command: str,
-        timeout_s: float | None = None,
-        env: Mapping[str, str] | None = None,
-        stdin: str = "",
+        self, command: str, timeout_s: float | None = None, env: Variables = None, stdin: str = ""
     ) -> CommandResult:
-        """A shell command. One that fails or passes a limit raises nothing."""
+        """Runs a shell command. A failure or an exceeded limit shows in the result only."""
         result = self._call("run", command, timeout_s, dict(env or {}), stdin)
         return msgspec.convert(result, CommandResult)
 
@@ -62,14 +52,14 @@ class Sandbox:
         return self._call("read", str(path))
 
     def llm(self, llm: LLM) -> LLM:
-        """The model, as a program inside the sandbox reaches it."""
+        """The model's address, as a program inside the sandbox reaches it."""
         return replace(llm, base_url=self._call("gateway_url") + urlsplit(llm.base_url).path)
 
     def for_async(self) -> "AsyncSandbox":
         return AsyncSandbox(self._access)
 
-    def _call(self, verb: str, *arguments: Any) -> Any:
-        url, key = f"{self._access.url}/{verb}", self._access.key
+    def _call(self, operation: str, *arguments: Any) -> Any:
+        url, key = f"{self._access.url}/{operation}", self._access.key
         status, body = post(url, key, msgspec.msgpack.encode(arguments))
         if status != 200:
             kind = {400: TypeError, 404: OSError}.get(status, SandboxError)
@@ -78,17 +68,13 @@ class Sandbox:
 
 
 class AsyncSandbox:
-    """What an async function gets."""
+    """The `Sandbox` that an async function gets, with the same methods as coroutines."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: SandboxAccess) -> None:
         self._plain = Sandbox(access)
 
     async def run(
-        self,
-        command: str,
-        timeout_s: float | None = None,
-        env: Mapping[str, str] | None = None,
-        stdin: str = "",
+        self, command: str, timeout_s: float | None = None, env: Variables = None, stdin: str = ""
     ) -> CommandResult:
         return await in_thread(self._plain.run, command, timeout_s, env, stdin)
 

@@ -1,4 +1,4 @@
-"""Lend an actor's sandboxes to its workers: one for each episode, under a key of its own."""
+"""The HTTP service through which worker processes use their actor's sandboxes."""
 
 import asyncio
 import contextlib
@@ -14,27 +14,27 @@ from msgspec import Meta
 
 from offbeat.configs.errors import ConfigError, OffbeatError
 from offbeat.configs.sections.sandbox import SandboxConfig
-from offbeat.rollout.agents.sandbox_client import Access
+from offbeat.rollout.agents.sandbox_client import SandboxAccess
 from offbeat.rollout.gateway.server import bearer, serve
-from offbeat.rollout.sandboxes.interface import CommandResult, Sandbox, SandboxError
+from offbeat.rollout.sandboxes.interface import CommandResult, LiveSandbox, SandboxError
 from offbeat.rollout.sandboxes.pool import SandboxPool
 
 _MAX_ARGUMENT_BYTES = 120_000  # Linux refuses one of 128 KiB, or a variable of that size
 _Run = tuple[str, Annotated[float, Meta(gt=0, le=1e7)] | None, dict[str, str], str]
 
 
-class Lease:
-    """An episode's sandbox, which is made at its first use."""
+class SandboxLease:
+    """An episode's claim to a sandbox, which is created at its first use."""
 
-    def __init__(self, service: "SandboxService", image: str | None, access: Access) -> None:
+    def __init__(self, service: "SandboxService", image: str | None, access: SandboxAccess) -> None:
         self.access = access
         self.fault: OffbeatError | None = None
         self.ending = contextlib.AsyncExitStack()
         self._service, self._image = service, image
-        self._sandbox: Sandbox | None = None
+        self._sandbox: LiveSandbox | None = None
         self._making = asyncio.Lock()
 
-    async def sandbox(self) -> Sandbox:
+    async def sandbox(self) -> LiveSandbox:
         async with self._making:
             if self._sandbox is None:
                 pool = await self._service.pool()
@@ -43,9 +43,11 @@ class Lease:
 
 
 class SandboxService:
+    """Gives each episode a sandbox under a key of its own, until the episode ends."""
+
     def __init__(self, config: SandboxConfig, gateway_socket: Path | None, run_id: str) -> None:
         self._timeout_s, self._pool = config.timeout_s, SandboxPool(config, gateway_socket, run_id)
-        self._leases: dict[str, tuple[Lease, set[asyncio.Task[Any]]]] = {}
+        self._leases: dict[str, tuple[SandboxLease, set[asyncio.Task[Any]]]] = {}
         self._starting: asyncio.Task[None] | None = None
 
     async def listen(self) -> None:
@@ -54,7 +56,7 @@ class SandboxService:
         self._runner = await serve(self._handle, listener)
 
     async def pool(self) -> SandboxPool:
-        """Raises ConfigError if there is no isolation."""
+        """The pool, started at first use. Raises ConfigError if this node can't isolate code."""
         self._starting = self._starting or asyncio.create_task(self._pool.start())
         await asyncio.shield(self._starting)
         return self._pool
@@ -66,9 +68,9 @@ class SandboxService:
             await self._pool.close()
 
     @contextlib.asynccontextmanager
-    async def lease(self, image: str | None) -> AsyncIterator[Lease]:
+    async def lease(self, image: str | None) -> AsyncIterator[SandboxLease]:
         key = secrets.token_hex(16)
-        lease = Lease(self, image, Access(self._url, key))
+        lease = SandboxLease(self, image, SandboxAccess(self._url, key))
         self._leases[key] = lease, set()
         async with lease.ending:
             try:
@@ -97,7 +99,7 @@ class SandboxService:
         except (OSError, ValueError) as error:
             return web.Response(status=404, text=str(error))
 
-    async def _answer(self, lease: Lease, request: web.Request) -> Any:
+    async def _answer(self, lease: SandboxLease, request: web.Request) -> Any:
         raw, sandbox, decode = await request.read(), await lease.sandbox(), msgspec.msgpack.decode
         if request.path == "/write":
             return await sandbox.write(*decode(raw, type=tuple[str, bytes]))

@@ -1,4 +1,4 @@
-"""skyrl-gym's environments, behind `reset` and `step`."""
+"""An adapter that gives skyrl-gym's environments our `reset` and `step` methods."""
 
 import dataclasses
 import importlib
@@ -8,33 +8,33 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.agents.api import Task
 from offbeat.rollout.agents.sandbox_client import Sandbox
 
-_RUN_CODE = ("lcb", "searchcode", "text2sql")  # that the model wrote
+_RUN_CODE = ("lcb", "searchcode", "text2sql")  # environments that run code which the model wrote
 _DEFAULTS = {"search": ("search", "SearchEnvConfig"), "text2sql": ("sql", "Text2SQLEnvConfig")}
 
 
 class SkyRL:
-    def __init__(self, config: Config, kind: Any) -> None:
-        """`kind` is this class, to take each row's `env_class`, or the user's BaseTextEnv."""
-        self._config, self._kind = config, kind
+    """Wraps `kind`, a user's BaseTextEnv. If `kind` is SkyRL, the row's `env_class` decides."""
+
+    def __init__(self, kind: Any, env_args: dict[str, Any], rollout: RolloutConfig) -> None:
+        self._kind, self._env_args, self._rollout = kind, env_args, rollout
 
     def reset(self, task: Task, sandbox: Sandbox) -> list[dict[str, Any]]:
         from omegaconf import OmegaConf
 
-        extras = {
-            k: v for k, v in task.items() if k not in ("prompt", "env_class") and v is not None
-        }
+        own = ("prompt", "env_class")
+        extras = {key: value for key, value in task.items() if key not in own and value is not None}
         extras.setdefault("extra_info", {})
-        if self._config.rollout.max_turns:
-            extras["max_turns"] = self._config.rollout.max_turns
+        if self._rollout.max_turns:
+            extras["max_turns"] = self._rollout.max_turns
         name = task.get("env_class") if self._kind is SkyRL else None
-        settings = _default_settings(name) | self._config.harness.env_args
+        settings = _default_settings(name) | self._env_args
         if name in _RUN_CODE:
             job = {"name": name, "settings": settings, "extras": extras, "messages": task.messages}
-            self._env: Any = _Replayed(sandbox, job, self._config.rollout.reward_timeout_s)
+            self._env: Any = _Replayed(sandbox, job, self._rollout.reward_timeout_s)
         elif name:
             import skyrl_gym
 
@@ -56,7 +56,7 @@ class SkyRL:
 
 
 class _Replayed:
-    """An environment in the sandbox. Each step starts it afresh, and repeats the earlier ones."""
+    """An environment that runs in the sandbox. Each step restarts it and repeats earlier steps."""
 
     def __init__(self, sandbox: Sandbox, job: dict[str, Any], timeout_s: float) -> None:
         self._sandbox, self._job, self._timeout_s = sandbox, job, timeout_s
@@ -70,7 +70,7 @@ class _Replayed:
         return output["observations"], None
 
     def step(self, text: str) -> dict[str, Any]:
-        """It did start, so a failure now is the work of the model's code."""
+        """Takes a step. The environment did start, so a failure now is blamed on the model."""
         self._actions.append(text)
         output = self._replay()
         if isinstance(output, str):

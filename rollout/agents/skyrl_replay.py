@@ -1,4 +1,4 @@
-"""Runs in a sandbox, without offbeat: play a skyrl-gym environment, and write its last step."""
+"""A script for a sandbox: it replays a skyrl-gym episode, and writes the last step's output."""
 
 import json
 import sys

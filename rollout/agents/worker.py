@@ -1,4 +1,4 @@
-"""A process that runs an agent's episodes: async ones in one loop, and plain ones on threads."""
+"""The process that runs an agent: async episodes in one event loop, and plain ones on threads."""
 
 import asyncio
 import functools
@@ -10,9 +10,10 @@ from typing import Any
 
 import msgspec
 
+from offbeat.configs.errors import ConfigError
 from offbeat.rollout.agents import environment, harnesses
 from offbeat.rollout.agents.api import MARK
-from offbeat.rollout.agents.protocol import Call, Ending
+from offbeat.rollout.agents.protocol import AgentCall, AgentResult
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
 from offbeat.rollout.named_code import load_name
 from offbeat.rollout.workers import process
@@ -22,16 +23,19 @@ from offbeat.runtime.threads import in_thread
 
 MAX_RESULT_BYTES = 16 << 20
 
-Play = Callable[[Call], Awaitable[Any]]
+Play = Callable[[AgentCall], Awaitable[Any]]
 
 
 def load(setup: Setup) -> tuple[Play, Hello]:
+    """Imports and checks the agent or environment, and returns a function that plays an episode."""
     config = setup.config
     if config.harness.tools:  # before episodes, whose threads would race to import it
-        harnesses.load_catalog(config, setup.copies)
+        catalog = harnesses.load_catalog(config.harness, setup.copies)
+        if catalog.tools and config.agent != "react":
+            raise ConfigError(f"agent={config.agent} takes skills and facts, but calls no tools.")
     if config.env:
-        kind = load_name("env", config.env, config, setup.copies)
-        function: Any = functools.partial(environment.play, kind=kind, config=config)
+        kind, env_args = load_name("env", config.env, config, setup.copies), config.harness.env_args
+        function: Any = functools.partial(environment.play, kind, env_args, config.rollout)
         sandbox_use = environment.check(kind)
     else:
         function = load_name("agent", setup.name, config, setup.copies)
@@ -45,12 +49,9 @@ def load(setup: Setup) -> tuple[Play, Hello]:
     if getattr(function, MARK, "agent") != "agent":
         raise TypeError("it is marked as an evaluator. Name it with reward=")
 
-    async def play(call: Call) -> Any:
-        extra: dict[str, Any] = {}
-        if takes_sandbox:
-            extra["sandbox"] = call.sandbox and (AsyncSandbox if is_async else Sandbox)(
-                call.sandbox
-            )
+    async def play(call: AgentCall) -> Any:
+        client = AsyncSandbox if is_async else Sandbox
+        extra = {"sandbox": call.sandbox and client(call.sandbox)} if takes_sandbox else {}
         bound = functools.partial(function, process.users_task(call.task), call.llm, **extra)
         value = bound() if is_async else await in_thread(bound)
         return await value if inspect.isawaitable(value) else value
@@ -58,16 +59,16 @@ def load(setup: Setup) -> tuple[Play, Hello]:
     return play, Hello(True, sandbox_use)
 
 
-async def answer(play: Play, timeout_s: float, call: Call) -> Ending:
+async def answer(play: Play, timeout_s: float, call: AgentCall) -> AgentResult:
     try:
         async with asyncio.timeout(timeout_s) as deadline:
-            return Ending(_plain(await play(call)))
+            return AgentResult(_plain(await play(call)))
     except (Exception, SystemExit, asyncio.CancelledError):
-        return Ending(error=process.last_traceback(), timed_out=deadline.expired())
+        return AgentResult(error=process.last_traceback(), timed_out=deadline.expired())
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would carry it. What JSON lacks becomes text."""
+    """The value as JSON would carry it. Types that JSON lacks become text."""
 
     def simpler(item: Any) -> Any:
         for method in ("model_dump", "tolist"):  # pydantic's, and numpy's or torch's
@@ -86,4 +87,4 @@ if __name__ == "__main__":
     os.environ.update(direct_to("127.0.0.1"))  # a site's proxy can't reach the gateway
     channel, setup, play, _ = process.start(load)
     answer_call = functools.partial(answer, play, setup.config.rollout.timeout_s)
-    asyncio.run(process.serve_together(channel, Call, answer_call))
+    asyncio.run(process.serve_together(channel, AgentCall, answer_call))

@@ -1,1 +1,1 @@
-"""Tools, skills and facts, disclosed to the model as they become relevant."""
+"""Catalogs of tools, skills and facts, which are shown to the model as they become relevant."""

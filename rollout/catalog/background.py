@@ -1,4 +1,4 @@
-"""One event loop for async libraries and tools, which episodes on any thread share."""
+"""An event loop on a thread of its own, so that plain code can call async libraries and tools."""
 
 import asyncio
 import threading
@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Background:
+class LoopThread:
+    """Runs coroutines for callers on any thread, and blocks each until its result is ready."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

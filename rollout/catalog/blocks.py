@@ -1,4 +1,4 @@
-"""How a disclosure stands in a message."""
+"""The `<catalog>` block: the entries that are disclosed at the end of a message."""
 
 _OPEN, _CLOSE = "<catalog>\n", "\n</catalog>"
 
@@ -8,6 +8,6 @@ def block(lines: list[str]) -> str:
 
 
 def split(text: str) -> tuple[str, str]:
-    """What was said, and the disclosures at its end."""
+    """Splits a message's text into what was said and the blocks at its end."""
     start = text.find(_OPEN) if text.endswith(_CLOSE) else -1
     return (text, "") if start < 0 else (text[:start].removesuffix("\n\n"), text[start:])

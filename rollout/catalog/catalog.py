@@ -1,4 +1,4 @@
-"""What an agent shows the model of a catalog, and when.
+"""The public Catalog class, which decides what an agent shows the model, and when.
 
 It keeps nothing about an episode: the conversation is the record of what was disclosed.
 """
@@ -8,26 +8,27 @@ import itertools
 import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from offbeat.configs.embedding import DEFAULT_EMBEDDING, Ranking
 from offbeat.configs.errors import ConfigError
 from offbeat.rollout.agents.api import LLM
-from offbeat.rollout.agents.sandbox_client import post
 from offbeat.rollout.catalog.blocks import block, split
+from offbeat.rollout.catalog.contents import Contents
 from offbeat.rollout.catalog.entries import Fact, Skill, Tool
 from offbeat.rollout.catalog.functions import as_tool, use
-
-if TYPE_CHECKING:
-    from offbeat.rollout.catalog.contents import Contents
-
-Json = dict[str, Any]
+from offbeat.rollout.data.messages import Json
+from offbeat.rollout.gateway.client import report_catalog
 
 _SKILLS, _FACTS = 1, 3  # at most, in one turn
 
 
 class Catalog:
-    """Its servers start, and its indexes are built, at its first use. Threads may share it."""
+    """Tools, skills and facts, of which the model is shown those that match the conversation.
+
+    With the ranking `none`, everything is shown from the start. MCP servers start, and indexes are
+    built, at the first use. Threads may share a catalog.
+    """
 
     def __init__(
         self,
@@ -38,7 +39,6 @@ class Catalog:
         embedding: str = DEFAULT_EMBEDDING,
         fresh_chars: int = 16_000,
     ) -> None:
-        """With the ranking `none`, everything is shown from the start."""
         if ranking not in get_args(Ranking):
             raise ConfigError(f"A ranking is one of {', '.join(get_args(Ranking))}: {ranking!r}.")
         if top_k < 1 or fresh_chars < 1:
@@ -51,7 +51,7 @@ class Catalog:
 
     @property
     def tools(self) -> list[Json]:
-        """For the `tools` of every call. They never change, and so neither does the prefix."""
+        """The `tools` of every model call. They never change, so the prompt's prefix doesn't."""
         return [{"type": "function", "function": tool.listing()} for tool in self._listed.values()]
 
     def disclose(self, messages: Sequence[Any], llm: LLM | None = None) -> list[Any]:
@@ -61,35 +61,33 @@ class Catalog:
         prompt tokens saved.
         """
         texts, messages = [*map(_text_of, messages)], [*messages]
-        if not messages or _role_of(messages[-1]) == "assistant":
+        if not messages or _field(messages[-1], "role") == "assistant":
             return messages
         if lines := self._missing(messages, texts):
             messages[-1] = _extended(messages[-1], block(lines))
             texts[-1] += block(lines)
         if llm and self._contents.ranker:
             shown = _lines(self._listed.values()) + "".join(split(text)[1] for text in texts)
-            _tell(llm, shown, self._whole_tokens(llm))
+            report_catalog(llm, shown, self._whole_tokens(llm))
         return messages
 
     def call(self, name: str, arguments: str | Mapping[str, Any]) -> str:
-        """What a tool gives, or its error. Any tool of the catalog may be called by its name."""
+        """Calls any of the catalog's tools by name, and returns its output or its error."""
         tool = self._listed.get(name) or self._contents.tools.get(name)
         if not tool:
             return f"No tool is {name}."
         return use(tool.function, arguments, self._contents.background.run)
 
     def close(self) -> None:
-        """Ends its MCP servers. They also end with the process, which closes their input."""
+        """Stops the MCP servers. They also end with this process, which closes their input."""
         with self._lock:
             if self._loaded:
-                self._loaded.close()
+                self._loaded.background.close()
             self._loaded = None
             vars(self).pop("_listed", None)
 
     @property
-    def _contents(self) -> "Contents":
-        from offbeat.rollout.catalog.contents import Contents
-
+    def _contents(self) -> Contents:
         with self._lock:
             self._loaded = self._loaded or Contents(self._entries, self._ranking, self._embedding)
             return self._loaded
@@ -117,11 +115,11 @@ class Catalog:
         with self._lock:
             if self._counted is None:
                 whole = _lines([*contents.tools.values(), *contents.skills, *contents.facts])
-                self._counted = _tell(llm, whole)
+                self._counted = report_catalog(llm, whole)
             return self._counted or 0
 
     def _missing(self, messages: list[Any], texts: list[str]) -> list[str]:
-        contents, roles = self._contents, [*map(_role_of, messages)]
+        contents, roles = self._contents, [_field(message, "role") for message in messages]
         # The model's own words are no disclosure, and it can't suppress one by quoting it.
         told = "".join(text for text, r in zip(texts, roles, strict=True) if r != "assistant")
         if not contents.ranker:
@@ -145,13 +143,6 @@ class Catalog:
         return [*contents.ranker.tools(query, self._top_k), *needed, *skills]
 
 
-def _tell(llm: LLM, text: str, in_place_of: int | None = None) -> int | None:
-    """The gateway counts the text's tokens, and notes how many the next call is spared."""
-    body = json.dumps({"text": text, "in_place_of": in_place_of}).encode()
-    status, raw = post(f"{llm.base_url}/catalog", llm.api_key, body)
-    return json.loads(raw)["tokens"] if status == 200 else None
-
-
 def _line(entry: Tool | Skill | Fact) -> str:
     if isinstance(entry, Tool):
         return json.dumps(entry.listing(), ensure_ascii=False)
@@ -165,19 +156,14 @@ def _lines(entries: Iterable[Tool | Skill | Fact]) -> str:
 
 
 def _field(message: Any, name: str) -> Any:
-    """SDKs give the model's messages as objects."""
+    """A field of a message, which may be a dict or an SDK's object."""
     return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
-
-
-def _role_of(message: Any) -> str:
-    return _field(message, "role")
 
 
 def _text_of(message: Any) -> str:
     content = _field(message, "content") or ""
-    return (
-        content if isinstance(content, str) else "".join(_field(p, "text") or "" for p in content)
-    )
+    parts = [content] if isinstance(content, str) else (_field(p, "text") or "" for p in content)
+    return "".join(parts)
 
 
 def _extended(message: Mapping[str, Any], text: str) -> Json:

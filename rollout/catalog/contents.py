@@ -1,30 +1,29 @@
-"""A catalog's entries once they are checked, its servers started and its indexes built."""
+"""Loads a catalog's entries: checks them, starts their MCP servers and builds the indexes."""
 
 import contextlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
-from offbeat.rollout.catalog.background import Background
+from offbeat.rollout.catalog.background import LoopThread
 from offbeat.rollout.catalog.entries import Fact, MCPServer, Skill, Tool
 from offbeat.rollout.catalog.functions import as_tool
-
-if TYPE_CHECKING:
-    from offbeat.rollout.catalog.ranking import Ranker
 
 MAX_ENTRIES = 100_000
 
 
 class Contents:
+    """A loaded catalog. `ranker` is None if everything is shown from the start."""
+
     def __init__(self, entries: Iterable[Any], ranking: str, embedding: str) -> None:
         self.tools: dict[str, Tool] = {}
         self.skills: list[Skill] = []
         self.facts: list[Fact] = []
-        self.ranker: Ranker | None = None
-        self.background = Background()
+        self.ranker = None
+        self.background = LoopThread()
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
+            on_failure.callback(self.background.close)
             for entry in entries:
                 self._add(entry)
                 if len(self.tools) + len(self.skills) + len(self.facts) > MAX_ENTRIES:
@@ -32,7 +31,11 @@ class Contents:
             for skill in self.skills:
                 self.tools_of(skill)
             if ranking != "none":
-                self.ranker = self._rank(ranking, embedding)
+                require("ratel-ai", f"Ranking by {ranking}")
+                from offbeat.rollout.catalog.ranking import Ranker
+
+                ranked = [*self.tools.values()], self.skills, self.facts
+                self.ranker = Ranker(*ranked, ranking, embedding, self.background)
             on_failure.pop_all()
 
     def tools_of(self, skill: Skill) -> list[Tool]:
@@ -41,9 +44,6 @@ class Contents:
             if name not in self.tools:
                 raise ConfigError(f"The skill {skill.name} names {name}, which is no tool here.")
         return [self.tools[str(name)] for name in names]
-
-    def close(self) -> None:
-        self.background.close()
 
     def _add(self, entry: Any) -> None:
         if isinstance(entry, Skill):
@@ -63,10 +63,3 @@ class Contents:
             self._add(as_tool(entry))
         else:
             raise ConfigError(f"{entry!r:.100} is no function, Tool, MCPServer, Skill or Fact.")
-
-    def _rank(self, ranking: str, embedding: str) -> "Ranker":
-        require("ratel-ai", f"Ranking by {ranking}")
-        from offbeat.rollout.catalog.ranking import Ranker
-
-        tools = [*self.tools.values()]
-        return Ranker(tools, self.skills, self.facts, ranking, embedding, self.background)

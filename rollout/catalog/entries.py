@@ -1,4 +1,4 @@
-"""What a catalog holds, besides plain functions. `import offbeat` exports all of it."""
+"""The kinds of entry that a catalog holds, besides functions. `import offbeat` exports them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 
 class Tool(Struct, frozen=True):
-    """For a schema that no signature gives."""
+    """A tool with an explicit JSON schema, for when a function's signature can't give one."""
 
     name: str
     description: str
@@ -19,7 +19,7 @@ class Tool(Struct, frozen=True):
 
 
 class MCPServer(Struct, frozen=True):
-    """All its tools, each named NAME__TOOL. Give a `command` or a `url`."""
+    """An MCP server, whose tools are each named NAME__TOOL. Give a `command` or a `url`."""
 
     name: str
     command: Sequence[str] = ()
@@ -29,7 +29,7 @@ class MCPServer(Struct, frozen=True):
 
 
 class Skill(Struct, frozen=True):
-    """Instructions, which come with the tools that they name."""
+    """Instructions for the model, which are shown together with the tools that they name."""
 
     name: str
     description: str  # when it applies; this is what is ranked
@@ -38,7 +38,7 @@ class Skill(Struct, frozen=True):
 
 
 class Fact(Struct, frozen=True):
-    """Something to know, which is said again once it has fallen far behind."""
+    """A statement for the model, which is repeated once it has fallen far back in the chat."""
 
     text: str
     about: str = ""  # further words to find it by

@@ -1,4 +1,4 @@
-"""A Python function as a tool."""
+"""Turns a Python function into a tool, and calls a tool for the model."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ class ToolLost(RuntimeError):
 
 
 def as_tool(function: Callable[..., Any]) -> Tool:
-    """From its type hints and docstring. It is called with values of those types."""
+    """Builds a tool from type hints and the docstring. Arguments are converted to those types."""
     origin, fixed = function, {}
     if isinstance(function, functools.partial):
         origin, fixed = function.func, function.keywords
@@ -49,22 +49,21 @@ def as_tool(function: Callable[..., Any]) -> Tool:
     takes = {"type": "object", "properties": properties, "required": required}
     takes |= {"$defs": shared} if shared else {}
 
+    convert = functools.partial(msgspec.convert, strict=False, dec_hook=_value_of)
+
     def call(**arguments: Any) -> Any:
         for key in arguments.keys() & hints.keys():
             try:
-                value = msgspec.convert(
-                    arguments[key], hints[key], strict=False, dec_hook=_value_of
-                )
+                arguments[key] = convert(arguments[key], hints[key])
             except msgspec.ValidationError as error:
                 raise ValueError(f"{key}: {error}") from None
-            arguments[key] = value
         return function(**arguments)
 
     return Tool(name, summary.strip(), call, takes)
 
 
 def use(function: Callable[..., Any], arguments: Any, wait: Callable[[Any], Any]) -> str:
-    """The model sees a tool's error, since its own arguments are the usual cause."""
+    """Calls a tool. An error becomes its output, as the model's arguments are the usual cause."""
     try:
         given = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
         value = function(**given)
@@ -74,12 +73,11 @@ def use(function: Callable[..., Any], arguments: Any, wait: Callable[[Any], Any]
     except (Exception, SystemExit) as error:
         value = f"{type(error).__name__}: {error}"
     try:
-        text = (
-            value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-        )
+        if not isinstance(value, str):
+            value = json.dumps(value, default=str, ensure_ascii=False)
     except (TypeError, ValueError):  # such as dates for keys
-        text = str(value)
-    return encodable(text)
+        value = str(value)
+    return encodable(value)
 
 
 def _schema_of(kind: Any) -> dict[str, Any]:

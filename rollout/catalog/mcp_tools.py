@@ -1,4 +1,4 @@
-"""The tools of an MCP server.
+"""Connects to an MCP server, and offers its tools to a catalog.
 
 Ratel's own import reads `inputSchema`, which mcp 2 has renamed, and so loses every schema.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import mcp
 
 from offbeat.configs.errors import ConfigError
-from offbeat.rollout.catalog.background import Background
+from offbeat.rollout.catalog.background import LoopThread
 from offbeat.rollout.catalog.entries import MCPServer, Tool
 from offbeat.rollout.catalog.functions import ToolLost
 
@@ -19,9 +19,9 @@ _MAX_PAGES = 1000
 
 
 class Connection:
-    """One for all episodes of a process. If it breaks, the next call makes another."""
+    """The connection that all episodes of a process share. If it breaks, a call reopens it."""
 
-    def __init__(self, server: MCPServer, background: Background) -> None:
+    def __init__(self, server: MCPServer, background: LoopThread) -> None:
         if bool(server.command) == bool(server.url) or isinstance(server.command, str):
             raise ConfigError(f"MCPServer {server.name} needs a url, or a command as a list.")
         self._server, self._background = server, background
@@ -77,7 +77,7 @@ class Connection:
         return await self._opened
 
     async def _hold(self, opened: "asyncio.Future[mcp.Client]") -> None:
-        """The library wants one task to open and close a client."""
+        """Keeps a client open. The library wants the same task to open and close it."""
         server, words = self._server, [*map(str, self._server.command)]
         try:
             target = server.url or mcp.StdioServerParameters(

@@ -1,4 +1,4 @@
-"""Find the tools, skills and facts for a text, with Ratel."""
+"""Searches a catalog's tools, skills and facts with the Ratel library."""
 
 import functools
 import json
@@ -13,16 +13,18 @@ import ratel_ai
 from ratel_ai import experimental
 
 from offbeat.configs.text import encodable
-from offbeat.rollout.catalog.background import Background
+from offbeat.rollout.catalog.background import LoopThread
 from offbeat.rollout.catalog.entries import Fact, Skill, Tool
 from offbeat.rollout.embedding_files import EMBEDDING_FILES, fetch_embedding, pooling_of
 
 _QUERY_CHARS = 2000
-_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|_+")
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|_+")  # in camelCase and in snake_case
 _REMEMBERED_QUERIES = 4096  # the episodes of a group ask the same
 
 
 class Ranker:
+    """An index for each kind of entry, searched by BM25, by embeddings or by both."""
+
     def __init__(
         self,
         tools: Sequence[Tool],
@@ -30,7 +32,7 @@ class Ranker:
         facts: Sequence[Fact],
         ranking: str,
         embedding: str,
-        background: Background,
+        background: LoopThread,
     ) -> None:
         os.environ.setdefault("RATEL_EXPERIMENTAL_SILENCE", "1")
         self._background, self._entries = background, {"skill": skills, "fact": facts}
@@ -42,15 +44,12 @@ class Ranker:
         self._indexes: dict[str, Any] = {}
         # Ratel indexes a name both whole and in words. The whole only blurs an embedding.
         spell = functools.partial(_WORD_BREAK.sub, " ") if ranking == "semantic" else str
+        runnable, skill = ratel_ai.ExecutableTool, ratel_ai.Skill
         ranked_tools = [
-            ratel_ai.ExecutableTool(
-                t.name, spell(t.name), t.description, t.parameters, execute=t.function
-            )
+            runnable(t.name, spell(t.name), t.description, t.parameters, execute=t.function)
             for t in tools
         ]
-        ranked_skills = [
-            ratel_ai.Skill(str(n), skill.name, skill.description) for n, skill in enumerate(skills)
-        ]
+        ranked_skills = [skill(str(n), s.name, s.description) for n, s in enumerate(skills)]
         ranked_facts = [
             experimental.Fact(str(n), fact.about, fact.text)
             for n, fact in enumerate(facts)
@@ -72,7 +71,7 @@ class Ranker:
         return [self._tools[name] for name in self._search("tool", _cut(query), count)]
 
     def others(self, kind: str, query: str, count: int) -> list[Any]:
-        """Of the kind `skill` or `fact`."""
+        """The best matches among the entries of the kind `skill` or `fact`."""
         return [self._entries[kind][int(n)] for n in self._search(kind, _cut(query), count)]
 
     def _hits(self, kind: str, query: str, count: int) -> list[str]:
@@ -83,14 +82,14 @@ class Ranker:
 
 
 def _cut(query: str) -> str:
-    """A long text's request is at its start or its end."""
+    """Shortens a long query to its start and its end, where a request usually stands."""
     half = _QUERY_CHARS // 2
     text = query if len(query) <= _QUERY_CHARS else f"{query[:half]}\n{query[-half:]}"
     return encodable(text.strip())
 
 
 def _unpadded(source: Path, folder: Path) -> dict[str, str]:
-    """Many tokenizer files pad each text to a fixed length, which makes Ratel four times slower."""
+    """Copies the model with its tokenizer's padding off, which makes Ratel four times faster."""
     for name in EMBEDDING_FILES:
         if name == "tokenizer.json":
             tokenizer = json.loads((source / name).read_bytes()) | {"padding": None}

@@ -1,1 +1,1 @@
-"""Tasks: where they come from, and how they become prompts."""
+"""Reads tasks from files and data sets, and renders them as prompts with a chat template."""

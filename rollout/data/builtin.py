@@ -1,4 +1,4 @@
-"""Generated tasks that need no download."""
+"""The `builtin:` data sets, which are generated and need no download."""
 
 import random
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Write a chat as text with the model's template, for RL prompts, SFT, DPO and the gateway.
+"""Renders a chat with the model's template, for RL prompts, SFT, DPO and the gateway.
 
 The text is what transformers' `apply_chat_template` gives. Templates differ in the form in which
 they take a message, and many drop what comes in another. So sample chats are rendered once to find
@@ -8,12 +8,12 @@ that form. Tools and calls that a template can't show at all are written into th
 import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from offbeat.rollout.data import sample_chat as samples
-from offbeat.rollout.data.messages import REASONING_KEYS, Json
+from offbeat.rollout.data.messages import REASONING_KEYS, Json, json_text
 from offbeat.rollout.data.reply_format import HERMES, ReplyFormat, reply_format
 
 # These are arguments of the rendering itself, and no variables that a request may set.
@@ -34,6 +34,8 @@ class _CallForm:
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, with the form of message that it takes found by trial."""
+
     def __init__(self, tokenizer: Any, kwargs: Json) -> None:
         self._tokenizer, self.kwargs = tokenizer, kwargs
 
@@ -45,7 +47,7 @@ class ChatTemplate:
         kwargs: Json | None = None,
         note: str = "",
     ) -> str:
-        """`messages` are clean ones, and `note` is added to the system prompt.
+        """Renders messages from `clean_chat`, with `note` added to the system prompt.
 
         Raises whatever the template raises.
         """
@@ -80,46 +82,39 @@ class ChatTemplate:
 
     @functools.cached_property
     def shows_lone_results(self) -> bool:
-        """Whether it shows a tool's result without being given the call that came before."""
+        """Whether the template shows a tool's result without the call that came before it."""
         messages = [samples.QUESTION, samples.reply(), samples.RESULT]
         return not self._call_form or samples.RESULT["content"] in self._sample(messages)
 
     def accepts(self, kwargs: Json) -> bool:
-        return bool(self._sample([samples.QUESTION], kwargs=kwargs))
+        return bool(self._sample([samples.QUESTION], **kwargs))
 
-    def _apply(
-        self, messages: list[Json], tools: list[Json], opens_reply: bool, kwargs: Json
-    ) -> str:
+    def _apply(self, chat: list[Json], tools: list[Json], opens_reply: bool, kwargs: Json) -> str:
         # `apply_chat_template` calls this too, after it has dropped a null content.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         options = self._tokenizer.special_tokens_map | self.kwargs | kwargs
         tools = tools or options.get("tools") or []
-        uses_tools = tools or any(message.get("tool_calls") for message in messages)
-        template = self._tokenizer.get_chat_template(
-            options.get("chat_template"), tools if uses_tools else None
-        )
+        uses_tools = tools or any(message.get("tool_calls") for message in chat)
+        chosen = options.get("chat_template")
+        template = self._tokenizer.get_chat_template(chosen, tools if uses_tools else None)
         options |= {"tools": tools or None, "add_generation_prompt": opens_reply}
-        chat = [*map(self._with_known_keys, messages)]
+        chat = [*map(self._with_known_keys, chat)]
         (text,), _ = render_jinja_template([chat], **options | {"chat_template": template})
         return text
 
     def _sample(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None = None,
-        opens_reply: bool = False,
-        kwargs: Json | None = None,
+        self, chat: list[Json], tools: Sequence[Json] = (), opens_reply: bool = False, **kwargs: Any
     ) -> str:
-        """Empty if the template refuses the sample."""
+        """Renders a sample chat. The text is empty if the template refuses it."""
         try:
-            return self._apply(messages, tools or [], opens_reply, kwargs or {})
+            return self._apply(chat, [*tools], opens_reply, kwargs)
         except Exception:  # templates raise what they like
             return ""
 
     @functools.cached_property
     def _call_form(self) -> _CallForm | None:
-        """None if the template never shows a call."""
+        """The first form in which the template shows a tool call. None if it never does."""
         reply = samples.reply("", samples.call(samples.NAME, samples.ARGUMENTS, id=""))
         for flags in itertools.product((False, True), repeat=3):
             form = _CallForm(*flags)
@@ -139,7 +134,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _takes_parts(self) -> bool:
-        """Whether it shows a message's content only if that is a list of parts."""
+        """Whether the template shows a message's content only if that is a list of parts."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         def shows(content: str | list[Json]) -> bool:
@@ -185,7 +180,7 @@ class ChatTemplate:
         return [{"role": "system", "content": note}, *messages]
 
     def _completed(self, tool: Json) -> Json:
-        """With the optional keys of a tool, for a template that fails without them."""
+        """Adds a tool's optional keys, for a template that fails without them."""
         defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
         absent = {key: value for key, value in defaults.items() if key not in tool["function"]}
         if not absent or self._takes_bare_tools:
@@ -193,12 +188,8 @@ class ChatTemplate:
         return tool | {"function": tool["function"] | absent}
 
 
-def arguments_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
 def _arguments_value(arguments: Any) -> Any:
-    """Text that is no JSON stays text."""
+    """Parses a call's arguments. Text that is not JSON stays text."""
     try:
         return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
@@ -206,7 +197,7 @@ def _arguments_value(arguments: Any) -> Any:
 
 
 def _in_form(messages: list[Json], form: _CallForm) -> Iterator[Json]:
-    convert = arguments_text if form.text_arguments else _arguments_value
+    convert = json_text if form.text_arguments else _arguments_value
     # Mistral's templates insist on nine letters or digits. Results come in their calls' order.
     call_ids, result_ids = ((f"call{n:05}" for n in itertools.count()) for _ in range(2))
     for message in messages:
@@ -231,7 +222,7 @@ def _id(given: str | None, fresh: Iterator[str]) -> str:
 
 
 def _with_calls_as_text(messages: list[Json]) -> Iterator[Json]:
-    """In Hermes's format, for a template that knows no calls."""
+    """Writes calls and results into the text in Hermes's format, for a template without tools."""
     for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
         if are_results:  # one turn, since some templates want the roles to alternate
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
@@ -239,6 +230,6 @@ def _with_calls_as_text(messages: list[Json]) -> Iterator[Json]:
             continue
         for message in run:
             functions = (call["function"] for call in message.get("tool_calls", ()))
-            calls = [HERMES.written(f["name"], arguments_text(f["arguments"])) for f in functions]
+            calls = [HERMES.written(f["name"], json_text(f["arguments"])) for f in functions]
             content = "\n".join(filter(None, [message["content"], *calls]))
             yield {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice row, in the columns of MMLU or GPQA."""
+"""Reads the options of a multiple-choice row, from columns such as MMLU's or GPQA's."""
 
 import math
 import random
@@ -12,7 +12,7 @@ LETTERS = string.ascii_uppercase
 
 
 def lettered(column: Callable[[str], Any], answer: Any, place: str) -> tuple[str, str]:
-    """The options as lines of text, and the right one's letter. A missing column is None."""
+    """The options as lines of text, and the right letter. `column` gives None for a missing one."""
 
     def filled(names: Iterable[str]) -> list[Any]:
         return [cell for cell in map(column, names) if not _is_empty(cell)]
@@ -41,7 +41,7 @@ def lettered(column: Callable[[str], Any], answer: Any, place: str) -> tuple[str
 
 
 def _is_empty(cell: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Whether a cell is blank, or the NaN that pandas writes for a blank one."""
     return cell is None or not str(cell).strip() or (isinstance(cell, float) and math.isnan(cell))
 
 
@@ -55,7 +55,7 @@ def _in_columns(column: Callable[[str], Any]) -> list[Any]:
 
 
 def _index(answer: Any, options: list[str], place: str) -> int:
-    """A number counts from 0. A table's cell is text, so it may also be the option itself."""
+    """The right option's index. The answer may be a letter, an index from 0, or its text."""
     text = str(answer).strip()
     if text.upper() in [*LETTERS[: len(options)]]:
         return LETTERS.index(text.upper())

@@ -1,4 +1,4 @@
-"""Load and check a run's training and evaluation tasks, and fix their order."""
+"""Loads and checks a run's training and evaluation tasks."""
 
 import dataclasses
 import functools
@@ -14,18 +14,20 @@ from offbeat.configs.data_sets import eval_sources
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout.data.prompts import Prompter
-from offbeat.rollout.data.sources import read_source
+from offbeat.rollout.data.sources import filled_rows
 from offbeat.rollout.data.tasks import Task, header_test, make_task
 
 MAX_ROWS = 20_000_000
 _ENCODE_BATCH = 256
 
-# A set's sources, split and name -> its tasks, each with its length, or None to skip it.
+# Takes a set's sources, split and name. Yields each task with its length, or with None to skip it.
 ReadSet = Callable[[list[str], str, str], Iterator[tuple[Task, int | None]]]
 
 
 @dataclass(frozen=True)
 class TaskLimits:
+    """What every task must satisfy: the model's limits, and the reward's own check."""
+
     context_tokens: int
     new_tokens: int  # the most that may be generated after a prompt
     vocab_size: int
@@ -36,6 +38,8 @@ class TaskLimits:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A run's training tasks, and its evaluation sets by name."""
+
     train: list[Task]
     eval_sets: dict[str, list[Task]]
     skipped: int  # rows over data.max_prompt_tokens
@@ -44,7 +48,7 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the training prompts and their order, which a task's position refers to."""
+        """A hash of the training prompts in order. A resumed run's position depends on them."""
         digest = hashlib.sha256()
         for task in self.train:
             content = task.stored_messages or task.messages or task.packed_row
@@ -53,7 +57,7 @@ class Dataset:
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
-        """Of each set's whole rows, under the words that an error has for them."""
+        """A hash of each set's whole rows, keyed by how an error message names the set."""
         sets = {f"the rows of the evaluation set {n}": rows for n, rows in self.eval_sets.items()}
         sets["the answers or other columns of data.train"] = self.train
         return {name: rows_digest(tasks) for name, tasks in sets.items()}
@@ -67,7 +71,7 @@ def rows_digest(tasks: Iterable[Task]) -> str:
 
 
 def load_dataset(config: DataConfig, prompter: Prompter | None, limits: TaskLimits) -> Dataset:
-    """There is no `prompter` for a model behind a URL, and then no length is checked."""
+    """Loads the tasks of an RL run. A URL's model has no `prompter`, so lengths go unchecked."""
 
     def load(sources: list[str], split: str, name: str) -> Iterator[tuple[Task, int | None]]:
         tasks = _read(sources, split, name, config, needs_prompt=not limits.has_agent)
@@ -83,7 +87,7 @@ def load_dataset(config: DataConfig, prompter: Prompter | None, limits: TaskLimi
 
 
 def assemble(config: DataConfig, read: ReadSet) -> Dataset:
-    """The sets that the config names, with any held-out part split off."""
+    """Reads the sets that the config names, and splits off any held-out part."""
     skipped = longest = 0
 
     def load(sources: str | list[str], split: str, name: str) -> list[Task]:
@@ -108,9 +112,8 @@ def assemble(config: DataConfig, read: ReadSet) -> Dataset:
         raise ConfigError(f"data.rewards.{name} names no set of data.train or data.eval.")
     if config.eval_fraction:
         if "held_out" in eval_sets:
-            raise ConfigError(
-                "data.eval_fraction makes the set held_out. Rename that of data.eval."
-            )
+            problem = "data.eval_fraction makes the set held_out."
+            raise ConfigError(f"{problem} Rename that of data.eval.")
         train, held = _hold_out(train, config)
         for task in held:
             eval_sets.setdefault(f"held_out/{task.set}".rstrip("/"), []).append(task)
@@ -122,14 +125,10 @@ def _read(
 ) -> list[Task]:
     tasks: list[Task] = []
     for source in sources:
-        before = len(tasks)
-        for place, row in read_source(source, split, header_test(config)):
+        for place, row in filled_rows(source, split, header_test(config)):
             if len(tasks) == MAX_ROWS:
                 raise DataError(f"{place} is past the limit of {MAX_ROWS:,} rows.")
-            if any(value not in (None, "") for value in row.values()):
-                tasks.append(make_task(place, row, len(tasks), config, name, needs_prompt))
-        if len(tasks) == before:
-            raise DataError(f"{source} has no rows.")
+            tasks.append(make_task(place, row, len(tasks), config, name, needs_prompt))
     return tasks
 
 
@@ -171,7 +170,7 @@ def _measured(
 
 
 def _hold_out(tasks: list[Task], config: DataConfig) -> tuple[list[Task], list[Task]]:
-    """Split by prompt, so that a repeated one can't leak, and the same way under every seed."""
+    """Splits by prompt, so that a repeated prompt can't leak, and alike under every seed."""
     fraction = config.eval_fraction
     if config.eval_split == "sample":
         prompts = [repr(task.stored_messages or task.messages or task.packed_row) for task in tasks]

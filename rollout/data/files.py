@@ -1,4 +1,4 @@
-"""Read rows from JSONL, JSON, CSV and Parquet files, as people really save them."""
+"""Reads rows from JSONL, JSON, CSV and Parquet files, in the forms in which people save them."""
 
 import csv
 import gzip
@@ -25,15 +25,15 @@ IsHeader = Callable[[list[str]], bool]
 
 
 class LocalisedCell(str):
-    """From a table with semicolons, which spreadsheets write where the comma is a decimal mark."""
+    """A cell of a semicolon-separated table, in which a comma may be a decimal mark."""
 
 
 class ColumnarRow(dict[str, Any]):
-    """From Parquet or Arrow, which fill in a null for each nested key that only other rows have."""
+    """A Parquet or Arrow row, which holds a null for each nested key that only other rows have."""
 
 
 def read_rows(path: Path, is_header: IsHeader) -> Rows:
-    """`is_header` tells a table's column names from the title lines above them."""
+    """A file's rows. `is_header` tells a table's column names from the title lines above them."""
     rows = _read(path, is_header)
     if (first := next(rows, None)) is None:
         raise DataError(f"{path} has no rows.")
@@ -105,7 +105,7 @@ def _documents(source: str, path: Path, first_line: int) -> Iterator[Any]:
 
 
 def _json(text: IO[str], path: Path, is_header: IsHeader) -> Rows:
-    """The content decides between a row a line and whole documents, since names often lie."""
+    """Reads JSON or JSONL. The content decides which it is, since file names often mislead."""
     has_row_lines = _starts_with_row_line(text, path)
     text.seek(0)
     if has_row_lines:
@@ -178,7 +178,7 @@ def _table(text: IO[str], path: Path, is_header: IsHeader, is_tsv: bool) -> Rows
 
 
 def _refuse_stray_quotes(lines: list[str], cells: list[str], width: int, place: str) -> None:
-    """Many TSV writers quote nothing, so two quotes in their text can join cells or whole rows."""
+    """Refuses a row in which two quotes joined cells or rows. Many TSV writers escape no quotes."""
     are_rows = all(line.count("\t") >= width - 1 for line in (lines[0], lines[-1]))
     if are_rows and (len(cells) < width or (len(lines) > 1 and not lines[-1].startswith("\t"))):
         raise DataError(
@@ -188,7 +188,7 @@ def _refuse_stray_quotes(lines: list[str], cells: list[str], width: int, place: 
 
 
 def _find_header(top: list[str], is_header: IsHeader, usual: str) -> tuple[int, str]:
-    """The first line that could be a header, and its separator. One column has the `usual` one."""
+    """The header's line and its separator. A table with one column gets the `usual` separator."""
     fallback = None
     for index, line in enumerate(top):
         if not line.strip() or line.lower().startswith("sep="):

@@ -1,4 +1,4 @@
-"""Folders of tasks in Harbor's format."""
+"""Reads tasks in Harbor's format: a folder each, with task.toml, instruction.md and tests/."""
 
 import os
 import re
@@ -18,25 +18,17 @@ _MAX_FILE_BYTES = 16 << 20
 
 
 # Settings that change what a task is or how it is scored, and that our sandboxes can't follow.
-_UNSUPPORTED = (
-    "steps",
-    "verifier.environment",
-    "verifier.collect",
-    "environment.env",
-    "environment.mcp_servers",
-    "environment.skills_dir",
-    "environment.healthcheck",
-    "environment.gpus",
-    "environment.tpu",
-)
-_ONLY_VALUES = {
+_RESOURCES = ("env", "mcp_servers", "skills_dir", "healthcheck", "gpus", "tpu")
+_UNSUPPORTED = ["steps", "verifier.environment", "verifier.collect"]
+_UNSUPPORTED += [f"environment.{key}" for key in _RESOURCES]
+_ONLY = {  # the values of these settings that are supported
     "verifier.environment_mode": ("shared",),
     "environment.os": ("linux",),
     "environment.workdir": ("/app", "/app/"),
     "verifier.user": ("root", 0),
     "agent.user": ("root", 0),
 }
-_TEMPLATE = re.compile(r"\$\{(?P<name>[^}:]+)(:-(?P<default>.*))?\}")
+_TEMPLATE = re.compile(r"\$\{(?P<name>[^}:]+)(:-(?P<default>.*))?\}")  # ${NAME:-default}
 
 
 class _Environment(Struct, frozen=True):
@@ -54,7 +46,7 @@ class _Settings(Struct):
 
 
 def verifier_env(settings: Mapping[str, str]) -> dict[str, str]:
-    """As in Harbor, a whole value of `${NAME}` or `${NAME:-default}` reads our own environment."""
+    """The tests' variables. As in Harbor, `${NAME}` and `${NAME:-default}` read our environment."""
     env = dict(settings)
     for key, text in settings.items():
         if template := _TEMPLATE.fullmatch(text):
@@ -90,14 +82,11 @@ def _row(folder: Path) -> Row:
         raise DataError(f"{folder / _SETTINGS}: verifier.timeout_sec must be above 0.")
     if not (folder / "tests/test.sh").is_file():
         raise DataError(f"{folder} has no tests/test.sh, which gives the task's reward.")
-    images = [
-        *map(str, sorted(folder.glob("environment/*.sif"))),
-        settings.environment.docker_image,
-    ]
+    built = min(map(str, folder.glob("environment/*.sif")), default=None)
     return {
         "id": folder.name,
         "prompt": _text(folder / "instruction.md"),
-        "sandbox_image": images[0],
+        "sandbox_image": built or settings.environment.docker_image,
         "has_dockerfile": (folder / "environment/Dockerfile").exists(),
         "tests_folder": str(folder / "tests"),
         "tests_timeout_s": settings.verifier.timeout_sec,
@@ -109,12 +98,8 @@ def _check_supported(folder: Path, given: dict[str, Any]) -> None:
     flat = given | {f"{name}.{key}": v for name, keys in sections for key, v in keys.items()}
     refused = [key for key in _UNSUPPORTED if flat.get(key)]
     refused += ["verifier.environment"] * (flat.get("verifier.environment") == {})
-    refused += [
-        f"{k}={flat[k]!r}" for k, ok in _ONLY_VALUES.items() if flat.get(k, ok[0]) not in ok
-    ]
-    refused += [
-        f"environment/{path.name}" for path in folder.glob("environment/docker-compose.y*ml")
-    ]
+    refused += [f"{k}={flat[k]!r}" for k, ok in _ONLY.items() if flat.get(k, ok[0]) not in ok]
+    refused += [f"environment/{p.name}" for p in folder.glob("environment/docker-compose.y*ml")]
     if refused:
         raise DataError(
             f"offbeat runs the agent and the tests in one sandbox, and can't follow "

@@ -1,4 +1,4 @@
-"""Clean up chat messages and tool schemas, from the forms in which people store them.
+"""Cleans up chat messages and tool schemas, from the forms in which people store them.
 
 The result is the form that transformers' chat templates and OpenAI's chat completions share. The
 input may also be ShareGPT's, Anthropic's, or OpenAI's older one with `function_call`.
@@ -13,6 +13,7 @@ from offbeat.configs.errors import DataError
 
 Json = dict[str, Any]
 
+THINK = THINK_START, THINK_END = "<think>", "</think>"
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CALL_ROLES = ("function_call", "tool_call")
@@ -25,8 +26,13 @@ _ROLE_ALIASES = {
 }
 
 
+def json_text(value: Any) -> str:
+    """The value as JSON, unless it is text already."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def from_cell(text: str) -> Any:
-    """A table holds a list only as text: JSON, or Python's spelling if pandas wrote it."""
+    """Parses a table's cell as JSON, or as the Python that pandas writes. None if it is neither."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text.strip())
@@ -36,7 +42,7 @@ def from_cell(text: str) -> Any:
 
 
 def clean_chat(items: list[Any], field: str, is_columnar: bool = False) -> list[Json]:
-    """In a columnar file a null stands for an absent key. Elsewhere a null argument is a value."""
+    """Cleans a chat. If it is from a columnar file, a null is an absent key and not a value."""
     chat: list[Json] = []
     for number, item in enumerate(_without_nulls(items) if is_columnar else items, 1):
         place = f"{field}, message {number}"
@@ -54,7 +60,7 @@ def clean_chat(items: list[Any], field: str, is_columnar: bool = False) -> list[
 
 
 def clean_tools(given: Any, is_columnar: bool = False) -> list[Json] | None:
-    """None if the value is no list of tool schemas."""
+    """Cleans a list of tool schemas. None if the value is no such list."""
     listed = _parsed(_without_nulls(given) if is_columnar else given)
     if not isinstance(listed, list | dict):
         return None
@@ -62,9 +68,7 @@ def clean_tools(given: Any, is_columnar: bool = False) -> list[Json] | None:
     for tool in map(_parsed, listed if isinstance(listed, list) else [listed]):
         if not (function := _function(tool)):
             return None
-        function = {
-            "parameters" if key == "input_schema" else key: value for key, value in function.items()
-        }
+        function = {"parameters" if k == "input_schema" else k: v for k, v in function.items()}
         if isinstance(function.get("parameters"), str):
             function["parameters"] = _parsed(function["parameters"])
         if not isinstance(function.get("parameters", {}), dict):
@@ -82,7 +86,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """Data sets often hold a nested value as JSON text, so that its keys may differ by row."""
+    """Parses a nested value that a data set holds as JSON text, so that its keys may vary."""
     return from_cell(value) if isinstance(value, str) else value
 
 
@@ -91,10 +95,8 @@ def with_role(item: Any, place: str) -> Json:
     item = _parsed(item)
     message = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
     if "role" not in message and "from" in message:
-        message |= {
-            "role": message["from"],
-            "content": message.get("value", message.get("content")),
-        }
+        content = message.get("value", message.get("content"))
+        message |= {"role": message["from"], "content": content}
     role = str(message.get("role")).lower().replace("-", "_")
     if (role := _ROLE_ALIASES.get(role, role)) not in (*ROLES, *_CALL_ROLES):
         raise DataError(f"{place} needs a role ({', '.join(ROLES)}) and a content.")
@@ -138,26 +140,26 @@ def _messages(given: Json, place: str) -> list[Json]:
 
 
 def _is_part(item: Any, is_result: bool) -> bool:
-    """A tool may also return a list of records, which is its result and no list of parts."""
+    """Whether the item is a content part, as opposed to one of the records that a tool returned."""
     if not isinstance(item, dict):
         return False
     return not is_result or item.get("type") in _PART_TYPES or item.keys() == {"text"}
 
 
 def _thought(given: Any) -> str:
-    """Mistral's API holds reasoning as a list of text parts."""
+    """The text of a reasoning part, which Mistral's API holds as a list of text parts."""
     if isinstance(given, list):
         return "".join(map(_thought, given))
     return str(given.get("text") or "") if isinstance(given, dict) else str(given)
 
 
 def _text_and_calls(content: Any, place: str) -> tuple[str, list[Json]]:
-    """LLaMA-Factory lets reasoning come before a call's JSON, and tags stand around it."""
+    """Splits a call message. LLaMA-Factory allows reasoning before the JSON, and tags around it."""
     if not isinstance(content, str):
         return "", _calls(content, place)
     text, *tagged = content.split("<tool_call>") if from_cell(content) is None else ["", content]
     if not tagged:
-        thought, end, rest = content.rpartition("</think>")
+        thought, end, rest = content.rpartition(THINK_END)
         text, tagged = thought + end, [rest]
     calls = (_calls(call.strip().removesuffix("</tool_call>"), place) for call in tagged)
     return text.strip(), [call for some in calls for call in some]
@@ -176,7 +178,7 @@ def _calls(given: Any, place: str) -> list[Json]:
 
 
 def _function(item: Any) -> Json | None:
-    """What a tool or a call says of its function. Some data sets leave out the wrapper."""
+    """The function that a tool or a call describes. Some data sets leave out the wrapper."""
     if not isinstance(item, dict):
         return None
     bare = {key: value for key, value in item.items() if key != "type"}

@@ -1,4 +1,4 @@
-"""The order of training's tasks. Any position of it can be computed alone, as a resume needs."""
+"""The order in which tasks are trained on. Any position can be computed alone, for a resume."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from offbeat.rollout.data.tasks import Task
 
 
 def training_order(tasks: list[Task], config: DataConfig, seed: int) -> Callable[[int], Task]:
-    """With weights, each set goes through its own epochs."""
+    """Maps a position to its task. With `data.weights`, each set goes through its own epochs."""
     if not config.weights:
         return task_order(tasks, seed, config.shuffle)
     sets = {name: [task for task in tasks if task.set == name] for name in config.weights}

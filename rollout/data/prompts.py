@@ -1,4 +1,4 @@
-"""Between messages and token ids. Sampled ids are decoded for rewards, and never encoded again."""
+"""Converts between messages and token ids. Sampled ids are decoded, and never encoded again."""
 
 import functools
 import json
@@ -12,6 +12,8 @@ from offbeat.rollout.data.tasks import Task
 
 
 class Prompter:
+    """A model's tokenizer, with its chat template and its stop tokens."""
+
     def __init__(self, model_dir: Path, template_kwargs: dict[str, Any]) -> None:
         try:
             self._tokenizer = _load_tokenizer(model_dir)
@@ -27,7 +29,7 @@ class Prompter:
         self.end_text = str(self._tokenizer.eos_token or "")
 
     def render(self, task: Task) -> str:
-        """A model without a chat template takes one user message as plain text."""
+        """The task's prompt as text. Without a chat template, it must be one user message."""
         if not self._tokenizer.chat_template:
             if len(task.messages) > 1 or task.tools:
                 raise DataError(
@@ -44,7 +46,7 @@ class Prompter:
         return bool(re.search(rf"\b{re.escape(name)}\b", self.template))
 
     def encode(self, texts: list[str], starts_document: bool | None = None) -> list[list[int]]:
-        """A document starts with the tokenizer's special tokens. A chat template writes its own."""
+        """Tokenises texts. A document's start gets special tokens, unless a template wrote it."""
         special = not self.template if starts_document is None else starts_document
         return self._tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
@@ -56,7 +58,7 @@ class Prompter:
         return encoded["input_ids"], encoded["offset_mapping"]
 
     def has_vocabulary_of(self, model_dir: Path) -> bool:
-        """Either may have added tokens of its own at the end."""
+        """Whether another model's tokenizer has the same ids, apart from any that either adds."""
         ours, theirs = (
             {id: token for token, id in prompter._tokenizer.get_vocab().items()}
             for prompter in (self, Prompter(model_dir, {}))
@@ -68,7 +70,7 @@ class Prompter:
         return self.chat.replies.with_think_tags(self.decode_with_markers(ids))
 
     def decode_with_markers(self, ids: list[int]) -> str:
-        """Without special tokens, but for those that mark reasoning and tool calls."""
+        """Decodes without special tokens, except those that mark reasoning and tool calls."""
         return self.spell([id for id in ids if id not in self._hidden])
 
     @functools.cached_property

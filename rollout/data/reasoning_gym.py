@@ -1,4 +1,4 @@
-"""reasoning-gym's generators, as a source of rows and as their reward.
+"""reasoning-gym's task generators, as a source of rows, and the scorers of their tasks.
 
 Some generators iterate over sets, so their tasks depend on Python's hash seed. Tasks are therefore
 made, and made again for scoring, only in processes with PYTHONHASHSEED=0.
@@ -6,12 +6,9 @@ made, and made again for scoring, only in processes with PYTHONHASHSEED=0.
 
 import contextlib
 import functools
-import inspect
 import json
 import os
 import random
-import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -22,8 +19,6 @@ import numpy as np
 import yaml
 
 from offbeat.configs.errors import DataError
-from offbeat.rollout.agents.api import Episode, Task, evaluator
-from offbeat.rollout.agents.sandbox_client import Sandbox
 from offbeat.rollout.data.files import Row
 from offbeat.runtime.child_process import describe_exit, python_module
 
@@ -32,20 +27,10 @@ MAX_SIZE = 1_000_000
 FIXED_HASHES = {"PYTHONHASHSEED": "0"}
 _SPLITS = {"train": {"size": 2000, "seed": 1 << 20}, "test": {"size": 200, "seed": 0}}
 _INSTRUCTION = "\n\nPut your final answer between <answer> and </answer>."
-_EVALUATION = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
-_ARITHMETIC = re.compile(r"(?:[0-9\s.,+\-/()]|\*(?!\*)){0,1000}|[0-9\s,\-\[\]]{0,10000}")
-_SCORING = """\
-import json, random, sys, numpy, reasoning_gym
-name, settings, index, answer = json.load(sys.stdin)
-dataset = reasoning_gym.create_dataset(name, **settings)
-random.seed(index), numpy.random.seed(index)
-entry = dataset[index]
-print("ready", flush=True)
-print("", float(dataset.score_answer(answer, entry)))"""
 
 
 def rows(source: str, split: str) -> Iterator[Row]:
-    """Row i comes from seed + i, so the splits' seeds are far apart."""
+    """Generates a split's rows. Row i comes from seed + i, so the splits' seeds are far apart."""
     try:
         for index, (question, answer) in enumerate(_with_fixed_hashes(_entries, source, split)):
             yield {"question": question, "answer": answer, "generator": [source, split, index]}
@@ -53,30 +38,14 @@ def rows(source: str, split: str) -> Iterator[Row]:
         raise DataError(f"{source} can't be generated: {error}") from None
 
 
-@evaluator
-def score(task: Task, episode: Episode, sandbox: Sandbox) -> float:
-    """The entry is made again, since scorers need its metadata with their own types."""
-    from reasoning_gym.utils import extract_answer
-
-    source, split, index = task["generator"]
-    dataset, answer = _dataset(source, split), extract_answer(episode.reply)
-    answer = episode.reply.strip() if answer is None else answer
-    if _ARITHMETIC.fullmatch(answer) or not _evaluates_answers(dataset.__class__):
-        (value,) = _with_fixed_hashes(_score, source, split, index, task["question"], answer)
-        return value
-    job = json.dumps([*_settings(source, split), index, answer])
-    result = sandbox.run(shlex.join([sys.executable, "-c", _SCORING]), env=FIXED_HASHES, stdin=job)
-    if not result.stdout.startswith("ready"):
-        raise RuntimeError(f"reasoning-gym can't start in the sandbox: {result.stderr[-2000:]}")
-    try:
-        value = float(result.stdout.split()[-1])
-    except ValueError:
-        return 0.0
-    return value if result.exit_code == 0 and 0 <= value <= 1 else 0.0
+def rescore(source: str, split: str, index: int, question: str, answer: str) -> float:
+    """Scores an answer. The task is generated again, since scorers need its typed metadata."""
+    (value,) = _with_fixed_hashes(_score, source, split, index, question, answer)
+    return value
 
 
 def _entries(source: str, split: str) -> Iterator[tuple[str, Any]]:
-    if len(dataset := _dataset(source, split)) > MAX_SIZE:
+    if len(dataset := generator(source, split)) > MAX_SIZE:
         raise ValueError(f"size may be up to {MAX_SIZE:,}")
     for index in range(len(dataset)):
         entry = _entry(dataset, index)
@@ -84,11 +53,10 @@ def _entries(source: str, split: str) -> Iterator[tuple[str, Any]]:
 
 
 def _score(source: str, split: str, index: int, question: str, answer: str) -> Iterator[float]:
-    entry = _entry(dataset := _dataset(source, split), index)
+    entry = _entry(dataset := generator(source, split), index)
     if _question(entry) != question:
-        raise DataError(
-            f"{source} now gives another task as row {index + 1}, so it can't score it."
-        )
+        problem = f"{source} now gives another task as row {index + 1}"
+        raise DataError(f"{problem}, so it can't score it.")
     yield float(dataset.score_answer(answer, entry))
 
 
@@ -128,21 +96,14 @@ def _with_fixed_hashes(function: Callable[..., Iterator[Any]], *arguments: Any) 
 
 
 @functools.cache
-def _evaluates_answers(kind: Any) -> bool:
-    """Some scorers hand the answer to Python's `eval`, or to sympy's, or to another scorer."""
-    code = inspect.getsource(sys.modules[kind.score_answer.__module__])
-    return kind.__name__ == "CompositeDataset" or bool(_EVALUATION.search(code))
-
-
-@functools.cache
-def _dataset(source: str, split: str) -> Any:
+def generator(source: str, split: str) -> Any:
     import reasoning_gym
 
-    name, settings = _settings(source, split)
+    name, settings = settings_of(source, split)
     return reasoning_gym.create_dataset(name, **settings)
 
 
-def _settings(source: str, split: str) -> tuple[str, dict[str, Any]]:
+def settings_of(source: str, split: str) -> tuple[str, dict[str, Any]]:
     name, _, query = source.removeprefix(PREFIX).partition("?")
     pairs = parse_qsl(query.replace("+", "%2B"), strict_parsing=True)
     return name, _SPLITS[split] | {key: yaml.safe_load(value) for key, value in pairs}

@@ -1,4 +1,4 @@
-"""Read the reasoning and the tool calls out of a model's reply, with transformers' parser.
+"""Reads the reasoning and the tool calls out of a model's reply, with transformers' parser.
 
 That parser follows a "response template". A tokenizer may ship one, but most don't yet. Then it is
 derived from the chat template, which writes calls just as the model does: sample calls are
@@ -9,6 +9,7 @@ each value, or Python's keywords.
 
 import ast
 import contextlib
+import functools
 import json
 import os
 import re
@@ -16,41 +17,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from offbeat.rollout.data.messages import Json
-from offbeat.rollout.data.sample_chat import (
-    ANSWER,
-    ARGUMENTS,
-    ID,
-    KEY,
-    LAST_KEY,
-    LAST_VALUE,
-    NAME,
-    OTHER_NAME,
-    THOUGHT,
-    TOOLS,
-    VALUE,
-    call,
-    reply,
-)
+from offbeat.rollout.data import sample_chat as samples
+from offbeat.rollout.data.messages import THINK, Json
+from offbeat.rollout.data.sample_chat import ARGUMENTS, KEY, LAST_VALUE, NAME, VALUE, call, reply
 
-Call = tuple[str, Json]  # a name and arguments
-Written = Callable[..., str]  # what follows a question, with a given reply or up to where it starts
+ParsedCall = tuple[str, Json]  # a name and arguments
+Written = Callable[..., str]  # renders a sample reply. Given none, it renders a reply's opening
 
-THINK = ("<think>", "</think>")
-_END = "\x00"  # follows the text. If no text field holds it, the last call was cut off
-_NAME = r"[\w.:/-]+"
+_END = "\x00"  # appended to a reply. If no text field holds it, the last call was cut off
+_NAME = r"[\w.:/-]+"  # a tool's name, or a call's id
 _PIECE = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]|\s+|[\w=]+|.")  # a marker, a word or a sign
-# A channel, a content type and the start of the body. Models also put the channel before the name.
+# What may stand between a name and its arguments, as in "<|channel|>commentary json<|message|>":
+# a channel, a content type and the start of the body. Models also put the channel before the name.
 _HEADER = re.compile(r"(<[^<>\n]*>\w+) (\w+)(<[^<>\n]*>)")
 _JSON = json.JSONDecoder(strict=False)  # models put raw new lines into strings
-_UNREADABLE: tuple[type[Exception], ...] = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    SyntaxError,
-)
-_UNREADABLE += (RecursionError, MemoryError)  # how parsers refuse deep nesting
+_TOO_DEEP = (RecursionError, MemoryError)  # how parsers refuse deep nesting
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, *_TOO_DEEP)
 
 
 @dataclass(frozen=True)
@@ -58,10 +40,10 @@ class CallFormat:
     """How a model writes tool calls."""
 
     field: Json  # the `tool_calls` field of a response template
-    read: Callable[[Any, list[Json]], Iterator[Call]]  # from one of that field's values, and tools
+    read: Callable[[Any, list[Json]], Iterator[ParsedCall]]  # takes that field's value, and tools
     before: str  # the text of a call up to its arguments, with the sample's name
     after: str = ""  # and the text after them
-    arguments: str = " ARGUMENTS AS JSON"  # to show the model
+    arguments: str = " ARGUMENTS AS JSON"  # stands for them in the example that the model sees
 
     def opening(self, name: str | None) -> str:
         """The start of a reply that must call a tool, or this one."""
@@ -74,8 +56,8 @@ class CallFormat:
     def example(self) -> str:
         return self.opening("NAME") + self.arguments + self.after
 
-    def split(self, text: str, tools: list[Json]) -> tuple[str, list[Call]]:
-        """The text beside the calls, and the calls. If one can't be read, all stays text."""
+    def split(self, text: str, tools: list[Json]) -> tuple[str, list[ParsedCall]]:
+        """Splits a reply into text and calls. If any call can't be read, all of it stays text."""
         from transformers.utils.chat_parsing import parse_response
 
         content = {"repeats": True, "join": "", "content_args": {"strip": False}}
@@ -91,6 +73,8 @@ class CallFormat:
 
 @dataclass(frozen=True)
 class ReplyFormat:
+    """How a model marks the reasoning, the answer and the tool calls in a reply."""
+
     calls: CallFormat | None  # None if the template writes calls in a form that can't be read
     reasoning: tuple[str, str] = THINK  # what stands before and after it
     answer_start: str = ""  # what stands before the answer, in a format with channels
@@ -110,37 +94,36 @@ class ReplyFormat:
         return any(token in text for text in (*texts, spelt))
 
 
-def reply_format(
-    written: Written, shows_calls: bool, response_template: Json | None
-) -> ReplyFormat:
+def reply_format(written: Written, shows_calls: bool, shipped: Json | None) -> ReplyFormat:
+    """Derives the format from sample replies. `shipped` is the tokenizer's response template."""
     prompt, plain = written(), written(reply())
 
     def with_calls(*calls: Json) -> str:
-        """Without what opens and ends any reply."""
+        """The text of these calls, without what opens and ends every reply."""
         text = written(reply("", *calls))
-        start, end = plain.partition(ANSWER)[::2]
+        start, end = plain.partition(samples.ANSWER)[::2]
         text = text[len(_common_start(start, text)) :]
         return text.removesuffix(_common_end(end, text))
 
-    calls = _call_format(with_calls, response_template) if shows_calls else HERMES
+    calls = _call_format(with_calls, shipped) if shows_calls else HERMES
     found = ReplyFormat(calls)
-    thinking = written(reply(reasoning_content=THOUGHT))
-    thinking_call = written(reply("", call(NAME, ARGUMENTS), reasoning_content=THOUGHT))
-    start, has_thought, rest = (thinking if THOUGHT in thinking else thinking_call).partition(
-        THOUGHT
-    )
+    thinking = written(reply(reasoning_content=samples.THOUGHT))
+    thinking_call = written(reply("", call(NAME, ARGUMENTS), reasoning_content=samples.THOUGHT))
+    shown = thinking if samples.THOUGHT in thinking else thinking_call
+    start, has_thought, rest = shown.partition(samples.THOUGHT)
     if not has_thought or THINK[1] in rest:
         return found
     shared = _common_start(prompt, plain)
-    end = _common_start(rest.partition(ANSWER)[0], thinking_call.partition(THOUGHT)[2] or rest)
+    after_call = thinking_call.partition(samples.THOUGHT)[2]
+    end = _common_start(rest.partition(samples.ANSWER)[0], after_call or rest)
     end = end.partition(NAME)[0].removesuffix((calls or HERMES).opening(None))
     marks = start.removeprefix(shared).strip(), end.strip()
-    answer_start = plain.removeprefix(shared).partition(ANSWER)[0].strip()
+    answer_start = plain.removeprefix(shared).partition(samples.ANSWER)[0].strip()
     return replace(found, reasoning=marks, answer_start=answer_start) if all(marks) else found
 
 
 def _call_format(written: Written, response_template: Json | None) -> CallFormat | None:
-    """The first that reads a sample call back: the tokenizer's own, or a derived one."""
+    """The first format that reads a sample call back: the tokenizer's own, or a derived one."""
     one = written(call(NAME, ARGUMENTS))
     candidates = []
     with contextlib.suppress(*_UNREADABLE):
@@ -149,12 +132,14 @@ def _call_format(written: Written, response_template: Json | None) -> CallFormat
         named = CallFormat(field, _read_object, one.partition(NAME)[0] + NAME)
         own = candidates[0] if candidates else named
         candidates.insert(0, replace(own, field=field | {"repeats": True}, read=_read_tagged))
-    return next((f for f in candidates if f.split(one, TOOLS)[1] == [(NAME, ARGUMENTS)]), None)
+    sample = [(NAME, ARGUMENTS)]
+    return next((f for f in candidates if f.split(one, samples.TOOLS)[1] == sample), None)
 
 
 def _derived(one: str, written: Written) -> CallFormat:
     # A second call shows which delimiters belong to each call, and which to all of them.
-    two = written(call(NAME, ARGUMENTS), call(OTHER_NAME, ARGUMENTS)).replace(OTHER_NAME, NAME)
+    other = samples.OTHER_NAME
+    two = written(call(NAME, ARGUMENTS), call(other, ARGUMENTS)).replace(other, NAME)
     if (span := _json_around(one, NAME)) is not None:
         return _json_objects(one, two, *span)
     lead, _, rest = one.partition(NAME)
@@ -169,26 +154,28 @@ def _derived(one: str, written: Written) -> CallFormat:
 
 
 def _json_objects(one: str, two: str, start: int, end: int) -> CallFormat:
-    """Each call is a JSON object with its name in it, or all are in one list."""
+    """The format in which a call is a JSON object that holds its name, alone or in a list."""
     lead, trail = one[:start], one[end:]
     if lead.strip():
         opening, closing = _delimiters(lead, two[end:].partition(one[start:end])[0], trail)
-    else:  # nothing marks the calls, so they must be the whole reply
+    else:  # nothing marks the calls: they start the reply, and only another call may follow one
         opening, closing = r"\G\s*+", r'\s*+(?:[;,]\s*+)?(?=\{\s*"name"|\x00)'
-    field = _json_field(opening + r"(?=[{\[])", closing)
+    field = _json_field(opening + r"(?=[{\[])", closing)  # an object or a list must follow
     named_end = one.rindex(NAME) + len(NAME) + 1
     before = one[: max(named_end, one.rfind("{", 0, one.index(KEY)))].rstrip()
     after = one[one.index("}", one.index(LAST_VALUE)) + 1 :]
-    return CallFormat(field, _read_object if lead.strip() else _read_bare_object, before, after)
+    # An unmarked call needs arguments, since an answer in JSON may have a name too.
+    read = functools.partial(_read_object, needs_arguments=not lead.strip())
+    return CallFormat(field, read, before, after)
 
 
 def _named_json(one: str, two: str) -> CallFormat:
-    """The name stands before a JSON object of arguments."""
+    """The format in which the tool's name stands before a JSON object of arguments."""
     start, end = one.rindex("{", 0, one.index(KEY)), one.index("}", one.index(LAST_VALUE)) + 1
     lead, _, middle = one[:start].partition(NAME)
     trail = (two or one).rpartition("}")[2]  # some templates close the list only after two calls
     opening, closing = _delimiters(lead, two[end:].partition(NAME)[0], trail)
-    marker, id, rest = middle.rpartition(ID)  # a model may leave a call's id out
+    marker, id, rest = middle.rpartition(samples.ID)  # a model may leave a call's id out
     named = rf"(?P<name>{_NAME})\s*+(?:{_loose(marker + id)})?{_loose(rest)}"
     if header := _HEADER.fullmatch(middle):
         channel, kind, body = map(_loose, header.groups())
@@ -202,9 +189,9 @@ def _named_json(one: str, two: str) -> CallFormat:
 
 
 def _tagged(one: str, two: str, with_list: str) -> CallFormat:
-    """Each argument stands between tags, and text is not quoted."""
+    """The format in which each argument stands between tags, and text is not quoted."""
     lead, middle = one.partition(NAME)[0], _between(one, NAME, KEY)
-    tail, separator = one.partition(LAST_VALUE)[2], _between(one, VALUE, LAST_KEY)
+    tail, separator = one.partition(LAST_VALUE)[2], _between(one, VALUE, samples.LAST_KEY)
     value_end = _common_start(separator, tail).rstrip()
     key_start, trail = separator.removeprefix(value_end).lstrip(), tail.removeprefix(value_end)
     name_end = middle.removesuffix(key_start)
@@ -214,6 +201,7 @@ def _tagged(one: str, two: str, with_list: str) -> CallFormat:
     joints = _between(one, KEY, VALUE), _between(with_list, KEY, VALUE).rpartition("[")[0]
     joint = "|".join(_loose(j).removesuffix(r"\s*+") + r"\n?" * j.endswith("\n") for j in joints)
     closed = r"\n?" * value_end.startswith("\n") + re.escape(value_end.strip())
+    # One argument: the opening tag with its key, the joint, the value, and the closing tag.
     tag = rf"{_loose(key_start)}(?P<key>[^<>\n]+?)\s*(?:{joint})(?P<value>.*?){closed}"
     field = {
         "open_pattern": rf"{opening}(?P<name>{_NAME})\s*+{_loose(name_end)}",
@@ -246,7 +234,7 @@ def _delimiters(lead: str, gap: str, trail: str, may_be_cut: bool = True) -> tup
     first, last = _loose(lead.removesuffix(opener)), _loose(trail.removeprefix(closer))
     between = _loose(gap.removeprefix(closer).removesuffix(opener) if closer in gap else "")
     opening = f"(?:{first})?{_loose(opener)}"
-    following = rf"(?=\x00|{_loose(opener)})"
+    following = rf"(?=\x00|{_loose(opener)})"  # the reply's end, or the next call
     if not closer.strip():
         return opening, rf"\s*+{following}"
     # A stop string may have taken the last markers away.
@@ -259,7 +247,7 @@ def _delimiters(lead: str, gap: str, trail: str, may_be_cut: bool = True) -> tup
 def _loose(text: str) -> str:
     """A pattern for the text, with any white space after each piece, and any name or id in it."""
     pieces = (re.escape(piece) + r"\s*+" for piece in _PIECE.findall(text) if piece.strip())
-    return "".join(pieces).replace(NAME, _NAME).replace(ID, _NAME)
+    return "".join(pieces).replace(NAME, _NAME).replace(samples.ID, _NAME)
 
 
 def _between(text: str, start: str, end: str) -> str:
@@ -285,8 +273,10 @@ def _json_around(text: str, part: str) -> tuple[int, int] | None:
     return None
 
 
-def _read_object(value: Any, tools: list[Json], needs_arguments: bool = False) -> Iterator[Call]:
-    """transformers hands back as text what is no strict JSON."""
+def _read_object(
+    value: Any, tools: list[Json], needs_arguments: bool = False
+) -> Iterator[ParsedCall]:
+    """Reads calls from JSON objects. transformers gives them as text unless they are strict."""
     value = _JSON.decode(value) if isinstance(value, str) else value
     for item in value if isinstance(value, list) else [value]:
         item = item.get("function", item)
@@ -296,13 +286,8 @@ def _read_object(value: Any, tools: list[Json], needs_arguments: bool = False) -
         yield name, _JSON.decode(arguments) if isinstance(arguments, str) else arguments
 
 
-def _read_bare_object(value: Any, tools: list[Json]) -> Iterator[Call]:
-    """An answer in JSON may have a name too."""
-    return _read_object(value, tools, needs_arguments=True)
-
-
-def _read_python(value: str, tools: list[Json]) -> Iterator[Call]:
-    """The text is parsed, and never run."""
+def _read_python(value: str, tools: list[Json]) -> Iterator[ParsedCall]:
+    """Reads calls in Python's syntax. The text is parsed, and never run."""
 
     class JsonConstants(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.Constant:
@@ -320,7 +305,7 @@ def _read_python(value: str, tools: list[Json]) -> Iterator[Call]:
             yield (prefix + ast.unparse(node.func)).replace(" ", ""), json.loads(json.dumps(given))
 
 
-def _read_tagged(value: Json, tools: list[Json]) -> Iterator[Call]:
+def _read_tagged(value: Json, tools: list[Json]) -> Iterator[ParsedCall]:
     for name, arguments in _read_object(value, tools):
         function: Json = next((t["function"] for t in tools if t["function"]["name"] == name), {})
         schemas = function.get("parameters", {}).get("properties", {})
@@ -328,7 +313,7 @@ def _read_tagged(value: Json, tools: list[Json]) -> Iterator[Call]:
 
 
 def _typed(value: Any, schema: Json) -> Any:
-    """Text stays text if the schema allows that. transformers would leave a `$ref` as text too."""
+    """Parses a tagged value, unless its schema allows text. transformers would ignore a `$ref`."""
     if not isinstance(value, str):
         return value
     for option in schema.get("anyOf") or schema.get("oneOf") or [schema]:

@@ -1,4 +1,4 @@
-"""Carry a data row to its reward unchanged, without pickle."""
+"""Packs a data row as JSON, so that it reaches its reward unchanged and without pickle."""
 
 import base64
 import datetime
@@ -55,7 +55,6 @@ def pack_row(row: Row, place: str) -> str:
 
 
 def unpack_row(packed: str) -> Row:
-    """The data row, as it was read."""
 
     def untagged(item: Row) -> Any:
         return _READERS[item[_TAG]](item["value"]) if _TAG in item else item

@@ -1,4 +1,4 @@
-"""Parts of a made-up chat. What a chat template makes of them shows how it writes real ones."""
+"""A made-up chat with recognisable words. Rendering it shows how a template writes real chats."""
 
 from typing import Any
 
@@ -11,18 +11,10 @@ ANSWER, THOUGHT, DESCRIPTION = "sampleanswer", "samplethought", "sampledescripti
 
 QUESTION = {"role": "user", "content": "samplequestion"}
 RESULT = {"role": "tool", "tool_call_id": ID, "content": "sampleresult"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {KEY: {"type": "string", "description": "The first."}},
-    "required": [KEY],
-}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": name, "description": DESCRIPTION, "parameters": _PARAMETERS},
-    }
-    for name in (NAME, OTHER_NAME)
-]
+_PROPERTIES = {KEY: {"type": "string", "description": "The first."}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": [KEY]}
+_FUNCTION = {"description": DESCRIPTION, "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": {"name": n} | _FUNCTION} for n in (NAME, OTHER_NAME)]
 
 
 def call(name: str, arguments: Json, id: str = ID) -> Json:

@@ -1,7 +1,8 @@
-"""Resolve what `data.train` or `data.eval` names: files, globs, hub sets or built-in tasks."""
+"""Opens what `data.train` or `data.eval` names: files, globs, hub sets or generated tasks."""
 
 import glob
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from offbeat.configs.data_sets import FILE_ENDING
@@ -10,20 +11,18 @@ from offbeat.configs.extras import require
 from offbeat.configs.paths import offline_hint, user_path
 from offbeat.rollout.data import harbor, reasoning_gym
 from offbeat.rollout.data.builtin import BUILTIN_TASKS
-from offbeat.rollout.data.files import ColumnarRow, IsHeader, Rows, read_rows
+from offbeat.rollout.data.files import ColumnarRow, IsHeader, Row, Rows, read_rows
 
 _HUB_SET = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?", re.A)
 
 
 def read_source(source: str, split: str, is_header: IsHeader) -> Rows:
-    """`split` is "train" or "test": the part to take where the source has several."""
+    """A source's rows. `split` is "train" or "test", and matters if the source has both."""
     if source.startswith("builtin:"):
         return _builtin(source, split)
     if source.startswith(reasoning_gym.PREFIX):
         require("reasoning-gym", source)
-        return (
-            (f"{source}, row {n}", r) for n, r in enumerate(reasoning_gym.rows(source, split), 1)
-        )
+        return _numbered(source, reasoning_gym.rows(source, split))
     path = user_path(source)
     try:
         is_folder = path.is_dir()
@@ -38,13 +37,21 @@ def read_source(source: str, split: str, is_header: IsHeader) -> Rows:
         files = [Path(name) for name in sorted(matches) if not Path(name).is_dir()]
         return (row for file in files for row in read_rows(file, is_header))
     hub_set = _HUB_SET.fullmatch(source.removeprefix("hf:"))
-    if hub_set and (source.startswith("hf:") or not _looks_local(source)):
+    looks_local = FILE_ENDING.search(source) or source.startswith(".")
+    if hub_set and (source.startswith("hf:") or not looks_local):
         return _hub(source, hub_set, split)
     raise DataError(f"No file matches {source} (looked from {Path.cwd()}).")
 
 
-def _looks_local(source: str) -> bool:
-    return bool(FILE_ENDING.search(source)) or source.startswith(".")
+def filled_rows(source: str, split: str, is_header: IsHeader) -> Rows:
+    """The source's rows without the blank ones. Raises DataError if there are none."""
+    is_empty = True
+    for place, row in read_source(source, split, is_header):
+        if any(value not in (None, "") for value in row.values()):
+            is_empty = False
+            yield place, row
+    if is_empty:
+        raise DataError(f"{source} has no rows.")
 
 
 def _builtin(source: str, split: str) -> Rows:
@@ -52,8 +59,7 @@ def _builtin(source: str, split: str) -> Rows:
     if name not in BUILTIN_TASKS or chosen not in ("", "train", "test"):
         known = ", ".join(f"builtin:{name}" for name in BUILTIN_TASKS)
         raise DataError(f"{source} does not exist. Use {known}, with @train or @test if you wish.")
-    for number, row in enumerate(BUILTIN_TASKS[name](chosen or split), 1):
-        yield f"{source}, row {number}", row
+    yield from _numbered(source, BUILTIN_TASKS[name](chosen or split))
 
 
 def _hub(source: str, match: re.Match[str], split: str) -> Rows:
@@ -66,5 +72,8 @@ def _hub(source: str, match: re.Match[str], split: str) -> Rows:
             f"{source} is no file, and can't be loaded as a hub data set "
             f"(OWNER/NAME[:SUBSET][@SPLIT]): {error}" + offline_hint()
         ) from None
-    for number, row in enumerate(rows, 1):
-        yield f"{source}, row {number}", ColumnarRow(row)
+    yield from _numbered(source, map(ColumnarRow, rows))
+
+
+def _numbered(source: str, rows: Iterable[Row]) -> Rows:
+    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,4 +1,4 @@
-"""Turn a data row into a task: find its prompt and answer, and check them."""
+"""Turns a data row into a task: finds its prompt and its answer, and checks them."""
 
 import decimal
 import functools
@@ -15,38 +15,32 @@ from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout.data.choices import lettered
 from offbeat.rollout.data.files import ColumnarRow, LocalisedCell, Row
-from offbeat.rollout.data.messages import clean_chat, clean_tools, from_cell, with_role
+from offbeat.rollout.data.messages import Json, clean_chat, clean_tools, from_cell, with_role
 from offbeat.rollout.data.rows import check_depth, pack_row
 from offbeat.rollout.data.template import field_names, fill
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
-# verl keeps the answer in reward_model, and SkyRL in reward_spec.
-ANSWER_KEYS = (
-    "answer",
-    "reward_model.ground_truth",
-    "reward_spec.ground_truth",
-    "ground_truth",
-    "solution",
-)
+_NESTED_KEYS = ("reward_model.ground_truth", "reward_spec.ground_truth")  # verl's, and SkyRL's
+ANSWER_KEYS = ("answer", *_NESTED_KEYS, "ground_truth", "solution")
 MISSING = object()
-_CHAT_START = re.compile(
+_CHAT_START = re.compile(  # a list whose first item opens as a message does: [{"role": ...
     r"""\s*\[\s*\{\s*["'](role["']|content["']|from["']:\s*["'](human|user|system)["'])"""
 )
 
-Message = dict[str, Any]
-
 
 class Task(Struct, frozen=True):
+    """A checked data row, as it travels between processes. The user's code sees `offbeat.Task`."""
+
     task_id: str
     place: str  # the file and row, for error messages
-    messages: list[Message]  # only an agent can do without
+    messages: list[Json]  # only an agent can do without
     answers: list[str]  # any one of them is right; empty if the row has none
     packed_row: str  # see `unpack_row`
     localised: bool = False  # a comma in the answer may be a decimal mark
     set: str = ""  # the name of its data set, if that has one
     sandbox_image: str | None = None
     tools: list[dict[str, Any]] = []  # the schemas of the row's `tools` column
-    stored_messages: list[Message] = []  # see `as_stored`
+    stored_messages: list[Json] = []  # see `as_stored`
 
     @property
     def prompt(self) -> str:
@@ -56,15 +50,14 @@ class Task(Struct, frozen=True):
 def make_task(
     place: str, row: Row, index: int, config: DataConfig, set: str = "", needs_prompt: bool = True
 ) -> Task:
-    """An agent may do without a prompt. Its task then has no messages."""
+    """Builds a row's task. Unless `needs_prompt`, it may lack a prompt and so have no messages."""
     check_depth(row, place)
     prompt_keys = (config.prompt_key,) if config.prompt_key else PROMPT_KEYS
     key, prompt = first_column(row, prompt_keys)
-    if prompt is MISSING and needs_prompt and not (config.prompt_key or config.prompt_template):
+    is_configured = config.prompt_key or config.prompt_template
+    if prompt is MISSING and needs_prompt and not is_configured:
         key, prompt = first_column(row, ("conversations",))  # ShareGPT's
-    has_none = prompt is MISSING and not (
-        needs_prompt or config.prompt_key or config.prompt_template
-    )
+    has_none = prompt is MISSING and not (needs_prompt or is_configured)
     if prompt is MISSING:
         fields = field_names(config.prompt_template or "{prompt}")
         if config.prompt_key or ("prompt" in fields and not has_none):
@@ -112,10 +105,10 @@ def make_task(
     return task
 
 
-def as_stored(items: Any, messages: list[Message]) -> list[Message]:
-    """The messages with their calls and reasoning as the row spells them. Empty if that is alike.
+def as_stored(items: Any, messages: list[Json]) -> list[Json]:
+    """The messages with calls and reasoning as the row spells them. Empty if cleaning changed none.
 
-    A run knows its prompts by these, so that cleaning them in a new way stops no resume.
+    A run's fingerprint uses these, so that a new way of cleaning does not stop a resume.
     """
     if not isinstance(items, list) or len(items) > len(messages):
         return []
@@ -126,7 +119,7 @@ def as_stored(items: Any, messages: list[Message]) -> list[Message]:
 
 
 def tools_of(row: Row, place: str, is_required: bool) -> list[dict[str, Any]]:
-    """Unless they are required, a `tools` column may hold something else, such as their names."""
+    """The row's tool schemas. Unless they are required, the column may hold something else."""
     if (given := _lookup(row, "tools")) in (MISSING, None, ""):
         return []
     tools = clean_tools(given, isinstance(row, ColumnarRow))
@@ -143,7 +136,7 @@ def _system_column(row: Row, config: DataConfig) -> str:
 
 
 def header_test(config: DataConfig, *more: str) -> Callable[[list[str]], bool]:
-    """Whether a table's line could be its header: it names a column that we need."""
+    """A test of whether a table's line is its header, which names a column that we need."""
     names = [config.prompt_key] if config.prompt_key else list(PROMPT_KEYS)
     names += [*field_names(config.prompt_template or ""), *more]
     return lambda cells: bool({*map(fold, cells)} & {*map(fold, names)})
@@ -154,7 +147,7 @@ def fold(name: str) -> str:
 
 
 def _lookup(row: Any, key: str) -> Any:
-    """Find a column whatever its letter case. A dot steps into a nested value."""
+    """Finds a column whatever its letter case. A dot steps into a nested value."""
     if not isinstance(row, dict):
         return MISSING
     if key in row:
@@ -174,7 +167,7 @@ def _cell(row: Row, key: str) -> Any:
 
 
 def first_column(row: Row, keys: tuple[str, ...]) -> tuple[str, Any]:
-    """Columnar formats fill a row's absent fields with nulls, so a filled column wins."""
+    """The first column that is filled, or else that exists, since Parquet pads with nulls."""
     found = [(key, value) for key in keys if (value := _lookup(row, key)) is not MISSING]
     filled = [(key, value) for key, value in found if value is not None]
     return (filled or found or [("", MISSING)])[0]
@@ -182,13 +175,12 @@ def first_column(row: Row, keys: tuple[str, ...]) -> tuple[str, Any]:
 
 def _no_column(place: str, row: Row, keys: tuple[str, ...], setting: str) -> DataError:
     columns = ", ".join(repr(str(name)[:40]) for name in list(row)[:20]) or "none"
-    return DataError(
-        f"{place} has no column named {' or '.join(keys)}. Its columns: {columns}. Set {setting}."
-    )
+    problem = f"{place} has no column named {' or '.join(keys)}."
+    return DataError(f"{problem} Its columns: {columns}. Set {setting}.")
 
 
 def parsed_chat(value: Any, field: str) -> Any:
-    """A chat that a table holds as text, as a list. Any other value stays as it is."""
+    """Parses a chat that a table holds as text. Any other value stays as it is."""
     if isinstance(value, str) and _CHAT_START.match(value):
         value = from_cell(value)
         if value is None:
@@ -196,7 +188,7 @@ def parsed_chat(value: Any, field: str) -> Any:
     return value
 
 
-def chat_of(value: Any, field: str, is_columnar: bool) -> list[Message] | None:
+def chat_of(value: Any, field: str, is_columnar: bool) -> list[Json] | None:
     """The clean messages of a cell, or None if it holds no chat."""
     items = parsed_chat(value, field)
     if not isinstance(items, list) or not items:
@@ -204,7 +196,7 @@ def chat_of(value: Any, field: str, is_columnar: bool) -> list[Message] | None:
     return clean_chat(items, field, is_columnar and not isinstance(value, str))
 
 
-def _messages(prompt: Any, field: str, is_columnar: bool) -> list[Message]:
+def _messages(prompt: Any, field: str, is_columnar: bool) -> list[Json]:
     messages = chat_of(prompt, field, is_columnar)
     if messages is None and isinstance(prompt, str):
         # A cell may be of a subclass, which can't be sent to an actor.
@@ -235,7 +227,7 @@ def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> 
 
 
 def _answers(answer: Any) -> list[str]:
-    """A list of texts holds alternatives. A list of numbers or of lists is one answer."""
+    """The accepted answers. A list of texts holds alternatives. Any other list is one answer."""
     if isinstance(answer, str) and re.match(r"""\[\s*["']""", answer):
         answer = from_cell(answer) or answer
     options = answer if isinstance(answer, list) else [answer]
@@ -246,7 +238,7 @@ def _answers(answer: Any) -> list[str]:
 
 
 def answer_text(value: Any) -> str:
-    """A float is written as a person would: 4 and 0.00001, not 4.0 and 1e-05."""
+    """An answer as a person would write it: 4 and 0.00001, not 4.0 and 1e-05."""
     if isinstance(value, list) and value:
         items = (repr(item) if isinstance(item, str) else answer_text(item) for item in value)
         return f"[{', '.join(items)}]"

@@ -1,9 +1,9 @@
-"""Fill `data.prompt_template`. Prompts are full of braces that are no fields, mostly LaTeX's."""
+"""Fills `data.prompt_template`, and leaves alone the braces that are no fields, such as LaTeX's."""
 
 import re
 from collections.abc import Callable
 
-# A LaTeX command with its arguments, or a field. In `\\nQ{x}` the `\\n` is a failed newline.
+# A LaTeX command with its arguments, or a {field}. In `\\nQ{x}` the `\\n` is a failed newline.
 _PART = re.compile(r"\\(?!n[A-Z{])[A-Za-z]+(?:\{[^{}]*\})+|\{(?P<name>[^{}]+)\}")
 
 
@@ -12,7 +12,7 @@ def field_names(template: str) -> list[str]:
 
 
 def fill(template: str, value_of: Callable[[str], str | None]) -> str:
-    """A field whose value is None stays as it is."""
+    """Replaces each {field} by its value. A field whose value is None stays as it is."""
 
     def filled(match: re.Match[str]) -> str:
         value = value_of(match["name"]) if match["name"] else None

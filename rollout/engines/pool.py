@@ -1,4 +1,4 @@
-"""Choose an engine for each group. A group stays on one, so its prompt is computed once."""
+"""Chooses an engine for each group. A group stays on one, so its prompt is computed once."""
 
 import asyncio
 from collections import deque
@@ -10,7 +10,7 @@ Engine = TypeVar("Engine", bound=Hashable)
 
 
 class EnginePool(Generic[Engine]):
-    """Groups go to the engine with the fewest episodes, in the order in which they asked."""
+    """A load balancer. In order of arrival, each group gets the engine with fewest episodes."""
 
     def __init__(self, max_episodes: int) -> None:
         self.loads: dict[Engine, int] = {}
@@ -18,13 +18,13 @@ class EnginePool(Generic[Engine]):
         self._queue: deque[tuple[int, asyncio.Future[Engine]]] = deque()
 
     def use(self, engines: Iterable[Engine]) -> None:
-        """From now on, give seats on these engines only. With none, groups wait."""
+        """From now on, give request slots on these engines only. With none, groups wait."""
         self.loads = {engine: self.loads.get(engine, 0) for engine in engines}
         self._grant()
 
     @asynccontextmanager
     async def seat(self, episodes: int, first: bool = False) -> AsyncIterator[Engine]:
-        """Wait for room. With `first`, the group goes ahead of those that wait already."""
+        """Waits for request slots on an engine. With `first`, the group jumps the queue."""
         granted: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
         (self._queue.appendleft if first else self._queue.append)((episodes, granted))
         self._grant()

@@ -1,1 +1,1 @@
-"""The OpenAI and Anthropic APIs for agents, with every sampled token on record."""
+"""The gateway: it serves OpenAI's and Anthropic's APIs to agents, and records every token."""

@@ -1,4 +1,4 @@
-"""A model call and its reply, whichever API they travel in."""
+"""The gateway's own form of a model call and its reply, into which every API is translated."""
 
 import functools
 import logging
@@ -8,9 +8,7 @@ from typing import Any, Literal, Protocol
 import msgspec
 from msgspec import Struct
 
-from offbeat.rollout.data.chat_template import arguments_text
-
-Json = dict[str, Any]
+from offbeat.rollout.data.messages import Json, json_text
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +19,7 @@ _loosely = msgspec.json.Decoder(float_hook=lambda s: int(x) if (x := float(s)).i
 
 
 class Refusal(Exception):
-    """The caller's mistake, or a limit that the episode has reached."""
+    """A call is refused, for the caller's mistake or for a limit that the episode has reached."""
 
     def __init__(self, message: str, limit: Literal["length", "turns"] | None = None) -> None:
         super().__init__(message)
@@ -34,6 +32,8 @@ def warn_once(option: str, reason: str) -> None:
 
 
 class ToolCall(Struct, frozen=True):
+    """One call of a tool in an assistant's message."""
+
     id: str
     name: str
     arguments: str  # JSON
@@ -45,7 +45,7 @@ class ToolCall(Struct, frozen=True):
         return cls(secrets.token_hex(5)[:9], name, text)
 
     def parsed(self) -> Any:
-        """Text that is no JSON stays text."""
+        """The parsed arguments. Text that is not JSON stays text."""
         try:
             return msgspec.json.decode(self.arguments or "{}")
         except (msgspec.DecodeError, RecursionError):
@@ -60,6 +60,8 @@ class ToolCall(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
+    """One message of a chat."""
+
     role: str
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
@@ -69,9 +71,9 @@ class Message(Struct, frozen=True):
 
     @classmethod
     def of(cls, message: Json) -> "Message":
-        """From a message that `clean_chat` gave."""
+        """Converts a message that `clean_chat` returned."""
         calls = tuple(
-            ToolCall(call.get("id", ""), function["name"], arguments_text(function["arguments"]))
+            ToolCall(call.get("id", ""), function["name"], json_text(function["arguments"]))
             for call in message.get("tool_calls", ())
             for function in [call["function"]]
         )
@@ -85,7 +87,7 @@ class Message(Struct, frozen=True):
         )
 
     def identity(self) -> tuple[Any, ...]:
-        """Leaves out what clients lose or respell when they send a reply back."""
+        """A key to recognise the message by, without what clients lose when they send it back."""
         if self.role != "assistant":
             return self.role, self.content
         return self.role, self.content.strip(), *(call.identity() for call in self.tool_calls)
@@ -98,13 +100,14 @@ class Message(Struct, frozen=True):
             message["tool_call_id"] = self.tool_call_id
         for call in self.tool_calls:
             function = {"name": call.name, "arguments": call.arguments}
-            message.setdefault("tool_calls", []).append(
-                ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
-            )
+            entry = ({"id": call.id} if call.id else {}) | {"type": "function"}
+            message.setdefault("tool_calls", []).append(entry | {"function": function})
         return message
 
 
 class Ask(Struct, frozen=True, kw_only=True):
+    """A request for one reply of the model."""
+
     messages: list[Message]
     is_raw: bool = False  # the one message is text to continue, with no chat template
     prefill: str = ""  # the start of the reply
@@ -120,6 +123,8 @@ class Ask(Struct, frozen=True, kw_only=True):
 
 
 class Reply(Struct, frozen=True):
+    """The model's reply to an Ask, with its token counts."""
+
     message: Message  # without the prefill
     is_cut: bool  # by a limit on its length
     prompt_tokens: int
@@ -129,11 +134,11 @@ class Reply(Struct, frozen=True):
     text: str | None = None  # as it was sampled, with its reasoning and tool calls
 
 
-class Model(Protocol):
+class ChatModel(Protocol):
     """What answers the calls of one episode."""
 
     async def reply(self, role: str, ask: Ask, max_tokens: int) -> Reply:
-        """Raises Refusal, or EngineError for a fault."""
+        """Samples a reply. Raises Refusal, or EngineError for a fault of the engine."""
 
     async def count_tokens(self, text: str) -> int: ...
 

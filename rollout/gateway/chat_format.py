@@ -1,4 +1,4 @@
-"""How one model's chats are written as text, and how its replies are read."""
+"""Renders the gateway's calls as prompt text, and parses the model's replies into messages."""
 
 import functools
 import json
@@ -6,14 +6,15 @@ import secrets
 
 from msgspec.structs import replace
 
+from offbeat.rollout.data.messages import THINK_END, THINK_START
 from offbeat.rollout.data.prompts import Prompter
-from offbeat.rollout.data.reply_format import HERMES, THINK
+from offbeat.rollout.data.reply_format import HERMES
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, ToolCall, warn_once
-
-THINK_START, THINK_END = THINK
 
 
 class ChatFormat:
+    """The text format of one model's chats, which follows from its chat template."""
+
     def __init__(self, prompter: Prompter) -> None:
         self._prompter, self._template = prompter, prompter.chat
         self._placeholder = secrets.token_hex(8)
@@ -35,9 +36,10 @@ class ChatFormat:
             return None
         chat = [Message("user", "?"), Message("assistant", self._placeholder), *messages]
         try:
-            _, found, rest = self._render(chat, [], True, kwargs).partition(self._placeholder)
+            text = self._render(chat, [], True, kwargs or {}, "")
         except Refusal:
             return None
+        _, found, rest = text.partition(self._placeholder)
         return rest if found else None
 
     def kwargs(self, ask: Ask) -> Json:
@@ -45,7 +47,7 @@ class ChatFormat:
         return (self._effort_kwargs(ask.effort) if ask.effort else {}) | ask.template_kwargs
 
     def opening(self, ask: Ask, prompt: str) -> str:
-        """What is written for the model, before it samples."""
+        """The start of the reply that is written for the model: a prefill or a forced call."""
         calls = self._template.replies.calls
         if ask.tools and ask.tool_choice != "none" and not calls:
             raise Refusal(
@@ -55,9 +57,6 @@ class ChatFormat:
         is_forced = ask.tool_choice == "required"
         text = ask.prefill + (calls or HERMES).opening(ask.tool_name) * is_forced
         return f"{THINK_END}\n\n{text}" if text and opens_reasoning(prompt) else text
-
-    def decode(self, ids: list[int]) -> str:
-        return self._prompter.decode_with_markers(ids)
 
     def read(self, text: str, ask: Ask, in_reasoning: bool) -> Message:
         replies, reasoning = self._template.replies, ""
@@ -76,7 +75,7 @@ class ChatFormat:
         return replace(message, content=content, tool_calls=calls)
 
     def _kwargs_for_effort(self, effort: str) -> Json:
-        """Those of the usual variables that the template takes, and that the run has not set."""
+        """The template's variables for a reasoning effort, unless the run has set them."""
         wanted: Json = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
         wanted |= {"reasoning_effort": effort} if effort != "default" else {}
         taken = {
@@ -92,12 +91,7 @@ class ChatFormat:
         return taken
 
     def _render(
-        self,
-        messages: list[Message],
-        tools: list[Json],
-        opens_reply: bool,
-        kwargs: Json | None,
-        note: str = "",
+        self, messages: list[Message], tools: list[Json], opens_reply: bool, kwargs: Json, note: str
     ) -> str:
         if not self._prompter.template:
             raise Refusal("The model has no chat template. Use completions, or an instruct model.")

@@ -1,4 +1,8 @@
-"""Answer an episode's calls from an engine. A history that we know goes on from its own tokens."""
+"""Answers an agent's calls with an engine, and keeps the exact tokens for training.
+
+An agent sends its whole history as text in every call. Tokenising that again could give other ids
+than were sampled. So a history that we recognise continues from its recorded tokens.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -12,12 +16,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from offbeat.configs.schema import Config
+from offbeat.rollout.data.messages import THINK_START
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.engines.client import Completion
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal, Reply
 from offbeat.rollout.gateway.chat_format import ChatFormat, opens_reasoning
-from offbeat.rollout.gateway.token_tree import Context, TokenTree
-from offbeat.rollout.rewards.builtin import THINK_START
+from offbeat.rollout.gateway.token_tree import TokenTree, TreePrompt
 
 Generate = Callable[[list[int], int, list[str]], Awaitable[Completion]]  # ids, most tokens, stops
 
@@ -27,7 +31,7 @@ _MAX_CHARS_PER_TOKEN = 64  # on average, so that text which can't fit is never t
 
 @dataclass(frozen=True)
 class Speaker:
-    """What all episodes know of the model."""
+    """A model's tokenizer, chat format and limits, which all episodes share."""
 
     prompter: Prompter
     chat_format: ChatFormat
@@ -38,9 +42,8 @@ class Speaker:
     @classmethod
     def load(cls, config: Config, model_dir: Path, context: int, vocab_size: int) -> "Speaker":
         prompter = Prompter(model_dir, config.data.chat_template_kwargs)
-        return cls(
-            prompter, ChatFormat(prompter), context, vocab_size, config.rollout.keep_reasoning
-        )
+        keeps_reasoning = config.rollout.keep_reasoning
+        return cls(prompter, ChatFormat(prompter), context, vocab_size, keeps_reasoning)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class _History:
 
     next: dict[Any, "_History"] = field(default_factory=dict)
     anchor: _Anchor | None = None  # if the model wrote the last message
-    contexts: dict[Any, Context] = field(default_factory=dict)
+    contexts: dict[Any, TreePrompt] = field(default_factory=dict)
 
     def then(self, message: Message) -> "_History":
         key = message.identity()
@@ -66,6 +69,8 @@ class _History:
 
 
 class Policy:
+    """The model as one episode sees it. `tree` collects the tokens of all its calls."""
+
     def __init__(self, speaker: Speaker, generate: Generate) -> None:
         self.tree = TokenTree()
         self._speaker, self._generate = speaker, generate
@@ -83,7 +88,7 @@ class Policy:
     async def count_prompt(self, role: str, ask: Ask) -> int:
         return self.tree.length((await self._locate(role, ask))[1])
 
-    async def _locate(self, role: str, ask: Ask) -> tuple[_History, Context]:
+    async def _locate(self, role: str, ask: Ask) -> tuple[_History, TreePrompt]:
         """Where the call's messages end in the trie, and the tokens that it is asked with."""
         setting = [ask.tools, ask.schema, self._chat_format.kwargs(ask)]
         history = self._chats[role, msgspec.json.encode(setting, order="sorted")]
@@ -109,7 +114,7 @@ class Policy:
         text = THINK_START * context.in_reasoning + text
         return replace(reply, message=replace(message, content=content), text=text)
 
-    async def _context(self, ask: Ask, anchor: _Anchor | None, new: list[Message]) -> Context:
+    async def _context(self, ask: Ask, anchor: _Anchor | None, new: list[Message]) -> TreePrompt:
         text = self._chat_format.after_reply(new, self._chat_format.kwargs(ask)) if anchor else None
         if anchor is None or text is None:
             anchor, text = None, self._chat_format.whole(ask)
@@ -119,7 +124,7 @@ class Policy:
             ends = [at for at, id in enumerate(ids[:2], 1) if id in self._prompter.stop_ids]
             ids = ids[min(ends, default=0) :]
         parent = anchor.segment if anchor else None
-        return Context(parent, np.array(ids, np.int32), opens_reasoning(text), opening)
+        return TreePrompt(parent, np.array(ids, np.int32), opens_reasoning(text), opening)
 
     async def _continue(self, role: str, ask: Ask, max_tokens: int) -> Reply:
         prompt, texts = ask.messages[0].content, self._texts[role]
@@ -129,7 +134,7 @@ class Policy:
                 known, anchor = text, candidate
         text = (anchor.rest if anchor else "") + prompt[len(known) :]
         ids = await self._encode(text, starts_document=anchor is None)
-        context = Context(anchor.segment if anchor else None, np.array(ids, np.int32))
+        context = TreePrompt(anchor.segment if anchor else None, np.array(ids, np.int32))
         reply, anchor, end = await self._sample(role, context, ask, max_tokens, keeps_end=False)
         texts.append((prompt + reply.message.content, anchor))
         if end is not None:  # for an agent that writes the stop token into its next prompt
@@ -138,9 +143,9 @@ class Policy:
         return reply
 
     async def _sample(
-        self, role: str, context: Context, ask: Ask, max_tokens: int, keeps_end: bool
+        self, role: str, context: TreePrompt, ask: Ask, max_tokens: int, keeps_end: bool
     ) -> tuple[Reply, _Anchor, int | None]:
-        """Also gives the segment that ends with the stop token, if there is one."""
+        """Samples a reply. Also returns its anchor, and any segment that ends with a stop token."""
         length = self.tree.length(context)
         if not length:
             raise Refusal("The prompt is empty.")
@@ -151,12 +156,12 @@ class Policy:
         ids = sampled.tokens.tolist()
         has_ended = sampled.finish_reason == "stop" and ids[-1] in self._prompter.stop_ids
         kept = len(ids) - has_ended
-        shown = text = self._chat_format.decode(ids[:kept])
+        shown = text = self._prompter.decode_with_markers(ids[:kept])
         cut, stop = min(((text.find(s), s) for s in ask.stop if s in text), default=(None, None))
         text, has_ended = text[:cut], has_ended and stop is None
         while not text.startswith(shown):  # the stop string trains, but no later turn follows it
             kept -= 1
-            shown = self._chat_format.decode(ids[:kept])
+            shown = self._prompter.decode_with_markers(ids[:kept])
         head, end = self.tree.add(role, context, sampled, kept + (has_ended and keeps_end))
         is_cut = sampled.finish_reason == "length" and stop is None
         message = Message("assistant", text)
@@ -176,8 +181,5 @@ class Policy:
 
     def _too_long(self, size: str) -> Refusal:
         # Agent frameworks know the error by OpenAI's and Anthropic's words for it.
-        return Refusal(
-            f"The prompt is too long, with {size}. This model's maximum context length is "
-            f"{self._speaker.context_tokens} tokens.",
-            "length",
-        )
+        limit = f"This model's maximum context length is {self._speaker.context_tokens} tokens."
+        return Refusal(f"The prompt is too long, with {size}. {limit}", "length")

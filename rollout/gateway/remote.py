@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-style URL: one to evaluate, or a judge."""
+"""A client for a model behind an OpenAI-style URL: one to evaluate, or a judge."""
 
 import asyncio
 import os
@@ -11,14 +11,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from offbeat.configs.hiding import hidden
+from offbeat.rollout.data.messages import THINK_END, THINK_START
 from offbeat.rollout.engines.client import RequestFailed
 from offbeat.rollout.gateway.apis.openai_chat import read_messages
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply
-from offbeat.rollout.rewards.builtin import THINK_END, THINK_START
 from offbeat.runtime.proxies import proxy_for, without_password
 
 _ATTEMPTS, _FIRST_WAIT_S, _LONGEST_WAIT_S = 6, 0.5, 60
-_PASSING = (408, 409, 429, 500, 502, 503, 504, 529)
+_TRANSIENT = (408, 409, 429, 500, 502, 503, 504, 529)
+# How servers say that a request exceeds the context.
 _TOO_LONG = re.compile(r"context[ _]length|context window|too long|longer than", re.I)
 
 
@@ -39,6 +40,12 @@ class _Response(Struct):
 
 
 class RemoteModel:
+    """Calls the API at the base URL `url`, and retries transient errors.
+
+    The key is read from the environment, so that no file has it. Reasoning models refuse a
+    temperature. A judge may then omit it, but an evaluation may not, since it affects the score.
+    """
+
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -49,10 +56,6 @@ class RemoteModel:
         top_p: float = 1.0,
         may_omit_temperature: bool = False,
     ) -> None:
-        """`url` is a client's base URL. The key is in the environment, so that no file has it.
-
-        Reasoning models refuse a temperature. A judge may do without, but it is part of a score.
-        """
         self._session, self._url, self._key_variable = session, url.rstrip("/"), key_variable
         self._settings: Json = {"model": model, "temperature": temperature}
         self._settings |= {"top_p": top_p} if top_p < 1 else {}
@@ -110,9 +113,8 @@ class RemoteModel:
                     return msgspec.json.decode(raw, type=_Response)
             except aiohttp.ClientError as error:
                 way = " through the proxy (see no_proxy)" if self._proxy else ""
-                problem = hidden(
-                    without_password(f"{url} can't be reached{way}: {error}", self._proxy)
-                )
+                problem = f"{url} can't be reached{way}: {error}"
+                problem = hidden(without_password(problem, self._proxy))
             except msgspec.DecodeError as error:
                 raise RequestFailed(f"{hidden(url)} gave no OpenAI-style reply: {error}") from None
             else:
@@ -131,7 +133,7 @@ class RemoteModel:
                     answer = await self._post(route, rest, max_tokens)
                     self._settings.pop("temperature", None)  # so that was what it refused
                     return answer
-                elif status not in _PASSING:
+                elif status not in _TRANSIENT:
                     hint = f" Set {self._key_variable}." if status in (401, 403) else ""
                     if "temperature" in text and "temperature" in body:
                         hint += " Set eval.temperature to one that it takes, such as 1."

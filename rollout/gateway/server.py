@@ -1,4 +1,4 @@
-"""The HTTP server that agents call. Each key opens one episode, for as long as that runs."""
+"""The HTTP server that agents call. An API key belongs to one episode, and ends with it."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from offbeat.runtime.web_server import serve_app
 
 MAX_BODY_BYTES = 64 << 20
 MODEL_NAME = "policy"
-# How long a client may hear nothing: if it has not said what it bears, and at most.
+# How long a client may hear nothing: by default, and at most if it sends its read timeout.
 _QUIET_S, _LONGEST_QUIET_S = 0.5, 15.0
 
 
@@ -53,26 +53,28 @@ _APIS: dict[str, Callable[[bytes, Session, str], Awaitable[Answer]]] = {
     "catalog": _catalog,
     "last_text": _last_text,
 }
-# Anthropic's SDK adds /v1 to a base URL, and OpenAI's doesn't.
+# [/roles/ROLE][/v1][/v1]/API, since Anthropic's SDK adds /v1 to a base URL and OpenAI's doesn't.
 _PATH = re.compile(r"(?:/roles/(?P<role>[^/]+))?(?:/v1){0,2}/(?P<api>.*)", re.S)
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 503: "api_error"}
 
 
 class Gateway:
+    """Routes each request to the session of the episode whose key it carries."""
+
     def __init__(self) -> None:
         self.url = ""
         self._sessions: dict[str, Session] = {}
-        self._runners: list[web.BaseRunner] = []
+        self._runner: web.BaseRunner | None = None
 
     async def listen(self, inner: socket.socket | None = None) -> None:
-        """On loopback, and on the socket that sandboxes reach."""
+        """Listens on loopback, and on `inner`, the Unix socket that sandboxes reach."""
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._runners.append(await serve(self._handle, listener, *filter(None, [inner])))
+        self._runner = await serve(self._handle, listener, *filter(None, [inner]))
 
     async def close(self) -> None:
-        while self._runners:
-            await self._runners.pop().cleanup()
+        if self._runner:
+            await self._runner.cleanup()
 
     @contextlib.contextmanager
     def admit(self, session: Session) -> Iterator[LLM]:
@@ -128,7 +130,7 @@ async def _answer(name: str, body: bytes, session: Session, role: str) -> web.Re
 async def _when_ready(
     request: web.Request, body: bytes, answering: asyncio.Task[web.Response]
 ) -> web.StreamResponse:
-    """A slow answer is preceded by bytes that mean nothing, so that the client doesn't time out."""
+    """Sends the answer. While it is slow, filler bytes keep the client from timing out."""
     quiet_s = _quiet_s(request)
     await asyncio.wait([answering], timeout=quiet_s)
     if answering.done():
@@ -154,7 +156,7 @@ async def _when_ready(
 
 
 def _quiet_s(request: web.Request) -> float:
-    """OpenAI's and Anthropic's SDKs send their timeout. Any other client may too."""
+    """The time between filler bytes: a quarter of any read timeout that the client states."""
     for name in ("X-Stainless-Read-Timeout", "X-Read-Timeout"):
         with contextlib.suppress(KeyError, ValueError):
             return max(0.05, min(_LONGEST_QUIET_S, float(request.headers[name]) / 4))
@@ -179,14 +181,12 @@ def _event(event: Json) -> bytes:
 
 
 def _json(body: Json, status: int = 200) -> web.Response:
-    body_bytes, headers = msgspec.json.encode(body), {"X-Should-Retry": "false"}
-    return web.Response(
-        body=body_bytes, status=status, headers=headers, content_type="application/json"
-    )
+    raw, headers = msgspec.json.encode(body), {"X-Should-Retry": "false"}
+    return web.Response(body=raw, status=status, headers=headers, content_type="application/json")
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:
-    """In a shape that both SDKs read."""
+    """An error response, in a shape that both OpenAI's and Anthropic's SDKs read."""
     kind = _ERRORS.get(status, "invalid_request_error")
     error = {"type": kind, "message": message, "code": code, "param": None}
     return _json({"type": "error", "error": error}, status)

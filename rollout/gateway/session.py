@@ -1,4 +1,4 @@
-"""One episode's calls: its budget of turns and tokens, and what was said."""
+"""The gateway's state for one episode."""
 
 import asyncio
 import re
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from offbeat.rollout.agents.api import MAIN_ROLE, Episode
 from offbeat.rollout.engines.client import EngineError
-from offbeat.rollout.gateway.chat import Ask, Message, Model, Refusal, Reply
+from offbeat.rollout.gateway.chat import Ask, ChatModel, Message, Refusal, Reply
 
 MAX_ROLES = 64
 MAX_STOPS, MAX_STOP_CHARS = 32, 256
@@ -16,7 +16,9 @@ _ROLE = re.compile(r"(?!reward$)[\w-]{1,64}", re.A)  # it is also the name of a 
 
 
 class Session:
-    def __init__(self, model: Model, max_tokens: int, max_turns: int) -> None:
+    """Holds an episode's calls to one budget of turns and tokens, and keeps what was said."""
+
+    def __init__(self, model: ChatModel, max_tokens: int, max_turns: int) -> None:
         self.limit: str | None = None  # that the last call ran into
         self.fault: EngineError | None = None
         self.refusal: str | None = None  # the last one
@@ -30,12 +32,12 @@ class Session:
         self._saved = 0
         self._next_saving: dict[str, int] = {}  # by role
         self._running: set[asyncio.Task[Any]] = set()
-        self._settled = asyncio.Event()
+        self._call_ended = asyncio.Event()
         self._is_closed = False
         self._has_cut_reply = False
 
     async def call(self, role: str, ask: Ask) -> Reply:
-        """Raises Refusal or EngineError."""
+        """Answers a call, which takes one turn. Raises Refusal or EngineError."""
         try:
             self._check(role, ask)
             reply = await self._reply(role, ask)
@@ -56,27 +58,26 @@ class Session:
         self.last_reply = ask.prefill + reply.message.content
         self.last_text = reply.text or self.last_reply
         # Messages that were sent before are kept once.
-        for index, (old, new) in enumerate(
-            zip(self._chats.get(role, ()), ask.messages, strict=False)
-        ):
+        pairs = zip(self._chats.get(role, ()), ask.messages, strict=False)
+        for index, (old, new) in enumerate(pairs):
             ask.messages[index] = old if old == new else new
         self._chats[role] = [*ask.messages, replace(reply.message, content=self.last_reply)]
         return reply
 
     async def count_prompt(self, role: str, ask: Ask) -> int:
-        """It takes no turn. Raises Refusal."""
+        """Counts a call's prompt tokens, which takes no turn. Raises Refusal."""
         self._check(role, ask)
         return await self._model.count_prompt(role, ask)
 
     async def note_catalog(self, role: str, text: str, in_place_of: int | None) -> int:
-        """The role's next call shows `text` in place of so many tokens. Gives the text's tokens."""
+        """Counts the tokens of `text`, which the role's next call shows in place of so many."""
         tokens = await self._model.count_tokens(text)
         if in_place_of is not None:
             self._next_saving[role] = in_place_of - tokens
         return tokens
 
     def close(self) -> None:
-        """A call that is still open leaves nothing in the episode."""
+        """Ends the episode. Calls that are still open are cancelled, and leave nothing in it."""
         self._is_closed = True
         for task in self._running:
             task.cancel()
@@ -107,7 +108,7 @@ class Session:
             raise Refusal("tool_choice requires a tool that is not among the tools.")
 
     async def _reply(self, role: str, ask: Ask) -> Reply:
-        """Calls that run together can't share what is left, so one waits if it wants too much."""
+        """Reserves tokens and samples. A call waits while others hold the budget that it wants."""
 
         def wanted() -> int:
             return min(ask.max_tokens or self._max_tokens, self._max_tokens - self._sampled)
@@ -116,7 +117,7 @@ class Session:
             self._reserved + wanted() > self._max_tokens - self._sampled
             or self.turns + len(self._running) >= self._max_turns
         ):
-            await self._settled.wait()
+            await self._call_ended.wait()
         if self.fault:
             raise self.fault
         if self._is_closed:
@@ -134,5 +135,5 @@ class Session:
         finally:
             self._running.remove(task)
             self._reserved -= tokens
-            self._settled.set()
-            self._settled.clear()
+            self._call_ended.set()
+            self._call_ended.clear()

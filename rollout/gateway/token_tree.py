@@ -1,4 +1,4 @@
-"""An episode's tokens, as they grow into a tree."""
+"""The tree of an episode's tokens. It branches where an agent retries or edits its history."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ from offbeat.rollout.records import EXPERTS, NOT_ROUTED, Segment
 
 
 @dataclass
-class Context:
-    """What a call is asked with: the tree up to `parent`, and then new tokens."""
+class TreePrompt:
+    """The prompt of a call: the tree's path up to `parent`, and then new tokens."""
 
     parent: int | None
     tokens: np.ndarray
@@ -19,22 +19,26 @@ class Context:
 
 
 class TokenTree:
+    """An episode's segments, to which each call adds its new prompt tokens and its sample."""
+
     def __init__(self) -> None:
         self.segments: list[Segment] = []
         self._ends: list[int] = []  # the position after each segment
 
-    def length(self, context: Context) -> int:
+    def length(self, context: TreePrompt) -> int:
         return self._end(context.parent) + len(context.tokens)
 
-    def ids(self, context: Context) -> list[int]:
+    def ids(self, context: TreePrompt) -> list[int]:
         parts, index = [context.tokens], context.parent
         while index is not None:
             parts.append(self.segments[index].tokens)
             index = self.segments[index].parent
         return np.concatenate(parts[::-1]).tolist()
 
-    def add(self, role: str, context: Context, sampled: Completion, kept: int) -> tuple[int, int]:
-        """Gives the segments that end after `kept` of the sampled tokens, and after all.
+    def add(
+        self, role: str, context: TreePrompt, sampled: Completion, kept: int
+    ) -> tuple[int, int]:
+        """Adds a call, and returns the segments that end after `kept` sampled tokens and after all.
 
         The context joins the tree only now, so a call that fails leaves no trace, and only once,
         so a retry shares it.

@@ -1,34 +1,26 @@
-"""The built-in rewards. Each compares the reply, without its reasoning, with one answer."""
+"""The rewards `number`, `exact` and `math`. Each compares a reply with one right answer."""
 
 import functools
 import re
-from collections.abc import Callable
 
-from offbeat.rollout.rewards.expressions import (
-    EXPRESSIONS,
-    SHORT_UNIT,
-    WORDS,
-    bare,
-    plain,
-    with_digits,
-)
+from offbeat.rollout.data.messages import THINK_END, THINK_START
+from offbeat.rollout.rewards.expressions import EXPRESSIONS, WORDS
 from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, final_answers, has_box
 from offbeat.rollout.rewards.quantities import Quantity, quantity, same_quantity
-
-THINK_START, THINK_END = "<think>", "</think>"
+from offbeat.rollout.rewards.spelling import SHORT_UNIT, bare, plain, with_digits
 
 _ABOUT = re.compile(r"≈|\\approx")
-_JOINED_UNIT = re.compile(rf"(?<=\d){SHORT_UNIT}\Z")
-_WORD = re.compile("[A-Z][a-z]+|yes|no|true|false")
+_JOINED_UNIT = re.compile(rf"(?<=\d){SHORT_UNIT}\Z")  # the "km" of "5km"
+_WORD = re.compile("[A-Z][a-z]+|yes|no|true|false")  # an answer that is a word, and no formula
 
 
 def without_reasoning(completion: str) -> str:
-    """What follows the last closed reasoning block. Reasoning that never ends is no reply."""
+    """The text after the last closed reasoning block. Reasoning that never ends is dropped."""
     return completion.rpartition(THINK_END)[2].partition(THINK_START)[0]
 
 
 def final_answer(answer: str) -> str:
-    """GSM8K and its kin put the answer after the working and `####`."""
+    """A row's answer without its working, which GSM8K and similar sets put before `####`."""
     return answer.rpartition("####")[2].strip()
 
 
@@ -37,7 +29,7 @@ def expected_number(answer: str) -> Quantity | None:
     """A row's answer as a number. Words, a currency or a unit may stand around it."""
     if len(answer := final_answer(answer)) > LONGEST_ANSWER:
         return None
-    text = re.sub(r"\A[A-Za-z ]+[ :=] ?", "", bare(plain(answer)))
+    text = re.sub(r"\A[A-Za-z ]+[ :=] ?", "", bare(plain(answer)))  # without "x =" or "It is"
     return quantity(text) or (None if text.endswith("m") else quantity(_JOINED_UNIT.sub("", text)))
 
 
@@ -59,9 +51,8 @@ def math(reply: str, answer: str) -> bool:
     parts = final_answers(gold, EXPRESSIONS) if is_worked else EXPRESSIONS.enclosed(gold)
     if not (expected := ", ".join(dict.fromkeys(map(bare, parts)))):
         raise ValueError(f"reward=math can't read the answer {answer!r:.200}")
-    is_word = _WORD.fullmatch(expected) or (
-        "\\text" in gold and re.fullmatch("[a-z]{2,}", expected)
-    )
+    is_text = "\\text" in gold and re.fullmatch("[a-z]{2,}", expected)
+    is_word = _WORD.fullmatch(expected) or is_text
     reply = with_digits(reply) if quantity(expected) else reply
     offered = final_answers(plain(reply), WORDS if is_word else EXPRESSIONS)
     given = [*dict.fromkeys(map(bare, offered))]
@@ -96,18 +87,14 @@ def _result(text: str) -> str:
 
 
 def _spelling(text: str) -> str:
-    """Spaces don't count, nor do the case of a word and the brackets of an option."""
+    """The text without spaces, a word's capitals or an option's brackets, none of which count."""
     text = re.sub(r"(?<!\d) | (?!\d)", "", text)
     return re.sub(r"\A\(([A-Z])\)\Z", r"\1", text.lower() if text.isalpha() and text[1:] else text)
 
 
 def none(completion: str, task: object) -> float:
-    """For prompts without answers, as in distillation."""
+    """`reward=none`: always 0, for prompts without answers, as in distillation."""
     return 0.0
 
 
-BUILTIN_REWARDS: dict[str, Callable[[str, str], bool]] = {
-    "number": number,
-    "exact": exact,
-    "math": math,
-}
+BUILTIN_REWARDS = {grade.__name__: grade for grade in (number, exact, math)}

@@ -1,25 +1,20 @@
-"""`reward=choice`: the letter that a reply settles on."""
+"""`reward=choice`: finds the letter that a reply picks in a multiple-choice question."""
 
 import re
 import unicodedata
 
 from offbeat.rollout.agents.api import Episode, Task, evaluator
-from offbeat.rollout.rewards.final_answer import (
-    LONGEST_ANSWER,
-    Notation,
-    Span,
-    final_answers,
-    marks,
-)
+from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, Notation, Span, final_answers
 
-# "A bit unclear" and "I think" name no option. A small letter needs a bracket or a line's end.
+# A letter that names an option. Those in "A bit unclear" and "I think" name none, and a small
+# letter needs a bracket or a line's end.
 _LETTER = re.compile(
     r"(?<![A-Za-z\d'\u2019\\°-])(?<!\d )(?:[B-HJ-Z]|[AI](?! (?!(?:because|since|as|is|and|or"
     r"|but|so|which|with|for|seems|fits)\b)[a-z]))(?![A-Za-z\d'\u2019]|-\w|\.[A-Za-z]\.)"
     r"|(?<![^\s(*{])[a-j](?=\)|[.*}]*[ \t]*(?:\n|\Z)| or [a-j]\b)"
 )
-_FONT = re.compile(r"\\(?:text[a-z]*|math[a-z]+|boldsymbol|bf|rm)\b ?")
-_STATEMENTS = (
+_FONT = re.compile(r"\\(?:text[a-z]*|math[a-z]+|boldsymbol|bf|rm)\b ?")  # LaTeX's, as \textbf
+_STATEMENTS = (  # further marks of an answer: "the best option is", "I choose", "B is correct"
     r"|(?P<option>\b(?:correct|right|best|final|my|closest|most \w{1,15}) "
     r"(?:option|choice|letter|one|statement|response|match)[ *]{0,3}(?::|(?:is|would be)\b)"
     r"|\b(?:I|we)(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b"
@@ -28,16 +23,16 @@ _STATEMENTS = (
     r"(?:is|must be|seems) (?:the |my )?(?:only )?(?:correct|right|best|answer)\b"
     r"(?! (?:only|if|but|when|about|in|for)\b|,? but|\?)"
 )
-_OPTION_LINE = re.compile(
+_OPTION_LINE = re.compile(  # a line that starts with an option's letter: "- **B.** Paris"
     r"^[ \t*_(\[#>$-]{0,9}(?:(?:Option|Choice) \(?)?([A-Z]|[a-j](?=[.)]?\s*\Z|\)))"
     r"(?:[):\]*$]|\.(?![A-Za-z]\.)|,| - |[ \t]*$)",
     re.M,
 )
-_CONCLUDED = re.compile(
+_CONCLUDED = re.compile(  # a letter that ends the reply as its conclusion: "so it must be (B)."
     r"(?:\b(?i:so|thus|therefore|hence|it is|it's|must be|leaves|leaving|left with|option|choice)"
     r"[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])(?:[.)*]{0,4}|[.):][^.\n]{1,80}\.?\*{0,2})\Z"
 )
-_TICKED = re.compile(r"(?i)(?:.*[.:(—-])?[ *]*(?:this is )?correct\b|.*[✓✔✅]")
+_CALLED_CORRECT = re.compile(r"(?i)(?:.*[.:(—-])?[ *]*(?:this is )?correct\b|.*[✓✔✅]")
 _REJECTED = re.compile(r"(?i)\b(?:wrong|incorrect|false|not)\b")
 
 
@@ -47,7 +42,7 @@ def choice(task: Task, episode: Episode) -> bool:
 
 
 def chosen_letter(reply: str) -> str | None:
-    """None if the reply names no option, or several."""
+    """The letter that the reply picks. None if it names no option, or several."""
     text = _FONT.sub("", unicodedata.normalize("NFKC", reply))
     letters = {letter.upper() for letter in final_answers(text, _LETTERS)}
     return letters.pop() if len(letters) == 1 else None
@@ -58,7 +53,7 @@ def _letters(text: str) -> list[Span]:
 
 
 def _enclosed(content: str) -> list[str]:
-    """A leading letter may have its option's text after it. Otherwise every letter counts."""
+    """The letters in a box or a tag. If one leads, the rest is its option's text."""
     content = re.sub(r"[{}]|\\[ ,;]", " ", content).strip()
     if re.match(r"\W*[A-Za-z] *[.):] +(?![A-Z]\b|\()", content):
         return final_answers(f"Answer: {content}", _LETTERS)
@@ -66,12 +61,12 @@ def _enclosed(content: str) -> list[str]:
 
 
 def _conclusion(text: str) -> Span | None:
-    """The one option that is ticked, the letter that ends the reply, or a lone option's line."""
+    """The one option called correct, the letter that ends the reply, or a lone option's line."""
     text = text.rstrip()
     lines = list(_OPTION_LINE.finditer(text))
     last_line = text.rfind("\n") + 1
     is_listed = len({line[1] for line in lines}) > 1
-    ticked = [line for line in lines if _TICKED.match(text, line.end(), line.end() + 200)]
+    ticked = [line for line in lines if _CALLED_CORRECT.match(text, line.end(), line.end() + 200)]
     if is_listed and len(ticked) == 1:
         return ticked[0].span(1)
     if lines and lines[-1].start() == last_line and is_listed:
@@ -89,4 +84,4 @@ def _conclusion(text: str) -> Span | None:
     return line.span(1) if is_at_an_end and not is_rejected else None
 
 
-_LETTERS = Notation(_letters, _enclosed, _conclusion, marks(_STATEMENTS))
+_LETTERS = Notation(_letters, _enclosed, _conclusion, _STATEMENTS)

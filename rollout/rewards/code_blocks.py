@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Iterable
 
+# A fenced block's language and code. A reply that was cut off may lack the closing fence.
 _BLOCK = re.compile(r"```([\w+ \t]*)\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
 _MOST_BLOCKS = 64
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -48,7 +49,7 @@ def parsed(code: str) -> ast.Module | None:
 
 
 def _defined(block: str, tree: ast.Module | None) -> set[str]:
-    """An example may import the function or pass it on, and that is no definition."""
+    """The names that a block defines. An import is no definition: it may be a usage example."""
     if tree is None:
         return {*re.findall(r"^[ \t]*(?:def|class) (\w+)", block, re.M)}
     return _bound([node for node in tree.body if not isinstance(node, _IMPORTS)])
@@ -97,15 +98,10 @@ def _needed(main: list[ast.stmt], others: dict[int, list[ast.stmt]], wanted: set
 
 
 def _without_examples(tree: ast.Module) -> list[ast.stmt]:
-    """Without assertions, and calls such as print(...). A call of a method may be a set-up."""
-    return [
-        node
-        for node in tree.body
-        if not isinstance(node, ast.Assert)
-        and not (
-            isinstance(node, ast.Expr) and isinstance(getattr(node.value, "func", 0), ast.Name)
-        )
-    ]
+    """Drops assertions, and calls such as print(...). Method calls stay, as they may be set-up."""
+    calls = [node for node in tree.body if isinstance(node, ast.Expr)]
+    examples = {node for node in calls if isinstance(getattr(node.value, "func", None), ast.Name)}
+    return [node for node in tree.body if not (isinstance(node, ast.Assert) or node in examples)]
 
 
 def _source(statements: Iterable[ast.stmt]) -> str:

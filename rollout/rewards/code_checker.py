@@ -53,14 +53,14 @@ _OPERATIONS: dict[str, Any] = {
 }
 
 
-class Remote:
-    """An object that stays in the other process. It equals no plain value."""
+class Proxy:
+    """A proxy for an object that stays in the other process. It equals no plain value."""
 
-    def __init__(self, peer: Peer, number: int, kind: str) -> None:
+    def __init__(self, peer: PipeEnd, number: int, kind: str) -> None:
         vars(self).update(_peer=peer, _number=number, _kind=kind)
 
     def __eq__(self, other: object) -> bool:
-        if self is other or not isinstance(other, Remote) or self._kind != other._kind:
+        if self is other or not isinstance(other, Proxy) or self._kind != other._kind:
             return self is other
         return bool(self._peer.ask("state", self) == self._peer.ask("state", other))
 
@@ -73,12 +73,12 @@ class Remote:
         return self._peer.ask("getattr", self, name)
 
     def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, Remote) and self._peer.ask("isinstance", value, self)
+        return isinstance(value, Proxy) and self._peer.ask("isinstance", value, self)
 
 
 def _forward(name: str) -> Any:
-    def method(self: Remote, /, *args: Any, **kwargs: Any) -> Any:
-        if name in _ARITHMETIC and not isinstance(args[0], Remote):
+    def method(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        if name in _ARITHMETIC and not isinstance(args[0], Proxy):
             return NotImplemented  # or abs(result - 0.5) could be made 0
         return self._peer.ask(name, self, *args, **kwargs)
 
@@ -86,10 +86,10 @@ def _forward(name: str) -> Any:
 
 
 for _name in _OPERATIONS.keys() - {"state", "getattr", "isinstance"}:
-    setattr(Remote, f"__{_name}__", _forward(_name))
+    setattr(Proxy, f"__{_name}__", _forward(_name))
 
 
-class Peer:
+class PipeEnd:
     """One end of the pipes. Either end may use the objects that the other has handed it."""
 
     def __init__(self, incoming: int, outgoing: int, holds_tests: bool) -> None:
@@ -102,7 +102,7 @@ class Peer:
         kind: Any = type(value)
         if value is None or kind is bool:
             return value
-        if kind is Remote:
+        if kind is Proxy:
             return ["yours", value._number]
         if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:
             return self.pack(value.item())
@@ -131,7 +131,7 @@ class Peer:
         if tag == "type":
             return _TYPES[data]
         if tag == "mine":
-            return self.theirs.setdefault(data, Remote(self, data, str(more[0])))
+            return self.theirs.setdefault(data, Proxy(self, data, str(more[0])))
         if tag == "error":
             name, base = more[0], getattr(builtins, more[1])
             if not issubclass(base, Exception):
@@ -187,7 +187,7 @@ class Peer:
 
 
 def _check_access(operation: str, args: list[Any]) -> None:
-    """From a function or a generator, attributes would lead the solution to the tests' globals."""
+    """Refuses attributes through which the solution could reach the tests' globals."""
     if operation in ("getattr", "setattr", "state"):
         is_private = operation != "state" and args[1].startswith("__")
         if is_private or type(args[0]).__module__ != "tests":
@@ -207,7 +207,7 @@ def _run(code: str, scope: dict[str, Any]) -> None:
     exec(compile(code, "<string>", "exec", dont_inherit=True), scope)
 
 
-def run_solution(peer: Peer) -> None:
+def run_solution(peer: PipeEnd) -> None:
     module = sys.modules["solution"] = types.ModuleType("solution")
 
     def load(parts: list[str], names: list[str]) -> dict[str, Any]:
@@ -220,7 +220,7 @@ def run_solution(peer: Peer) -> None:
     peer.serve()
 
 
-def run_tests(peer: Peer, job: dict[str, Any]) -> None:
+def run_tests(peer: PipeEnd, job: dict[str, Any]) -> None:
     module = sys.modules["tests"] = types.ModuleType("tests")
     scope = vars(module)
     _run(job["given"], scope)
@@ -239,11 +239,8 @@ def run_tests(peer: Peer, job: dict[str, Any]) -> None:
                     scope.setdefault(name, importlib.import_module(name))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     wanted = (used - scope.keys() - vars(builtins).keys()) | {*job["names"]}
-    scope.update(
-        (name, value)
-        for name, value in peer.ask("load", job["solution"], sorted(wanted)).items()
-        if name in wanted
-    )
+    loaded = peer.ask("load", job["solution"], sorted(wanted))
+    scope.update((name, value) for name, value in loaded.items() if name in wanted)
     for test in job["tests"]:
         _run(test, scope)
 
@@ -264,13 +261,13 @@ def main() -> None:
         os.close(requests[1])
         os.close(results[0])
         try:
-            run_solution(Peer(requests[0], results[1], holds_tests=False))
+            run_solution(PipeEnd(requests[0], results[1], holds_tests=False))
         finally:
             os._exit(1)
     os.close(requests[0])
     os.close(results[1])
     job = json.load(sys.stdin)
-    run_tests(Peer(results[0], requests[1], holds_tests=True), job)
+    run_tests(PipeEnd(results[0], requests[1], holds_tests=True), job)
     os.write(1, job["word"].encode())
     os._exit(0)
 

@@ -25,12 +25,12 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True, slots=True)
 class Notation:
-    """How one kind of answer is written."""
+    """How one kind of answer is written: a number or formula, a word, or an option's letter."""
 
     values: Callable[[str], list[Span]]  # every value in some prose
     enclosed: Callable[[str], list[str]]  # the values that a box or a tag offers
-    conclusion: Callable[[str], Span | None]  # the value that prose with no mark settles on
-    marks: re.Pattern[str]  # from `marks`
+    conclusion: Callable[[str], Span | None]  # the value that prose with no mark ends on
+    more_marks: str = ""  # alternatives to add to `_MARKS`. A group `verdict` is a mark's own value
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +38,14 @@ class _Found:
     start: int
     end: int
     values: list[str]
-    kind: str = ""  # of its mark
+    kind: str = ""  # the group of `_MARKS` that found it. Empty for a conclusion
 
 
 _BOX = r"\\(?:boxed|fbox|framebox)(?![a-z])\s?"
 # "Answer" in languages that write a decimal comma, and in some that don't.
 EUROPEAN_ANSWER = r"\b(?:antwort|réponse|respuesta|resposta|risposta|antwoord|ответ)"
 _ASIAN_ANSWER = r"(?:答案?|答え|正解|정답|उत्तर)"
-_MARKS = (
+_MARKS = (  # a group for each kind: \boxed, <answer>, "answer":, ####, Answer:, the answer is
     rf"(?P<box>{_BOX})"
     r"|(?P<tag><(?:final[_ ]?)?answer>|<\|begin_of_box\|>|\[answer\])"
     r"""|(?P<field>["'](?:final[_ ]?|correct_)?(?:answer|choice)["']\s{0,9}:\s{0,9})"""
@@ -60,7 +60,7 @@ _MARKS = (
     r"(?:ist|lautet|est|es|é|è|is)\b)"
 )
 _TAG_END = re.compile(r"</(?:final[_ ]?)?answer>|<\|end_of_box\|>|\[/answer\]|\Z", re.I)
-_FIELD = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^\]]*\]|[^,}\n]*)""")
+_JSON_VALUE = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^\]]*\]|[^,}\n]*)""")
 _SENTENCE_END = re.compile(r"[.!?](?=\s+\S)|[\n。]")
 # "If the answer is 5" and "a common wrong answer is 5" state nothing.
 _SUPPOSED = re.compile(
@@ -70,14 +70,14 @@ _SUPPOSED = re.compile(
     r"(?: (?:that|the|our|my|final|correct|option|choice))* ?\(?\Z",
     re.I,
 )
-_LEAD = re.compile(
+_LEAD = re.compile(  # what may stand between a mark and its value: "is clearly **option (B"
     r"(?:[\s*_:}`\"'>,~≈→✅]|\b(?:therefore|thus|then|indeed|still|clearly|simply|just|actually"
     r"|about|approximately|exactly|most|likely|probably|definitely|option|choice|letter|either"
     r"|la|de|donc|also|réponse|opción|(?:a )?(?:letra|alternativa|opção))\b"
     r"|选项|[$(\[]|\\[(\[]|\\\w+\{)*+",
     re.I,
 )
-_TAKEN_BACK = re.compile(
+_TAKEN_BACK = re.compile(  # words right after an answer that withdraw it: "No, wait"
     r"(?:\W|\b(?:wait|but|hmm+|oh|oops|sorry|actually|no|however)\b)*?"
     r"(?:no,? wait|wait\W{1,3}no\b|actually,? no[,.!]|scratch that|correction:"
     r"|I made an? (?:mistake|error)"
@@ -91,8 +91,9 @@ _CORRECTED = re.compile(
     r"\b(?:actually,? it(?:'s| is| should be)|it(?:'s| is) actually) ",
     re.I | re.S,
 )
+# The links that make a value before the answer a guess too: "3, or the answer is 5".
 _SECOND_GUESS = re.compile(r"(?i)\b(?:or|otherwise|(?:but|though) it \w+ (?:\w+ )?be)\b|或")
-_OR = re.compile(
+_OR = re.compile(  # the text between two alternatives: "3 apples, or maybe 5"
     r"\W*+(?:\w++(?:[^\w.\n]|\.(?=\d))*+){0,6}?(?:\.\s*+)?"
     r"(?:\b(?:or|otherwise|maybe|perhaps|possibly|(?:could|might|may) (?:also |just |even )?be"
     r"|alternatively,? (?:it|the answer))\b|或者?)"
@@ -100,25 +101,22 @@ _OR = re.compile(
     r"|option|choice|alternatively)\b)*+",
     re.I,
 )
+# The text between two items of a list, and the text that must follow the second.
 _AND = re.compile(r"[ *)\]]*+(?:[,;/&、和] *+(?:and)?|and|to)(?:[ *(\[]|option)*+", re.I)
 _CLAUSE_END = re.compile(r"[ *)\]]*+(?:[.,;/\n。<]|\Z|and\b|or\b)")
 _IN_A_ROW = re.compile(r"(?:\d+|[A-Z])[)\]]?(?: *(?:\n|\Z)| ?\(?(?:\d+|[A-Z])\b)")  # A B C
-_BETWEEN_MARKS = re.compile(r"(?:\W|\band\b|\b\w ?=)*+")
+_BETWEEN_MARKS = re.compile(r"(?:\W|\band\b|\b\w ?=)*+")  # as in \boxed{2} and y = \boxed{3}
+# LaTeX's delimiters and gaps, and the opening of a \text that holds only words.
 _DECORATION = re.compile(r"\\?\$|\\[()\[\],; ]|\\q?quad|\\text\{(?=[a-z, ]*\})")
-_MEASURE = re.compile(
+_MEASURE = re.compile(  # the unit after a value
     r"[ *}]*(%|(?:percent|cent|dollar|second|minute|hour|day|week|month|year|inch|feet|foot|yard"
     r"|mile|ounce|pound|dozen|degree|radian|(?:kilo|centi|milli)?(?:met|gram|lit))|[kcm]?[mg]\b)"
 )
 
 
-def marks(more: str = "") -> re.Pattern[str]:
-    """The pattern for all marks. In `more`, a group named `verdict` is a mark's own value."""
-    return re.compile(_MARKS + more, re.I)
-
-
 def final_answers(reply: str, notation: Notation) -> list[str]:
     """What the reply offers as its final answer: one value, several, or none."""
-    recent = list(deque(notation.marks.finditer(reply), _MOST_MARKS))
+    recent = list(deque(re.finditer(_MARKS + notation.more_marks, reply, re.I), _MOST_MARKS))
     unmarked_from = 0
     while recent:
         if (found := _read_mark(reply, mark := recent.pop(), notation)) is None:
@@ -159,7 +157,7 @@ def _leading_value(text: str, notation: Notation) -> Span | None:
 
 
 def _read_mark(reply: str, mark: re.Match[str], notation: Notation) -> _Found | None:
-    """None if the mark holds no value, so that an earlier one counts."""
+    """The values that a mark holds. None if it holds none, so that an earlier mark counts."""
     kind, start = mark.lastgroup or "", mark.end()
     text = reply[start : start + LONGEST_ANSWER]
     if kind in ("box", "tag", "field"):
@@ -197,7 +195,7 @@ def _inside(kind: str, text: str) -> tuple[str, int] | None:
         is_complete = end and (end[0] or len(text) < LONGEST_ANSWER)
         return (text[: end.start()], end.end()) if end and is_complete else None
     if kind == "field":
-        field = _FIELD.match(text)
+        field = _JSON_VALUE.match(text)
         return field and (field[field.lastindex or 0].replace("\\\\", "\\"), field.end())
     if not text.startswith("{"):
         content = re.split(r"\$|\s", text, maxsplit=1)[0]
@@ -238,13 +236,11 @@ def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]
     is_next = True
     for start, stop in notation.values(after)[:_MOST_VALUES]:
         link = after[end:start]
-        is_listed = (_AND.fullmatch(link) and _CLAUSE_END.match(after, stop)) or (
-            not link.strip(" \n()[]") and _IN_A_ROW.match(after, start)
-        )
+        is_joined = _AND.fullmatch(link) and _CLAUSE_END.match(after, stop)
+        is_in_a_row = not link.strip(" \n()[]") and _IN_A_ROW.match(after, start)
+        is_offered = bool(is_joined or is_in_a_row or _OR.fullmatch(link))
         # An option's own text may hold values: "(B) vitamin A or (C) vitamin D".
-        is_next = bool(is_listed or _OR.fullmatch(link)) and (
-            is_next or after.startswith(")", stop)
-        )
+        is_next = is_offered and (is_next or after.startswith(")", stop))
         if not is_next:
             continue
         if _is_restated(reply, found.end + end, found.end + stop):

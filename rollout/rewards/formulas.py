@@ -43,9 +43,9 @@ def _parsed(text: str) -> Any:
     depths = itertools.accumulate((char in "({[") - (char in ")}]") for char in text)
     if max(depths, default=0) > _MOST_NESTING or re.search(r"(?<![\^_])\d \d", text):
         return None
-    text = re.sub(r"(?<=\d)[eE]([-+]?\d+)", r" \\times 10^{\1}", text)
+    text = re.sub(r"(?<=\d)[eE]([-+]?\d+)", r" \\times 10^{\1}", text)  # 2e5
     text = re.sub(r"(?<!\\)\b(pi|sin|cos|tan|log|ln|exp)\b|(?<=\d)(pi)\b", r"\\\g<0>", text)
-    text = re.sub(r"\\?sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", text)
+    text = re.sub(r"\\?sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", text)  # sqrt(2)
     # The parser takes 2(3) for a mixed number, and adds the two.
     text = re.sub(r"(?<![\w^{])(\(?\d+\)?) ?(?=\([\d/]+\))", r"\1 \\cdot ", text)
     found = parse(f"$${text}$$", [_LATEX], "no_fallback", "first_match")

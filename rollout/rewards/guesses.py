@@ -1,4 +1,4 @@
-"""AEPO's reward: a reply lists guesses, and the run's own reward judges each."""
+"""AEPO's reward: a reply lists several guesses, and scores more the sooner one is right."""
 
 import json
 import math
@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from offbeat.rollout.rewards.builtin import THINK_START, without_reasoning
 from offbeat.rollout.rewards.protocol import Call, Result
 
 MAX_GUESSES = 64
@@ -14,7 +13,7 @@ _FOR_FORMAT = 1.0
 
 
 def read_guesses(reply: str) -> list[str]:
-    """A JSON list, with any text around it. Empty if there is none, or if it repeats itself."""
+    """The first JSON list in a reply. Empty if there is none, or if it repeats a guess."""
     try:
         listed, _ = json.JSONDecoder().raw_decode(reply, reply.index("["))
         guesses = [item if isinstance(item, str) else json.dumps(item) for item in listed]
@@ -26,9 +25,8 @@ def read_guesses(reply: str) -> list[str]:
 
 
 async def score_guesses(call: Call, score: Callable[[Call], Awaitable[Result]]) -> Result:
-    """A guess is right if it earns more than 0."""
-    reply = without_reasoning(THINK_START * call.starts_in_reasoning + call.completion)
-    if not (guesses := read_guesses(reply)):
+    """Scores the list. A guess is right if `score`, the run's own reward, gives it over 0."""
+    if not (guesses := read_guesses(call.reply)):
         return Result(-1.0)
     for rank, guess in enumerate(guesses, 1):
         result = await score(replace(call, completion=guess, starts_in_reasoning=False))

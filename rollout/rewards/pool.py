@@ -1,14 +1,13 @@
-"""Run rewards in worker processes. A call that fails never costs another call its score."""
+"""Runs a reward in worker processes. A call that fails never costs another call its score."""
 
 import asyncio
 import contextlib
 import logging
 
-from offbeat.configs.errors import ConfigError
 from offbeat.rollout.rewards.protocol import Call, Result
 from offbeat.rollout.rewards.worker import timed_out
-from offbeat.rollout.workers.handle import Worker, WorkerLost
-from offbeat.rollout.workers.protocol import Reply, Setup
+from offbeat.rollout.workers.handle import Worker, WorkerLost, WorkerPool
+from offbeat.rollout.workers.protocol import Setup, WorkReply
 
 log = logging.getLogger(__name__)
 
@@ -17,36 +16,28 @@ _GROW_AFTER_S = 0.1  # quick rewards never need a second worker
 _QUICK_S, _QUICK_RUN, _MAX_BATCH = 0.001, 32, 128
 
 
-class RewardPool:
-    """Async calls share one worker. A plain one, a batch or a crash's suspect gets its own."""
+class RewardPool(WorkerPool[Result]):
+    """Async calls share one worker. A plain call, a batch or a retry has a worker to itself."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, config = setup, setup.config.rollout
-        self._timeout_s = config.reward_timeout_s
-        self._slots = asyncio.Semaphore(config.reward_workers)
+        super().__init__("reward", Result, setup)
+        self._timeout_s = setup.config.rollout.reward_timeout_s
         self._idle: asyncio.LifoQueue[Worker[Result]] = asyncio.LifoQueue()
-        self._shared: Worker[Result] | None = None
-        self._replacing = asyncio.Lock()
         self._quick_calls = 0  # in a row
-        self._batch: tuple[list[Call], asyncio.Task[Reply[Result]]] | None = (
-            None  # that calls may join
-        )
+        # The batch that further calls may still join.
+        self._batch: tuple[list[Call], asyncio.Task[WorkReply[Result]]] | None = None
 
     async def start(self) -> None:
-        try:
-            first = await self._new_worker()
-        except WorkerLost as error:
-            raise ConfigError(str(error)) from None
-        self.sandbox_use = first.hello.sandbox_use
-        if first.hello.is_async:
-            self._shared = first
-        else:
-            self._idle.put_nowait(first)
+        await super().start()
+        if self._shared and not self._shared.hello.is_async:
+            self._idle.put_nowait(self._shared)
+            self._shared = None
 
     async def score(self, call: Call) -> Result:
         try:
             if self._shared:
-                return await self._together(call)
+                worker = await self._shared_worker()
+                return (await worker.call([call], self._timeout_s)).results[0]
             return await (self._batched if self._quick_calls >= _QUICK_RUN else self._alone)(call)
         except (WorkerLost, TimeoutError) as error:
             self._quick_calls = 0
@@ -62,15 +53,6 @@ class RewardPool:
             await self._idle.get_nowait().close()
         if self._shared:
             await self._shared.close()
-
-    async def _new_worker(self) -> Worker[Result]:
-        return await Worker("reward", Result).start(self._setup)
-
-    async def _together(self, call: Call) -> Result:
-        async with self._replacing:
-            if not (self._shared and self._shared.alive):
-                self._shared = await self._new_worker()
-        return (await self._shared.call([call], self._timeout_s)).results[0]
 
     async def _alone(self, call: Call) -> Result:
         try:
@@ -88,9 +70,9 @@ class RewardPool:
         results = (await asyncio.shield(task)).results
         return results[place] if place < len(results) else await self._alone(call)
 
-    async def _in_turn(self, calls: list[Call]) -> Reply[Result]:
-        """On a worker of their own. A batch may grow until it has one."""
-        async with self._slots:
+    async def _in_turn(self, calls: list[Call]) -> WorkReply[Result]:
+        """Runs the calls one by one on an unshared worker. A batch may grow until it gets one."""
+        async with self._own_workers:
             try:
                 worker = await self._take()
             finally:

@@ -1,14 +1,16 @@
-"""Reads one number, however it is written, and compares two. It needs no library."""
+"""Reads one number, however it is written, and compares two exactly, without an algebra library."""
 
 import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from offbeat.rollout.rewards.expressions import MULTIPLIERS
+from offbeat.rollout.rewards.spelling import MULTIPLIERS
 
 _MOST_DIGITS = 4000
-_DECIMAL = r"(?:(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
-# Sums and products are left out, or a reply could repeat the question for its answer.
+_DECIMAL = r"(?:(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d+)?|\.\d+)"  # 1,200.5 or 1 200 or .5
+# A sign; then, a line each, \frac{1}{2} (two lines), 1 1/2, 0.\overline{3} or 2^3; then e5 or
+# \times 10^5; then "million" or %. Sums and products are left out, or a reply could repeat the
+# question for its answer.
 _QUANTITY = re.compile(
     r"(?P<sign>[-+]?) ?"
     rf"(?:(?:(?P<whole>\d+) ?)?\\frac ?(?:\{{ ?(?P<top>-?{_DECIMAL}) ?\}}|(?P<top1>\d)) ?"
@@ -23,13 +25,15 @@ _QUANTITY = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Quantity:
+    """A number that was read from text."""
+
     value: Fraction  # as written: 50 for 50%, and 7 for 7 dozen
     unit: Fraction  # 1/100 for a percentage, 12 for dozens, and otherwise 1
     is_decimal: bool  # it has a decimal point, and so may be rounded
 
 
 def quantity(text: str) -> Quantity | None:
-    """An integer, decimal, fraction, mixed number or power, from the result of `bare`."""
+    """Reads an integer, decimal, fraction, mixed number or power from what `bare` returned."""
     if not (match := _QUANTITY.fullmatch(text)):
         return None
     parts = {name.rstrip("12"): part for name, part in match.groupdict().items() if part}
@@ -59,7 +63,7 @@ def quantity(text: str) -> Quantity | None:
 
 
 def same_quantity(one: Quantity, other: Quantity) -> bool:
-    """50% equals both 50 and 0.5. A decimal to six places stands for a fraction such as 1/3."""
+    """Compares numbers. 50% equals 50 and 0.5, and a decimal to six places equals a fraction."""
     pairs = [(one.value, other.value)]
     if one.unit != other.unit:
         pairs.append((one.value * one.unit, other.value * other.unit))
@@ -67,9 +71,8 @@ def same_quantity(one: Quantity, other: Quantity) -> bool:
     if one.is_decimal or other.is_decimal:
         # Between two decimals, only a float's own error is let through.
         tolerance = 1e-5 if _never_ends(one.value) or _never_ends(other.value) else 1e-14
-    return any(
-        abs(a - b) <= min(Fraction(5, 10**7), Fraction(tolerance) * abs(b)) for a, b in pairs
-    )
+    most = Fraction(5, 10**7)
+    return any(abs(a - b) <= min(most, Fraction(tolerance) * abs(b)) for a, b in pairs)
 
 
 def _never_ends(value: Fraction) -> bool:

@@ -1,4 +1,4 @@
-"""What built-in rewards and agents need of a task."""
+"""Checks at launch that each task has what the built-in rewards and agents need."""
 
 import re
 
@@ -8,7 +8,7 @@ from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.data.tasks import ANSWER_KEYS, Task
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, expected_number, final_answer
 
-_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # 1.250 may be 1250 or 1.25
 _LETTER = re.compile(r"\s*[A-Za-z]\s*")
 _COLUMNS: dict[str, dict[str, type]] = {
     "humaneval": {"prompt": str, "test": str, "entry_point": str},
@@ -21,9 +21,8 @@ def check_task(config: Config, task: Task) -> None:
     reward = config.data.rewards.get(task.set, config.reward)
     check_answers(reward, task)
     if not task.messages and config.agent in ("chat", "react", "bash", "command"):
-        raise DataError(
-            f"{task.place} has no prompt for agent={config.agent}. Set data.prompt_key."
-        )
+        problem = f"{task.place} has no prompt for agent={config.agent}."
+        raise DataError(f"{problem} Set data.prompt_key.")
     if reward == "reasoning_gym" and "generator" not in unpack_row(task.packed_row):
         raise DataError(f"{task.place} is from no reasoning-gym: source, as reward={reward} needs.")
     if reward == "choice" and not all(map(_LETTER.fullmatch, task.answers or [""])):
@@ -36,9 +35,8 @@ def check_task(config: Config, task: Task) -> None:
     if config.env == "skyrl":
         from skyrl_gym.envs.registration import registry
 
-        if not isinstance(name := unpack_row(task.packed_row).get("env_class"), str) or (
-            name not in registry
-        ):
+        name = unpack_row(task.packed_row).get("env_class")
+        if not isinstance(name, str) or name not in registry:
             raise DataError(
                 f"{task.place}: env_class is {name!r:.60}, and skyrl-gym has "
                 f"{', '.join(registry)}. For a class of your own, use env=FILE.py:CLASS."
@@ -60,7 +58,7 @@ def _check_columns(reward: str, task: Task, has_image: bool) -> None:
 
 
 def check_answers(reward: str, task: Task) -> None:
-    """A built-in reward must be able to judge every row."""
+    """Raises DataError if `number`, `exact` or `math` could not judge the task's answers."""
     if reward not in BUILTIN_REWARDS:
         return
     if not task.answers or not all(final_answer(answer).strip("$ ") for answer in task.answers):

@@ -1,4 +1,4 @@
-"""What a reward may return."""
+"""Checks and converts the value that a user's reward returns."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ MAX_REWARD = 1e15  # far above real use, and small enough that sums and squares 
 
 
 def to_result(value: Any) -> Result:
-    """Read a number, or a dict. Its `reward` or else its `score` counts, or else the sum of all."""
+    """Reads a number, or a dict. Its `reward` counts, or else its `score`, or else its sum."""
     if not isinstance(value, Mapping):
         return Result(_number(value))
     if not 0 < len(value) <= MAX_SIGNALS:

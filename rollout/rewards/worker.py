@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from offbeat.rollout.agents.api import MAIN_ROLE, MARK
 from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
 from offbeat.rollout.named_code import load_name
-from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, THINK_START, without_reasoning
+from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS
 from offbeat.rollout.rewards.protocol import Call, Result
 from offbeat.rollout.rewards.values import to_result
 from offbeat.rollout.workers import process
-from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup
+from offbeat.rollout.workers.protocol import Hello, Setup, WorkReply, WorkRequest
 
 _BATCH_S = 0.05  # the calls that are left by then go to other workers
 
@@ -33,7 +33,7 @@ def load(setup: Setup) -> tuple[Scorer, Hello]:
     if setup.name in BUILTIN_REWARDS:
 
         def builtin(call: Call) -> bool:
-            reply, matches = _reply(call), BUILTIN_REWARDS[setup.name]
+            reply, matches = call.reply, BUILTIN_REWARDS[setup.name]
             return any(matches(reply, answer) for answer in call.task.answers)
 
         if setup.name == "math":
@@ -63,7 +63,7 @@ def load(setup: Setup) -> tuple[Scorer, Hello]:
             extra["episode"] = replace(
                 call.episode,
                 completion=call.completion,
-                reply=_reply(call),
+                reply=call.reply,
                 trajectories=call.episode.trajectories or {MAIN_ROLE: call.episode.transcript},
             )
         if is_evaluator:
@@ -75,10 +75,6 @@ def load(setup: Setup) -> tuple[Scorer, Hello]:
     return user, Hello(is_async, "rarely" if setup.name == "reasoning_gym" else "always")
 
 
-def _reply(call: Call) -> str:
-    return without_reasoning(THINK_START * call.starts_in_reasoning + call.completion)
-
-
 def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
     def score(call: Call) -> Result:
         try:
@@ -87,13 +83,13 @@ def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
         except (Exception, SystemExit):
             return Result(failure=process.last_traceback())
 
-    for request in process.messages(channel, Request[Call]):
+    for request in process.messages(channel, WorkRequest[Call]):
         start, results = time.perf_counter(), []
         for call in request.calls:
             results.append(score(call))
             if time.perf_counter() - start > _BATCH_S:
                 break
-        process.send(channel, Reply(request.number, results, time.perf_counter() - start))
+        process.send(channel, WorkReply(request.number, results, time.perf_counter() - start))
 
 
 async def score_async(scorer: Scorer, timeout_s: float, call: Call) -> Result:

@@ -7,8 +7,7 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host, supervised
-from offbeat.rollout.sandboxes.interface import Sandbox
-from offbeat.rollout.sandboxes.kind import Kind
+from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxKind
 
 OPTIONS = (
     *("--containall", "--no-init", "--no-eval", "--writable-tmpfs", "--net", "--network=none"),
@@ -16,7 +15,9 @@ OPTIONS = (
 )
 
 
-class Apptainer(Kind):
+class Apptainer(SandboxKind):
+    """Creates the sandboxes of `sandbox.kind=apptainer`."""
+
     advice = "Check that `apptainer exec --containall --net --network none IMAGE true` works here."
 
     def __init__(self, config: SandboxConfig, gateway: Path | None) -> None:
@@ -35,7 +36,7 @@ class Apptainer(Kind):
             )
         return str(path.resolve())
 
-    async def create(self, image: str) -> Sandbox:
+    async def create(self, image: str) -> LiveSandbox:
         binds = [f"--bind={source}:{target}:ro" for source, target in self._binds]
         command = [
             *host.without_root([self._program.parent.parent, Path(image), *dict(self._binds)]),

@@ -8,11 +8,12 @@ from typing import Any
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import remote
-from offbeat.rollout.sandboxes.interface import Sandbox
-from offbeat.rollout.sandboxes.kind import Kind, import_sdk
+from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxKind, import_sdk
 
 
-class Daytona(Kind):
+class Daytona(SandboxKind):
+    """Creates the sandboxes of `sandbox.kind=daytona`."""
+
     advice = "Set DAYTONA_API_KEY to a key that may write and delete sandboxes and import images."
     _client: Any = None
 
@@ -25,7 +26,7 @@ class Daytona(Kind):
             self._client = self._sdk.AsyncDaytona(self._sdk.DaytonaConfig(otel_enabled=False))
             await self._client.v2.list(limit=1)
 
-    async def create(self, image: str) -> Sandbox:
+    async def create(self, image: str) -> LiveSandbox:
         api, memory = self._client.v2, self.config.memory_mb
         name = f"offbeat-{hashlib.sha256(image.encode()).hexdigest()[:24]}"  # imported only once
         with remote.faults("daytona"):
@@ -46,7 +47,7 @@ class Daytona(Kind):
             await self._client.close()
 
 
-class _Sandbox(remote.Remote):
+class _Sandbox(remote.RemoteSandbox):
     def __init__(self, config: SandboxConfig, handle: Any, gone: type[Exception]) -> None:
         super().__init__(config)
         self._handle = handle

@@ -13,14 +13,15 @@ from typing import Any
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host, supervised
-from offbeat.rollout.sandboxes.interface import Sandbox, SandboxError
-from offbeat.rollout.sandboxes.kind import Kind, import_sdk
+from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxError, SandboxKind, import_sdk
 
 CHANNEL = "/.offbeat/channel"
 SUPERVISOR_MB = 128
 
 
-class Docker(Kind):
+class Docker(SandboxKind):
+    """Creates the sandboxes of `sandbox.kind=docker`."""
+
     advice = "It needs a Docker engine on this node that you may use: check `docker info`."
 
     def __init__(self, config: SandboxConfig, gateway: Path | None) -> None:
@@ -35,7 +36,7 @@ class Docker(Kind):
         if self._client.api.base_url != "http+docker://localhost":
             raise ConfigError("sandbox.kind=docker mounts this node's files. Unset DOCKER_HOST.")
 
-    async def create(self, image: str) -> Sandbox:
+    async def create(self, image: str) -> LiveSandbox:
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as door:
             door.bind(f"{folder}/channel")
             Path(folder, "channel").chmod(0o666)  # the container's root may be another user

@@ -1,4 +1,4 @@
-"""What the kinds that run on this node take from it: programs, folders and a user."""
+"""What sandboxes on this node take from it: programs, folders, a Python and a user."""
 
 import ctypes  # noqa: F401  (loads libffi, which supervisor_in_image has to find)
 import os
@@ -30,9 +30,8 @@ def mounts(config: SandboxConfig) -> list[Path]:
     paths = [Path(os.path.normpath(user_path(mount).absolute())) for mount in config.mounts]
     for path in paths:
         if not path.exists() or path == Path("/"):
-            raise ConfigError(
-                f"sandbox.mounts has {path}. Name files or folders that exist, below /."
-            )
+            fix = "Name files or folders that exist, below /."
+            raise ConfigError(f"sandbox.mounts has {path}. {fix}")
     return paths
 
 
@@ -45,7 +44,7 @@ def interpreters(config: SandboxConfig) -> list[Path]:
 
 
 def installation(prefix: Path) -> list[Path]:
-    """Only the parts that hold code: a prefix may be someone's home folder."""
+    """The folders of a Python installation that hold code. Its prefix may be someone's home."""
     if str(prefix) in ("/", "/usr", "/usr/local"):
         return []
     parts = (root / name for root in {prefix, prefix.resolve()} for name in ("bin", "lib", "lib64"))
@@ -55,7 +54,7 @@ def installation(prefix: Path) -> list[Path]:
 def supervisor_in_image(
     config: SandboxConfig, channel: str | None = None
 ) -> tuple[list[tuple[Path, str]], list[str]]:
-    """Mounts and a command. An image may lack Python, so it is lent ours, with our C library."""
+    """The mounts and command that run inside.py. An image is lent our Python and C library."""
     root, maps = "/.offbeat", Path("/proc/self/maps").read_text()
     loaded = re.findall(r"/\S*/(?:ld-|lib(?:c|m|z|ffi|python[\d.]+)[.-])\S*$", maps, re.MULTILINE)
     loader = next(path for path in loaded if Path(path).name.startswith("ld-"))
@@ -75,8 +74,10 @@ def outermost(paths: Iterable[Path]) -> list[Path]:
 
 
 def without_root(paths: Iterable[Path]) -> list[str]:
-    """Goes before a command. Root passes process limits and owns /proc/sys even in a namespace, so
-    it becomes `nobody`, in a view of the files where closed folders above `paths` are open."""
+    """A prefix that runs a command as `nobody` if we are root, with `paths` kept in reach.
+
+    Root passes process limits and owns /proc/sys even in a namespace.
+    """
     if os.geteuid() != 0:
         return []
     view, opened = ["--dev-bind", "/", "/"], set()

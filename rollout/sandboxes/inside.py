@@ -65,7 +65,7 @@ def kill_all() -> None:
 
 
 class Output:
-    """The start and the end of a stream."""
+    """Keeps the start and the end of a stream, up to a limit."""
 
     def __init__(self, limit: int) -> None:
         self.half, self.data, self.cut = limit // 2, bytearray(), False
@@ -78,6 +78,8 @@ class Output:
 
 
 class Supervisor:
+    """Answers the host's requests one at a time, and kills all that runs if a limit is passed."""
+
     def __init__(self, settings: dict) -> None:
         self.settings = settings
         self.breach = ""  # the limit that was last passed
@@ -91,7 +93,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def watch(self, channel: socket.socket) -> None:
-        """Limits on address space break Node, Go and Java, so memory in use is measured."""
+        """Enforces limits. It measures memory, as a cap on addresses breaks Node, Go and Java."""
         hang_up = select.poll()
         hang_up.register(channel, select.POLLHUP)
         try:
@@ -144,6 +146,7 @@ class Supervisor:
         self.breach, self.ended = "", {}
         out, err = (Output(self.settings["output_kb"] << 10) for _ in range(2))
         (in_r, in_w), (out_r, out_w), (err_r, err_w) = os.pipe(), os.pipe(), os.pipe()
+        streams = in_r, out_w, err_w  # the command's ends
         self.pipes |= {out_r: out, err_r: err}
         os.set_blocking(in_w, False)
         with open(in_w, "wb", buffering=0) as feed:
@@ -152,9 +155,7 @@ class Supervisor:
                     self.shell,
                     [self.shell, "-c", request["command"]],
                     {**os.environ, **request["env"]},
-                    file_actions=[
-                        (os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate((in_r, out_w, err_w))
-                    ],
+                    file_actions=[(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(streams)],
                     setsid=True,
                     setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores them
                 )
@@ -163,7 +164,7 @@ class Supervisor:
                 self.reap(0)
                 raise
             finally:
-                for fd in (in_r, out_w, err_w):
+                for fd in streams:
                     os.close(fd)
             unsent, deadline = memoryview(stdin), time.monotonic() + request["timeout_s"]
             while pid not in self.ended and (left_s := deadline - time.monotonic()) > 0:
@@ -219,7 +220,7 @@ class Supervisor:
 
 
 def confine(settings: dict) -> None:
-    """Commands inherit all of this."""
+    """Sets this process's limits and protections, which all commands inherit."""
     own_users = settings["host_users"] not in (None, os.readlink("/proc/self/ns/user"))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # a node that runs out of memory loses a sandbox, not the learner

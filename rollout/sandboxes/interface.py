@@ -1,11 +1,19 @@
-"""What every kind of sandbox offers."""
+"""What every kind of sandbox implements.
 
+To add a kind, write a module with a SandboxKind of the same name, and list it in `sandbox.kind`.
+"""
+
+import abc
+import importlib
 from collections.abc import Mapping
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from msgspec import Struct
 
-from offbeat.configs.errors import RunError
+from offbeat.configs.errors import ConfigError, RunError
+from offbeat.configs.extras import install_command
+from offbeat.configs.sections.sandbox import SandboxConfig
 
 MAX_FILE_BYTES = 32 << 20
 
@@ -15,6 +23,8 @@ class SandboxError(RunError):
 
 
 class CommandResult(Struct, frozen=True):
+    """The exit code and the output of a shell command in a sandbox."""
+
     exit_code: int  # never 0 after a timeout
     stdout: str
     stderr: str
@@ -22,8 +32,8 @@ class CommandResult(Struct, frozen=True):
     truncated: bool = False  # output above `sandbox.output_kb` lost its middle
 
 
-class Sandbox(Protocol):
-    """Files last from one command to the next. Relative paths start in the working folder."""
+class LiveSandbox(Protocol):
+    """A running sandbox. Its files persist, and relative paths start in its working folder."""
 
     @property
     def gateway_url(self) -> str | None:
@@ -32,12 +42,47 @@ class Sandbox(Protocol):
     async def run(
         self, command: str, timeout_s: float, env: Mapping[str, str], stdin: str = ""
     ) -> CommandResult:
-        """A shell command. Passing a limit is a result, and no error."""
+        """Runs a shell command. An exceeded limit shows in the result, and raises nothing."""
 
     async def write(self, path: str, data: bytes) -> None:
-        """Makes the folders above it. Raises OSError if the path can't be written."""
+        """Writes a file, and makes the folders above it. Raises OSError if it can't."""
 
     async def read(self, path: str) -> bytes:
-        """Raises OSError unless it is a plain file of up to MAX_FILE_BYTES."""
+        """Reads a file. Raises OSError unless it is a plain file of up to MAX_FILE_BYTES."""
 
     async def close(self) -> None: ...
+
+
+class SandboxKind(abc.ABC):
+    """A way to create sandboxes, such as Docker. `gateway` is the gateway's Unix socket."""
+
+    advice: str  # what to try when no sandbox starts
+
+    def __init__(self, config: SandboxConfig, gateway: Path | None) -> None:
+        self.config = config
+        self.gateway = gateway
+
+    def choose(self, image: str | None) -> str:
+        """The image to use for a task that names `image`, or that names none."""
+        if not (image := image or self.config.image):
+            raise ConfigError(
+                f"sandbox.kind={self.config.kind} needs an image, and a task has none. "
+                "Set sandbox.image, or give every task its own."
+            )
+        return image
+
+    @abc.abstractmethod
+    async def create(self, image: str) -> LiveSandbox: ...
+
+    async def open(self) -> None:  # noqa: B027
+        """Connects, and checks all that can be checked without an image."""
+
+    async def close(self) -> None: ...  # noqa: B027
+
+
+def import_sdk(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        problem = f"sandbox.kind={name} needs its SDK ({error})."
+        raise ConfigError(f"{problem} Run: {install_command(name)}") from error

@@ -6,8 +6,7 @@ from pathlib import Path
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host, supervised
-from offbeat.rollout.sandboxes.interface import Sandbox
-from offbeat.rollout.sandboxes.kind import Kind
+from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxKind
 
 SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 ETC = ("alternatives", "ld.so.cache", "ssl/certs", "os-release", "protocols", "services", "java*")
@@ -18,7 +17,9 @@ FILES = {
 }
 
 
-class Local(Kind):
+class Local(SandboxKind):
+    """Creates the sandboxes of `sandbox.kind=local`."""
+
     advice = (
         "It needs bubblewrap 0.8 or later (`apt install bubblewrap`, or conda-forge's) and user "
         "namespaces, which Docker's default profile and Ubuntu's AppArmor rules deny. Allow them, "
@@ -67,7 +68,7 @@ class Local(Kind):
             )
         return ""
 
-    async def create(self, image: str) -> Sandbox:
+    async def create(self, image: str) -> LiveSandbox:
         sandbox = await supervised.spawn(self._command, self._env, self.gateway)
         try:
             for path, text in FILES.items():

@@ -5,14 +5,15 @@ from typing import Any
 
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import remote
-from offbeat.rollout.sandboxes.interface import Sandbox
-from offbeat.rollout.sandboxes.kind import Kind, import_sdk
+from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxKind, import_sdk
 
-LONGEST_LIFE_S = 24 * 3600
+MAX_LIFETIME_S = 24 * 3600
 CHUNK = 1 << 20  # below the SDK's buffer for standard input
 
 
-class Modal(Kind):
+class Modal(SandboxKind):
+    """Creates the sandboxes of `sandbox.kind=modal`."""
+
     advice = "Run `modal token new`, or set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET."
 
     async def open(self) -> None:
@@ -21,22 +22,22 @@ class Modal(Kind):
         with remote.faults("modal"):
             self._app = await self._sdk.App.lookup.aio("offbeat", create_if_missing=True)
 
-    async def create(self, image: str) -> Sandbox:
+    async def create(self, image: str) -> LiveSandbox:
         with remote.faults("modal"):
             async with asyncio.timeout(remote.START_S):
                 handle = await self._sdk.Sandbox.create.aio(
-                    *("sleep", str(LONGEST_LIFE_S)),
+                    *("sleep", str(MAX_LIFETIME_S)),
                     app=self._app,
                     image=self._sdk.Image.from_registry(image).entrypoint([]),
                     memory=(self.config.memory_mb, self.config.memory_mb),
                     block_network=True,
-                    timeout=LONGEST_LIFE_S,
+                    timeout=MAX_LIFETIME_S,
                     idle_timeout=remote.LEASE_S,
                 )
         return await _Sandbox(self.config, handle).prepare()
 
 
-class _Sandbox(remote.Remote):
+class _Sandbox(remote.RemoteSandbox):
     def __init__(self, config: SandboxConfig, handle: Any) -> None:
         super().__init__(config)
         self._handle = handle

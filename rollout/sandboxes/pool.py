@@ -1,4 +1,4 @@
-"""Hands out fresh sandboxes, keeps some ready, and holds the node's cap."""
+"""An actor's pool of sandboxes."""
 
 import asyncio
 import contextlib
@@ -12,18 +12,17 @@ from pathlib import Path
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import host
-from offbeat.rollout.sandboxes.interface import Sandbox, SandboxError
-from offbeat.rollout.sandboxes.kind import Kind
+from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxError, SandboxKind
 from offbeat.rollout.sandboxes.slots import Slots
 
 REFILL_EVERY_S = 0.05
 CLOSE_S = 60.0
 
 
-class _Lease:
-    """One sandbox's life, in a task of its own so that no cancellation can cut it short."""
+class _Pooled:
+    """Creates and closes one sandbox, in a task of its own so that no cancellation leaks it."""
 
-    def __init__(self, kind: Kind, image: str, slot: socket.socket) -> None:
+    def __init__(self, kind: SandboxKind, image: str, slot: socket.socket) -> None:
         self.image = image
         self.released = asyncio.Event()
         self.made = asyncio.create_task(kind.create(image))
@@ -42,17 +41,19 @@ class _Lease:
 
 
 class SandboxPool:
+    """Hands out fresh sandboxes, keeps some ready, and holds to `sandbox.max_per_node`."""
+
     def __init__(self, config: SandboxConfig, gateway_socket: Path | None, run_id: str) -> None:
         self._config = config
         self._gateway = gateway_socket
         self._slots = Slots(run_id, config.max_per_node)
-        self._kind: Kind | None = None
-        self._leases: set[_Lease] = set()
-        self._warm: deque[_Lease] = deque()
+        self._kind: SandboxKind | None = None
+        self._leases: set[_Pooled] = set()
+        self._warm: deque[_Pooled] = deque()
         self._keeper: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Raises ConfigError unless this node can isolate code."""
+        """Loads the kind and tries it. Raises ConfigError unless this node can isolate code."""
         config = self._config
         module = importlib.import_module(f"{__package__}.{config.kind}")
         self._kind = kind = getattr(module, config.kind.title())(config, self._gateway)
@@ -69,7 +70,7 @@ class SandboxPool:
             raise
 
     @contextlib.asynccontextmanager
-    async def take(self, image: str | None) -> AsyncIterator[Sandbox]:
+    async def take(self, image: str | None) -> AsyncIterator[LiveSandbox]:
         """A sandbox that nothing has used, from the task's image or else from sandbox.image."""
         lease = None
         try:
@@ -99,7 +100,7 @@ class SandboxPool:
         if kind:
             await kind.close()
 
-    async def _lease(self, image: str | None) -> _Lease:
+    async def _lease(self, image: str | None) -> _Pooled:
         if kind := self._kind:
             chosen = kind.choose(image)
             if self._warm and self._warm[0].image == chosen:
@@ -110,13 +111,13 @@ class SandboxPool:
             slot.close()
         raise SandboxError("The pool of sandboxes is not open.")
 
-    def _begin(self, kind: Kind, image: str, slot: socket.socket) -> _Lease:
-        lease = _Lease(kind, image, slot)
+    def _begin(self, kind: SandboxKind, image: str, slot: socket.socket) -> _Pooled:
+        lease = _Pooled(kind, image, slot)
         self._leases.add(lease)
         lease.ended.add_done_callback(lambda _: self._leases.discard(lease))
         return lease
 
-    async def _keep_warm(self, kind: Kind) -> None:
+    async def _keep_warm(self, kind: SandboxKind) -> None:
         while self._config.warm:
             with contextlib.suppress(OSError):  # out of descriptors: take() reports it
                 if self._slots.wanted():  # an episode, here or in another actor, comes first

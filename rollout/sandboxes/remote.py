@@ -32,6 +32,7 @@ rm -rf $out"""
 
 
 def check(config: SandboxConfig) -> None:
+    """Refuses the settings that no hosted service can honour."""
     for key in ("mounts", "processes"):
         if getattr(config, key) != getattr(SandboxConfig(), key):
             raise ConfigError(f"sandbox.kind={config.kind} can't honour sandbox.{key}. Remove it.")
@@ -39,14 +40,16 @@ def check(config: SandboxConfig) -> None:
 
 @contextlib.contextmanager
 def faults(service: str) -> Iterator[None]:
-    """SDKs raise their own errors and those of their transports."""
+    """Turns any error into SandboxError. SDKs raise their own, and those of their transports."""
     try:
         yield
     except Exception as error:
         raise SandboxError(f"{service}: {type(error).__name__}: {error}") from error
 
 
-class Remote(abc.ABC):
+class RemoteSandbox(abc.ABC):
+    """The base of a hosted sandbox. A subclass has only to run a script, renew and delete."""
+
     gateway_url = None
 
     def __init__(self, config: SandboxConfig) -> None:
@@ -57,7 +60,7 @@ class Remote(abc.ABC):
 
     @abc.abstractmethod
     async def execute(self, script: str, stdin: bytes) -> str:
-        """What a script for `sh` prints."""
+        """Runs a script with `sh`, and returns what it prints."""
 
     @abc.abstractmethod
     async def renew(self) -> None: ...
@@ -69,7 +72,7 @@ class Remote(abc.ABC):
     @abc.abstractmethod
     async def delete(self) -> None: ...
 
-    async def prepare(self) -> "Remote":
+    async def prepare(self) -> "RemoteSandbox":
         try:
             script = "mkdir -p /app /tests /logs; command -v timeout base64 >/dev/null && pwd"
             if not (folder := (await self._shell(script, b"")).strip()).startswith("/"):

@@ -1,4 +1,4 @@
-"""A cap that all of a run's processes on a node share.
+"""A cap on the number of sandboxes, which all of a run's processes on a node share.
 
 A slot is a name in the abstract namespace of Unix sockets: one process at a time can hold it, it is
 free once that process dies, and it leaves no file.
@@ -15,6 +15,8 @@ POLL_S = 0.02
 
 
 class Slots:
+    """A semaphore across processes, which is fair to those that wait."""
+
     def __init__(self, run_id: str, count: int) -> None:
         self._prefix = f"\0offbeat-{os.getuid()}-{hashlib.sha256(run_id.encode()).hexdigest()[:32]}"
         self._count = count
@@ -26,7 +28,7 @@ class Slots:
         return next(filter(None, (self._hold(str(n)) for n in range(self._count))), None)
 
     async def take(self) -> socket.socket:
-        """The process that holds the name `next` gets the next slot."""
+        """Waits for a slot. The process that holds the name `next` gets the next free one."""
         async with self._queue:
             if self._waited:  # give other processes their chance to be next
                 await asyncio.sleep(random.uniform(0, POLL_S))

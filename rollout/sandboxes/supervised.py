@@ -1,4 +1,4 @@
-"""Our end of a sandbox on this node, whose process 1 is inside.py."""
+"""The host's end of a sandbox on this node, whose process 1 is the supervisor in inside.py."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ GRACE_S = 60.0  # beyond a command's own limit, which the supervisor holds
 
 
 def arguments(config: SandboxConfig, script: str, channel: str | None = None) -> list[str]:
-    """For Python. The channel is a Unix socket's path, or else standard output."""
+    """Python's arguments to run the supervisor. `channel` is a socket's path, or else stdout."""
     settings = {k: getattr(config, k) for k in ("memory_mb", "disk_mb", "processes", "output_kb")}
     # Docker's containers may share one user namespace, and have a cgroup's limit instead.
     users = None if config.kind == "docker" else str(Path("/proc/self/ns/user").readlink())
@@ -32,6 +32,8 @@ def arguments(config: SandboxConfig, script: str, channel: str | None = None) ->
 
 
 class Supervised:
+    """A sandbox that is driven by requests to its supervisor. Closing the channel ends it."""
+
     def __init__(
         self,
         channel: socket.socket,
@@ -39,8 +41,7 @@ class Supervised:
         broken_from_outside: Callable[[], Awaitable[bool]],
     ) -> None:
         self.gateway_url: str | None = None
-        self._channel = channel
-        self._destroy = destroy
+        self._channel, self._destroy = channel, destroy
         self._broken_from_outside = broken_from_outside
         self._turn = asyncio.Lock()
         self._forwarder: asyncio.Task[None] | None = None
@@ -134,12 +135,9 @@ async def _exchange(peer: socket.socket, request: dict[str, Any], data: bytes) -
 
 
 async def spawn(
-    command: Sequence[str],
-    env: Mapping[str, str],
-    gateway: Path | None,
-    passes_signals: bool = False,
+    command: list[str], env: dict[str, str], gateway: Path | None, passes_signals: bool = False
 ) -> Supervised:
-    """`passes_signals`: the command dies of the signal that ends the supervisor."""
+    """Starts a sandbox. With `passes_signals`, the command dies of the supervisor's signal."""
 
     async def wait(timeout_s: float) -> int | None:
         with contextlib.suppress(TimeoutError):
@@ -148,7 +146,7 @@ async def spawn(
         return process.returncode
 
     async def destroy() -> None:
-        # The channel is the lifeline. A kill would stop Apptainer from removing its own files.
+        # Closing the channel ends it. A kill would stop Apptainer from removing its own files.
         if await wait(STOP_S) is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -165,7 +163,7 @@ async def spawn(
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=theirs.fileno(),
                 stderr=errors,
-                env={**(os.environ if env is None else env), reaper.SPARED: "1"},
+                env={**env, reaper.SPARED: "1"},
                 cwd="/",
                 start_new_session=True,
             )

@@ -1,1 +1,1 @@
-"""Processes that run the user's code, so that it can be killed."""
+"""Child processes that run the user's rewards and agents, so that these can be killed."""

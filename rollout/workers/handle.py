@@ -1,4 +1,4 @@
-"""A worker, as its actor holds it."""
+"""The actor's end of its worker processes: starts them, calls them and kills them."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,8 @@ import os
 import socket
 from typing import Any, Generic, TypeVar
 
-from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup, frame, receive
+from offbeat.configs.errors import ConfigError
+from offbeat.rollout.workers.protocol import Hello, Setup, WorkReply, WorkRequest, frame, receive
 from offbeat.runtime.child_process import Child, describe_exit, python_module
 
 R = TypeVar("R")
@@ -17,17 +18,16 @@ _ASYNC_GRACE_S = 2  # an async worker times its calls out itself, unless its loo
 
 
 class WorkerLost(Exception):
-    pass
+    """A worker process ended, or failed to load its function."""
 
 
 class Worker(Generic[R]):
-    """`R` is the type of a call's result."""
+    """One worker process. `kind` is "reward" or "agent", and `R` is a call's result type."""
 
     def __init__(self, kind: str, result: type[R]) -> None:
-        """`kind` is "reward" or "agent"."""
-        self._kind, self._reply_type = kind, Reply[result]  # type: ignore[valid-type]
+        self._kind, self._reply_type = kind, WorkReply[result]  # type: ignore[valid-type]
         self._numbers = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Reply[R] | None]] = {}
+        self._waiting: dict[int, asyncio.Future[WorkReply[R] | None]] = {}
 
     async def start(self, setup: Setup) -> "Worker[R]":
         ours, theirs = socket.socketpair()
@@ -60,13 +60,13 @@ class Worker(Generic[R]):
     def is_idle(self) -> bool:
         return not self._waiting
 
-    async def call(self, calls: list[Any], timeout_s: float) -> Reply[R]:
-        """Past the deadline the worker is killed, and TimeoutError raised."""
+    async def call(self, calls: list[Any], timeout_s: float) -> WorkReply[R]:
+        """Makes the calls. Past the deadline, it kills the worker and raises TimeoutError."""
         reply = None
         if self.alive:
             number = next(self._numbers)
             self._waiting[number] = future = asyncio.get_running_loop().create_future()
-            self._writer.write(frame(Request(number, calls)))
+            self._writer.write(frame(WorkRequest(number, calls)))
             try:
                 async with asyncio.timeout(timeout_s + self.hello.is_async * _ASYNC_GRACE_S):
                     reply = await future
@@ -98,3 +98,25 @@ class Worker(Generic[R]):
     async def _end(self) -> None:
         self._writer.close()
         await self._child.kill()
+
+
+class WorkerPool(Generic[R]):
+    """The base of the reward and agent pools: one shared worker, which is replaced if it dies."""
+
+    def __init__(self, kind: str, result: type[R], setup: Setup) -> None:
+        self._new_worker = lambda: Worker(kind, result).start(setup)
+        self._own_workers = asyncio.Semaphore(setup.config.rollout.reward_workers)  # unshared ones
+        self._shared: Worker[R] | None = None
+        self._replacing = asyncio.Lock()
+
+    async def start(self) -> None:
+        try:
+            self.sandbox_use = (await self._shared_worker()).hello.sandbox_use
+        except WorkerLost as error:
+            raise ConfigError(str(error)) from None
+
+    async def _shared_worker(self) -> Worker[R]:
+        async with self._replacing:
+            if not (self._shared and self._shared.alive):
+                self._shared = await self._new_worker()
+            return self._shared

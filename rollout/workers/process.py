@@ -1,4 +1,4 @@
-"""What every worker's process does: load a function, and answer calls of it."""
+"""The code that every worker process shares: it loads a function, and answers calls of it."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from offbeat.configs.text import encodable
 from offbeat.rollout.agents import api
 from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.workers.protocol import Hello, Reply, Request, Setup, frame, receive
+from offbeat.rollout.workers.protocol import Hello, Setup, WorkReply, WorkRequest, frame, receive
 from offbeat.runtime.child_process import STOP_SIGNALS
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def start(load: Callable[[Setup], tuple[T, Hello]]) -> tuple[socket.socket, Setu
 
 
 def messages(channel: socket.socket, kind: type[T]) -> Iterator[T]:
-    """The process exits when the channel closes."""
+    """Yields the actor's messages. The process exits when the channel closes."""
     with contextlib.suppress(OSError), channel.makefile("rb") as reader:
         while header := reader.read(8):
             size = int.from_bytes(header, "big")
@@ -61,7 +61,7 @@ def send(channel: socket.socket, message: Any) -> None:
 
 
 def _leave() -> NoReturn:
-    """The actor is done with this worker. The user's open calls and threads are not waited for."""
+    """Exits at once, without waiting for the user's open calls and threads."""
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     os._exit(0)
@@ -71,10 +71,10 @@ async def serve_together(
     channel: socket.socket, call_type: type[T], answer: Callable[[T], Awaitable[Any]]
 ) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
-    request_type = Request[call_type]  # type: ignore[valid-type]
+    request_type = WorkRequest[call_type]  # type: ignore[valid-type]
 
     async def reply(number: int, call: T) -> None:
-        writer.write(frame(Reply(number, [await answer(call)])))
+        writer.write(frame(WorkReply(number, [await answer(call)])))
 
     async with asyncio.TaskGroup() as calls:
         while True:
@@ -93,7 +93,7 @@ def users_task(task: Task) -> api.Task:
 
 
 def last_traceback() -> str:
-    """Without the worker's own first frames, so that it starts in the user's code."""
+    """The current error's traceback from the user's code on, with secrets hidden."""
     _, error, trace = sys.exc_info()
     worker = trace and trace.tb_frame.f_globals
     while trace and trace.tb_next and trace.tb_frame.f_globals is worker:

@@ -13,23 +13,31 @@ SandboxUse = Literal["never", "rarely", "always"]
 
 
 class Setup(Struct, frozen=True):
+    """The first message to a worker, which tells it what to load."""
+
     name: str  # of the function, as the config has it
     config: Config
     copies: str | None  # the folder with the run's copy of the user's code
 
 
 class Hello(Struct, frozen=True):
+    """A worker's first answer: how its function must be called, or why it failed to load."""
+
     is_async: bool = False  # it takes many requests at once, and times them out itself
     sandbox_use: SandboxUse = "never"
     failure: str | None = None
 
 
-class Request(Struct, Generic[T], frozen=True):
+class WorkRequest(Struct, Generic[T], frozen=True):
+    """Calls for a worker to make."""
+
     number: int
     calls: list[T]  # to make in turn
 
 
-class Reply(Struct, Generic[T], frozen=True):
+class WorkReply(Struct, Generic[T], frozen=True):
+    """The results of the request with the same number."""
+
     number: int
     results: list[T]  # of the first calls, if they turned out slow
     seconds: float = 0.0  # that the calls of a plain function took

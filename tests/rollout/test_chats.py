@@ -345,7 +345,7 @@ REPLIES = [
 
 
 def read(speaker, reply, tools=TOOLS):
-    text = speaker.chat_format.decode(speaker.prompter.encode([reply])[0])
+    text = speaker.prompter.decode_with_markers(speaker.prompter.encode([reply])[0])
     message = speaker.chat_format.read(text, Ask(messages=[], tools=tools), False)
     return message.content, [(c.name, c.parsed()) for c in message.tool_calls]
 
@@ -437,7 +437,7 @@ def test_mistrals_reasoning_and_required_calls(speaker_of):
     assert speaker.chat_format.opening(ask, "") == "[TOOL_CALLS]weather[ARGS]"
     (ids,) = speaker.prompter.encode(["[THINK]Hm.[/THINK]5</s>"])
     assert speaker.prompter.decode(ids) == "<think>Hm.</think>5"
-    message = speaker.chat_format.read(speaker.chat_format.decode(ids), ask, False)
+    message = speaker.chat_format.read(speaker.prompter.decode_with_markers(ids), ask, False)
     assert (message.reasoning, message.content) == ("Hm.", "5")
 
 

@@ -214,7 +214,7 @@ def test_a_prefix_is_cached_until_the_weights_change(engine, check):
 
 def test_requests_in_flight_go_on_under_each_version(engine, check):
     async def run():
-        requests = [asyncio.create_task(engine.endless(f"flight{n}")) for n in range(6)]
+        requests = [asyncio.create_task(engine.endless(f"flight{n}", 200)) for n in range(6)]
         for version in range(1, 400):
             await asyncio.sleep(0.05 * version)
             await engine.push(version)
@@ -223,7 +223,7 @@ def test_requests_in_flight_go_on_under_each_version(engine, check):
         results = [engine.client._completion(await request, 0) for request in requests]
         assert any(len(set(result.versions)) > 1 for result in results)
         for result in results:
-            assert len(result.tokens) == 450
+            assert len(result.tokens) == 200
             assert (np.diff(result.versions) >= 0).all()
             assert engine.error(PROMPT, result) < 1e-4
 

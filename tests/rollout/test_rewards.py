@@ -16,6 +16,7 @@ from offbeat.rollout.rewards.pool import RewardPool
 from offbeat.rollout.rewards.protocol import Call
 from offbeat.rollout.rewards.spec import check_answers
 from offbeat.rollout.rewards.values import to_result
+from offbeat.rollout.workers import handle
 from offbeat.rollout.workers.protocol import Setup
 from tests.support.running import REWARDS, assert_all_end
 
@@ -151,13 +152,14 @@ FAULTS = {
         ("unruly_async", FAULTS | {"wait": "timed out"}, ["fine", "print"], 0),
     ],
 )
-def test_a_faulty_call_fails_alone(tmp_path, function, faults, healthy, warm_up):
+def test_a_faulty_call_fails_alone(tmp_path, monkeypatch, function, faults, healthy, warm_up):
+    monkeypatch.setattr(handle, "_ASYNC_GRACE_S", 0.5)
     pid_file = tmp_path / "pid"
     words = [word for fault in faults for word in (fault, *healthy)]
     before = set(psutil.Process().children(recursive=True))
     calls = [call(word, pid_file=str(pid_file)) for word in words]
     results = score_all(
-        f"{REWARDS}:{function}", calls, warm_up, reward_timeout_s=2, reward_workers=4
+        f"{REWARDS}:{function}", calls, warm_up, reward_timeout_s=1, reward_workers=4
     )
     for word, result in zip([*words, "fine"], results, strict=True):
         if word in faults:

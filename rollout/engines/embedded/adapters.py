@@ -1,4 +1,4 @@
-"""LoRA adapters of the embedded model. One batch may mix several, each on its own tokens."""
+"""LoRA adapters for the embedded engine. One batch may mix several, each on its own tokens."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ Factors = dict[str, tuple[Tensor, Tensor]]  # by module: A and B, transposed
 
 
 class Adapters:
-    """Methods raise ValueError for a request that is wrong."""
+    """Loads PEFT folders, and applies them through forward hooks. Bad requests raise ValueError."""
 
     def __init__(self, model: nn.Module) -> None:
         self._linears = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear)}
@@ -27,7 +27,6 @@ class Adapters:
         self._spans: list[tuple[slice, Factors, float]] = []
 
     def load(self, name: str, folder: Path) -> None:
-        """From a PEFT folder."""
         if name in self._loaded:
             raise ValueError(f"The adapter {name} is loaded already.")
         config = json.loads((folder / "adapter_config.json").read_bytes())
@@ -41,7 +40,7 @@ class Adapters:
         del self._loaded[name]
 
     def select(self, runs: list[Run]) -> None:
-        """For the next forward pass."""
+        """Notes which adapter applies to which tokens of the next forward pass."""
         self._spans, end = [], 0
         for name, alike in itertools.groupby(runs, lambda run: run.adapter):
             start, end = end, end + sum(len(run.tokens) for run in alike)
@@ -49,7 +48,7 @@ class Adapters:
                 self._spans.append((slice(start, end), *self._loaded[name]))
 
     def logits(self, hidden: Tensor, names: list[str]) -> Tensor:
-        """Takes the adapter of each row."""
+        """Applies the output head. `names` has the adapter of each row of `hidden`."""
         logits = self._linears[_HEAD](hidden)
         for name in filter(None, set(names)):
             factors, scale = self._loaded[name]

@@ -1,4 +1,4 @@
-"""Attention for the new tokens of many requests at once, over a slotted KV cache."""
+"""Attention for the new tokens of many requests at once, over a KV cache with a slot per token."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _TILE = 1024  # queries in one call, which bounds a mask to this many rows
 
 @dataclass(frozen=True)
 class Run:
-    """Tokens to compute: the last `len(tokens)` positions of a context."""
+    """One request's tokens in a forward pass: the last `len(tokens)` positions of its context."""
 
     tokens: list[int]
     slots: list[int]  # of the whole context
@@ -57,7 +57,7 @@ class Step:
         return torch.as_tensor(values, device=self.keys.device)
 
     def _pad(self, singles: list[tuple[int, list[int]]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The longest come first."""
+        """Pads single-token requests, which come longest first, into batches of bounded size."""
         while singles:
             width = len(singles[0][1])
             count = max(1, _DECODE_BATCH_TOKENS // width)
@@ -76,7 +76,7 @@ class Step:
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, step: Step, **rest: Any
 ) -> tuple[Tensor, None]:
-    """Inputs are [1, heads, tokens, head size]. The output is [1, tokens, heads, head size]."""
+    """Attends from [1, heads, tokens, head size] inputs, into [1, tokens, heads, head size]."""
     keys, values = step.keys[module.layer_idx], step.values[module.layer_idx]
     keys[step.written], values[step.written] = key[0].transpose(0, 1), value[0].transpose(0, 1)
     grouped = query[0].unflatten(0, (key.shape[1], -1))  # [kv heads, group, tokens, head size]
@@ -84,9 +84,8 @@ def _attend(
     scale, window = rest["scaling"], rest.get("sliding_window")
     for span, slots in step.prefills:
         q = grouped[:, :, span]
-        k, v = (
-            x[slots].transpose(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (keys, values)
-        )
+        shape = (-1, q.shape[1], -1, -1)
+        k, v = (x[slots].transpose(0, 1)[:, None].expand(shape) for x in (keys, values))
         if (narrower := k.shape[-1] - v.shape[-1]) > 0:  # flash kernels need one head size
             v = F.pad(v, (0, narrower))
         attended = torch.cat([*_causal_tiles(q, k, v, window, scale)], 2)
@@ -108,7 +107,7 @@ def _attend(
 def _causal_tiles(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float
 ) -> Iterator[Tensor]:
-    """Tokens are the third dimension. The queries are the last positions of the keys."""
+    """Attends in tiles of queries, which are the keys' last positions. Tokens are dimension 2."""
     end = k.shape[2] - q.shape[2]
     for tile in q.split(_TILE, 2):
         start, end = end, end + tile.shape[2]

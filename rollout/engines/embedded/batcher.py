@@ -18,7 +18,9 @@ _PREFILL_TOKENS = 4096  # a step stops admitting once it has this many tokens to
 
 
 @dataclass(eq=False)
-class Request:
+class Generation:
+    """One call of /generate, with all that has been computed for it so far."""
+
     rid: str
     prompt: list[int]
     params: SamplingParams
@@ -45,7 +47,7 @@ class Request:
 
 
 class Batcher:
-    """Not thread-safe: the server makes one call at a time."""
+    """Schedules requests onto the model. It is not thread-safe, so calls must not overlap."""
 
     def __init__(
         self,
@@ -56,25 +58,25 @@ class Batcher:
     ) -> None:
         self._decode = decode
         self.version = "default"
-        self.waiting: deque[Request] = deque()
-        self.to_score: deque[Request] = deque()
-        self.running: list[Request] = []
+        self.waiting: deque[Generation] = deque()
+        self.to_score: deque[Generation] = deque()
+        self.running: list[Generation] = []
         self.cache = PrefixCache(model.cache_tokens)
         self._model, self._eos_ids, self._max_running = model, eos_ids, max_running
 
     def retract(self) -> None:
-        """Running requests keep their output, and compute their cache again when they go on."""
+        """Requeues the running requests. They keep their output, and recompute their cache."""
         for request in reversed(self.running):
             request.slots = []
             self.waiting.appendleft(request)
         self.running = []
 
-    def step(self) -> list[Request]:
-        """Returns the requests that finished."""
+    def step(self) -> list[Generation]:
+        """Runs one forward pass, and returns the requests that finished."""
         return self._score() or self._sample()
 
-    def _score(self) -> list[Request]:
-        """Prompts whose own log-probs are wanted take one pass, in the room that others leave."""
+    def _score(self) -> list[Generation]:
+        """Computes the log-probs of given prompts in one pass, in the room that others leave."""
         room = self.cache.capacity - sum(request.most_tokens for request in self.running)
         taken, planned = [], 0
         while self.to_score and planned < _PREFILL_TOKENS:
@@ -97,18 +99,17 @@ class Batcher:
                 mine = targets[len(request.logprobs) :][: len(chunk)]
                 request.logprobs += chunk[range(len(mine)), mine].tolist()
                 values, ids = (part.tolist() for part in chunk[: len(mine)].topk(request.top_k))
-                request.top += [
-                    [*zip(*row, itertools.repeat(None))] for row in zip(values, ids, strict=True)
-                ]
+                rows = zip(values, ids, strict=True)
+                request.top += [[*zip(*row, itertools.repeat(None))] for row in rows]
             request.finish = {"type": "length", "length": 0}
         return taken
 
-    def _sample(self) -> list[Request]:
+    def _sample(self) -> list[Generation]:
         runs, rows = self._plan()
         if not runs:
             return []
         logits = self._model.logits(runs)
-        shared: dict[tuple[int, float, float, int], list[Request]] = {}
+        shared: dict[tuple[int, float, float, int], list[Generation]] = {}
         for request in self.running:
             params = request.params
             setting = (rows[request.slots[-1]], params.temperature, params.top_p, params.top_k)
@@ -128,7 +129,7 @@ class Batcher:
         runs: list[Run] = []
         rows: dict[int, int] = {}
 
-        def extend(request: Request) -> int:
+        def extend(request: Generation) -> int:
             run = self._extend(request)
             if request.slots[-1] in rows:
                 return 0
@@ -150,8 +151,8 @@ class Batcher:
             self.waiting.popleft()
         return runs, rows
 
-    def _extend(self, request: Request, at_least: int = 1) -> Run:
-        """Give slots to the request's uncached tokens. The last is always run, for its logits."""
+    def _extend(self, request: Generation, at_least: int = 1) -> Run:
+        """Gives slots to the request's uncached tokens. The last is always run, for its logits."""
         prefilling = not request.slots
         tokens = request.prompt + request.output if prefilling else request.output[-1:]
         if self.cache.room < len(tokens):
@@ -166,7 +167,7 @@ class Batcher:
             request.cached_tokens = len(tokens) - fresh
         return Run(tokens[-fresh:], request.slots, request.adapter)
 
-    def _append(self, request: Request, token: int, logprob: float) -> None:
+    def _append(self, request: Generation, token: int, logprob: float) -> None:
         request.output.append(token)
         request.logprobs.append(logprob)
         request.versions.append(self.version)
@@ -179,7 +180,7 @@ class Batcher:
         elif len(request.output) == params.max_new_tokens:
             request.finish = {"type": "length", "length": params.max_new_tokens}
 
-    def _stop_string(self, request: Request) -> str | None:
+    def _stop_string(self, request: Generation) -> str | None:
         if not ((stops := request.params.stop) and self._decode):
             return None
         most_tokens = max(len(text.encode()) for text in stops) + 1  # each has a byte at least

@@ -1,4 +1,4 @@
-"""Which cache slot holds which token. Requests with a common prefix share its slots."""
+"""The index of the embedded engine's KV cache. Requests with a common prefix share its slots."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ class PrefixCache:
         return slot, True
 
     def keep_only(self, paths: Iterable[list[int]]) -> None:
-        """Free all else. Paths start at a root, so no kept node loses its parent."""
+        """Frees all other slots. Paths start at a root, so no kept node loses its parent."""
         live = set().union(*paths)
         self._free += [slot for slot in self._nodes.values() if slot not in live]
         self._nodes = {key: slot for key, slot in self._nodes.items() if slot in live}

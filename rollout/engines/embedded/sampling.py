@@ -1,4 +1,4 @@
-"""Pick the next token of each request."""
+"""Samples the next token of a request in the embedded engine."""
 
 import random
 from typing import Annotated
@@ -11,6 +11,8 @@ _GREEDY_BELOW = 1e-6  # as in SGLang
 
 
 class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
+    """The `sampling_params` of a /generate request, under SGLang's names."""
+
     max_new_tokens: Annotated[int, Meta(ge=0)] = 128
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -22,7 +24,7 @@ class SamplingParams(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Distribution:
-    """One row of logits at one setting. Samples that agree so far share it."""
+    """The next-token distribution of one row of logits. Requests that agree so far share it."""
 
     def __init__(self, logits: Tensor, temperature: float, top_p: float, top_k: int = -1) -> None:
         greedy = temperature < _GREEDY_BELOW

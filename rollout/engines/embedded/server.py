@@ -15,10 +15,10 @@ from msgspec import Meta, MsgspecError, Struct
 from safetensors import SafetensorError
 from transformers import AutoTokenizer
 
-from offbeat.rollout.engines.embedded.batcher import Batcher, Request
+from offbeat.rollout.engines.embedded.batcher import Batcher, Generation
 from offbeat.rollout.engines.embedded.model import CachedModel
 from offbeat.rollout.engines.embedded.sampling import SamplingParams
-from offbeat.rollout.engines.embedded.weights import JoinGroup, Weights
+from offbeat.rollout.engines.embedded.weights import JoinGroup, WeightLoader
 from offbeat.runtime.web_server import has_key
 
 MAX_BODY_BYTES = 64 << 20
@@ -42,6 +42,8 @@ class _Generate(Struct):
 
 
 class EmbeddedServer:
+    """The embedded engine. Each route is served by the method of the same name."""
+
     def __init__(
         self, folder: Path, model: CachedModel, join: JoinGroup, key: str, max_running: int
     ) -> None:
@@ -50,12 +52,12 @@ class EmbeddedServer:
         eos = model.module.generation_config.eos_token_id
         eos_ids = set(eos if isinstance(eos, list) else [eos])
         self._batcher = Batcher(model, eos_ids, max_running, self._tokenizer.decode)
-        self._weights = Weights(model, join)
+        self._weights = WeightLoader(model, join)
         # One thread owns the batcher and the model, so their calls never overlap.
         self._thread = ThreadPoolExecutor(1)
         # But in an update each sync group has a thread, so that stages can send side by side.
         self._receivers: dict[str, ThreadPoolExecutor] = {}
-        self._open: dict[str, tuple[Request, asyncio.Event]] = {}
+        self._open: dict[str, tuple[Generation, asyncio.Event]] = {}
         self._adapters: dict[str, str] = {}  # the folder of each that takes new requests
         self._wake = asyncio.Event()
         self._paused = False
@@ -87,7 +89,7 @@ class EmbeddedServer:
         return app
 
     async def run(self) -> None:
-        """Generate for ever. An error here is fatal."""
+        """Generates until it is cancelled. An error here is fatal."""
         while True:
             await self._wake.wait()
             if self._paused or self._updating or not self._open:
@@ -145,10 +147,9 @@ class EmbeddedServer:
     async def generate(self, body: Body) -> Body:
         asked = msgspec.convert(body, _Generate)
         rid = asked.rid or uuid.uuid4().hex
-        salt, adapter = asked.cache_salt or "", asked.lora_path or ""
-        request = Request(
-            rid, asked.input_ids, asked.sampling_params, salt, adapter, asked.return_routed_experts
-        )
+        salt, adapter, params = asked.cache_salt or "", asked.lora_path or "", asked.sampling_params
+        request = Generation(rid, asked.input_ids, params, salt, adapter)
+        request.wants_experts = asked.return_routed_experts
         if adapter and adapter not in self._adapters:
             raise ValueError(f"No adapter {adapter} is loaded.")
         limit = min(self._model.context_tokens, self._model.cache_tokens)
@@ -159,7 +160,7 @@ class EmbeddedServer:
         if asked.stream or rid in self._open:
             raise ValueError("Streaming is not served." if asked.stream else f"{rid} is in use.")
         queue = self._batcher.waiting  # a deque, so safe during a step
-        if not asked.sampling_params.max_new_tokens:
+        if not params.max_new_tokens:
             if not 0 <= asked.logprob_start_len < len(asked.input_ids):
                 raise ValueError("With no new tokens, logprob_start_len must lie in the prompt.")
             queue, request.scored_from = self._batcher.to_score, asked.logprob_start_len
@@ -176,7 +177,7 @@ class EmbeddedServer:
             return await self._on_thread(self._reply, request)
         return self._reply(request)
 
-    def _reply(self, request: Request) -> Body:
+    def _reply(self, request: Generation) -> Body:
         spans, start = [], 0
         for version, tokens in itertools.groupby(request.versions):
             end = start + len(list(tokens))
@@ -189,11 +190,9 @@ class EmbeddedServer:
         prompt_scores = {}
         if not request.params.max_new_tokens:
             ids = request.prompt[request.scored_from :]
-            entries = zip([None, *request.logprobs], ids, itertools.repeat(None))
-            prompt_scores = {
-                "input_token_logprobs": [*entries],
-                "input_top_logprobs": [None, *request.top],
-            }
+            entries = [*zip([None, *request.logprobs], ids, itertools.repeat(None))]
+            top = [None, *request.top]
+            prompt_scores = {"input_token_logprobs": entries, "input_top_logprobs": top}
         routed = None
         if request.experts is not None:
             routed = base64.b64encode(request.experts.astype("<i4").tobytes()).decode()
@@ -289,7 +288,7 @@ class EmbeddedServer:
         return {"success": True, "loaded_adapters": self._adapters}
 
     async def unload_lora_adapter(self, body: Body) -> None:
-        """As in SGLang, it waits for the requests that use the adapter."""
+        """Unloads an adapter. As in SGLang, it first waits for the requests that use it."""
         name = body["lora_name"]
         del self._adapters[name]
         for request, done in list(self._open.values()):
@@ -301,7 +300,5 @@ class EmbeddedServer:
         if body["action"] != "raw_checksum":
             raise ValueError("The embedded engine has the action raw_checksum only.")
         sums = await self._on_thread(self._weights.checksums, body.get("names"))
-        return {
-            "success": True,
-            "ranks": [{"checksums": sums, "parallelism_info": [{"tp_rank": 0}]}],
-        }
+        rank = {"checksums": sums, "parallelism_info": [{"tp_rank": 0}]}
+        return {"success": True, "ranks": [rank]}

@@ -1,4 +1,4 @@
-"""Load new weights into the embedded model, and hash them, under the names of a checkpoint."""
+"""Loads new weights into the embedded model, and hashes them, by their names in a checkpoint."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -14,36 +14,37 @@ from offbeat.rollout.engines.embedded.model import ROUTING_BIAS, CachedModel
 from offbeat.rollout.engines.sglang_server.delta_loader import read_delta
 
 
-class Group(Protocol):
+class SyncGroup(Protocol):
+    """The engine's end of a process group in which the learner broadcasts weights."""
+
     def start_broadcast(self, tensor: Tensor) -> None: ...
     def wait(self) -> None: ...
     def close(self) -> None: ...
 
 
 # Takes the name, the address of the store, our rank, the size and the backend.
-JoinGroup = Callable[[str, tuple[str, int], int, int, str], Group]
+JoinGroup = Callable[[str, tuple[str, int], int, int, str], SyncGroup]
 
 
-class Weights:
-    """Methods raise ValueError for a request that is wrong."""
+class WeightLoader:
+    """Takes weights from a broadcast, a folder or a delta. Bad requests raise ValueError."""
 
     def __init__(self, model: CachedModel, join: JoinGroup) -> None:
         self._model, self._join = model, join
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, SyncGroup] = {}
         self._tensors = dict(_as_on_disk(model))
 
     def join(self, body: dict[str, Any]) -> None:
         name, address = body["group_name"], (body["master_address"], body["master_port"])
-        self._groups[name] = self._join(
-            name, address, body["rank_offset"], body["world_size"], body.get("backend", "nccl")
-        )
+        rank, size, backend = body["rank_offset"], body["world_size"], body.get("backend", "nccl")
+        self._groups[name] = self._join(name, address, rank, size, backend)
 
     def leave(self, name: str) -> None:
         self._group(name).close()
         del self._groups[name]
 
     def receive(self, body: dict[str, Any]) -> None:
-        """Each tensor arrives straight in its parameter, unless it must be cast."""
+        """Receives a bucket of tensors, each straight into its parameter unless it must be cast."""
         if body.get("load_format"):
             raise ValueError("The embedded engine takes one broadcast for each tensor only.")
         group, places = self._group(body["group_name"]), []
@@ -78,12 +79,12 @@ class Weights:
             return dict(zip(names, threads.map(self._checksum, names), strict=True))
 
     def _checksum(self, name: str) -> str:
-        """In the dtype that it is sent in, though transformers may keep a router in float32."""
+        """Hashes a tensor in the dtype that it is sent in. transformers may hold it in float32."""
         dtype = torch.float32 if name.endswith(ROUTING_BIAS) else self._model.dtype
         tensor = self._parameter(name).to("cpu", dtype).contiguous()
         return hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
 
-    def _group(self, name: str) -> Group:
+    def _group(self, name: str) -> SyncGroup:
         if name not in self._groups:
             raise ValueError(f"There is no group {name}.")
         return self._groups[name]
@@ -97,7 +98,7 @@ class Weights:
 
 
 def _as_on_disk(model: CachedModel) -> Iterator[tuple[str, Tensor]]:
-    """Views of the live weights. In memory, transformers stacks a layer's experts."""
+    """Views of the live weights under their checkpoint names. In memory, experts are stacked."""
     is_mixtral = model.config.model_type == "mixtral"
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     stacked = {"gate_up_proj": (gate, up), "down_proj": (down,)}

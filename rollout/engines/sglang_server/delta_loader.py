@@ -1,4 +1,4 @@
-"""Read a delta sync, and load it into SGLang as its `--custom-weight-loader`.
+"""Reads a delta sync, and loads it into SGLang as its `--custom-weight-loader`.
 
 SGLang's own interpreter imports this, so it imports nothing of offbeat.
 
@@ -37,17 +37,15 @@ def read_delta(
     for (name, shape), files in sorted(holders.items()):
         positions, values = [], []
         for file in files:
-            counts, offsets = (
-                file.get_tensor(f"{name}/{part}").to(device).long()
-                for part in ("counts", "offsets")
-            )
+            counts = file.get_tensor(f"{name}/counts").to(device).long()
+            offsets = file.get_tensor(f"{name}/offsets").to(device).long()
             positions.append(torch.repeat_interleave(counts) * _BLOCK + offsets)
             values.append(file.get_tensor(f"{name}/values").to(device))
         yield name, json.loads(shape), torch.cat(positions), torch.cat(values)
 
 
 class _Changes(Tensor):
-    """NaN where nothing changed. Copied into a plain tensor, it leaves those elements alone.
+    """A tensor with NaN where nothing changed. Copying it leaves those elements of a target alone.
 
     Slices of it are of this class too, so SGLang's own code can fuse, split and pad it.
     """
@@ -61,7 +59,7 @@ class _Changes(Tensor):
 
 
 def load(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
-    """The one name is the delta's folder. SGLang has put its empty tensor on this rank's device."""
+    """SGLang's entry point. It passes the delta's folder as the name of one empty tensor."""
     ((folder, empty),) = named_tensors
     batch, room = [], _LOAD_BYTES
     for name, shape, positions, values in read_delta(Path(folder), empty.device):

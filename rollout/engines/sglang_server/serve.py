@@ -1,4 +1,4 @@
-"""Start an unmodified SGLang server. Arguments go to SGLang; `--check` only tests the imports.
+"""Starts an unmodified SGLang server. Arguments go to SGLang; `--check` only tests the imports.
 
 This is a script for SGLang's own interpreter, so it imports nothing of offbeat.
 """

@@ -1,1 +1,1 @@
-"""Each API as a function from a request to its answer, whole and as a stream."""
+"""The HTTP APIs of the gateway. Each turns a request into an answer, whole or as a stream."""

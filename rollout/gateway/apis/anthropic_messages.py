@@ -1,4 +1,4 @@
-"""Anthropic's messages."""
+"""Anthropic's Messages API: /v1/messages and its token count."""
 
 import secrets
 from collections.abc import Iterator
@@ -7,17 +7,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from offbeat.rollout.data.chat_template import arguments_text
-from offbeat.rollout.gateway.apis import options
-from offbeat.rollout.gateway.apis.wire import (
-    Answer,
-    Effort,
-    Part,
-    Tokens,
-    schema_of,
-    text_of,
-    tool_choice,
-)
+from offbeat.rollout.data.messages import json_text
+from offbeat.rollout.gateway.apis import options, wire
+from offbeat.rollout.gateway.apis.wire import Answer, Effort, TextPart, Tokens, text_of
 from offbeat.rollout.gateway.chat import (
     Ask,
     Json,
@@ -32,13 +24,13 @@ from offbeat.rollout.gateway.session import Session
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
-class _Block(Part):
+class _Block(TextPart):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = msgspec.field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | list[Part] | None = None
+    content: str | list[TextPart] | None = None
 
 
 class _Message(Struct):
@@ -75,7 +67,7 @@ class _Output(Struct):
 class _Request(Struct):
     messages: list[_Message]
     model: str = ""
-    system: str | list[Part] | None = None
+    system: str | list[TextPart] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _Choice | None = None
     output_config: _Output | None = None
@@ -114,8 +106,8 @@ def _ask(request: _Request) -> Ask:
         messages=messages,
         prefill=prefill,
         tools=[function_tool(t.name, t.description, t.input_schema) for t in request.tools or ()],
-        **tool_choice(choice.type, choice.name),
-        schema=schema_of("json", form.schema) if form else None,
+        **wire.tool_choice(choice.type, choice.name),
+        schema=wire.schema_of("json", form.schema) if form else None,
         stop=request.stop_sequences or [],
         max_tokens=request.max_tokens,
         one_call=bool(choice.disable_parallel_tool_use),
@@ -134,11 +126,8 @@ def _messages(given: _Message) -> Iterator[Message]:
         yield Message("tool", text_of(block.content, "\n"), tool_call_id=block.tool_use_id)
     between = "" if given.role == "assistant" else "\n"
     text = text_of((block for block in blocks if block.type not in _NOT_TEXT), between)
-    calls = tuple(
-        ToolCall(block.id, block.name, arguments_text(block.input))
-        for block in blocks
-        if block.type == "tool_use"
-    )
+    uses = (block for block in blocks if block.type == "tool_use")
+    calls = tuple(ToolCall(use.id, use.name, json_text(use.input)) for use in uses)
     if text or not results:
         yield Message(given.role, text, calls, reasoning="".join(b.thinking for b in blocks))
 
@@ -150,9 +139,8 @@ def _body(model: str, reply: Reply) -> Json:
     if said.content or not said.tool_calls:
         content.append({"type": "text", "text": said.content})
     for call in said.tool_calls:
-        content.append(
-            {"type": "tool_use", "id": call.id, "name": call.name, "input": call.parsed()}
-        )
+        use = {"id": call.id, "name": call.name, "input": call.parsed()}
+        content.append({"type": "tool_use", **use})
     reasons = {"max_tokens": reply.is_cut, "tool_use": said.tool_calls, "stop_sequence": reply.stop}
     return {
         "id": f"msg_{secrets.token_hex(12)}",

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and completions."""
+"""OpenAI's /v1/chat/completions and /v1/completions."""
 
 import asyncio
 import secrets
@@ -50,12 +50,11 @@ class _Allowed(Struct):
 
 
 def read_messages(given: list[Json]) -> list[Message]:
-    """They are cleaned as a data set's are."""
+    """Reads a request's messages, and cleans them as a data set's are cleaned."""
     items = []
     for message in given:
-        item = {"content": ""} | {
-            k: message[k] for k in _MESSAGE_KEYS if message.get(k) is not None
-        }
+        given_keys = (key for key in _MESSAGE_KEYS if message.get(key) is not None)
+        item: Json = {"content": ""} | {key: message[key] for key in given_keys}
         if calls := msgspec.convert(message.get("tool_calls"), list[Json] | None):
             item["tool_calls"] = [*map(_as_function_call, calls)]
         items.append(item)
@@ -120,7 +119,7 @@ def _tool(given: Json) -> Json:
 
 
 def _tools_and_choice(request: _Chat) -> Json:
-    """As arguments of an Ask."""
+    """The request's tools and its choice among them, as keyword arguments of an Ask."""
     tools, choice = [*map(_tool, request.tools or ())], request.tool_choice or "auto"
     if isinstance(choice, str):
         return {"tools": tools} | tool_choice(choice)
@@ -144,7 +143,7 @@ async def chat(raw: bytes, session: Session, role: str) -> Answer:
     )
     customs = {tool["custom"]["name"] for tool in request.tools or () if tool.get("custom")}
     replies = await _replies(request, session, role, ask)
-    head, choices = _head(request, "chatcmpl", "chat.completion"), []
+    choices = []
     for index, reply in enumerate(replies):
         message = reply.message.as_openai()
         if reply.message.tool_calls:
@@ -163,7 +162,7 @@ async def chat(raw: bytes, session: Session, role: str) -> Answer:
             yield choice | {"delta": delta, "finish_reason": None}
             yield choice | {"delta": {}}
 
-    return _answer(request, head, choices, replies, chunks(), "chat.completion.chunk")
+    return _answer(request, choices, replies, chunks())
 
 
 async def completion(raw: bytes, session: Session, role: str) -> Answer:
@@ -171,15 +170,12 @@ async def completion(raw: bytes, session: Session, role: str) -> Answer:
     prompt = Message("user", "".join(request.prompt))
     ask = Ask(messages=[prompt], is_raw=True, stop=request.stops, max_tokens=request.max_tokens)
     replies = await _replies(request, session, role, ask)
-    choices = [
-        _choice(i, reply) | {"text": reply.message.content} for i, reply in enumerate(replies)
-    ]
-    head = _head(request, "cmpl", "text_completion")
-    return _answer(request, head, choices, replies, iter(choices), "text_completion")
+    choices = [_choice(n, r) | {"text": r.message.content} for n, r in enumerate(replies)]
+    return _answer(request, choices, replies, iter(choices))
 
 
 async def _replies(request: _Request, session: Session, role: str, ask: Ask) -> list[Reply]:
-    """Of several choices, those that the budget allows."""
+    """Samples the request's `n` choices, or as many as the episode's budget allows."""
     if (request.n or 1) == 1:
         return [await session.call(role, ask)]
     calls = (session.call(role, ask) for _ in range(request.n or 1))
@@ -191,24 +187,18 @@ async def _replies(request: _Request, session: Session, role: str, ask: Ask) -> 
     return replies
 
 
-def _head(request: _Request, prefix: str, kind: str) -> Json:
-    id = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": id, "object": kind, "created": int(time.time()), "model": request.model}
-
-
 def _choice(index: int, reply: Reply) -> Json:
     reason = "length" if reply.is_cut else "tool_calls" if reply.message.tool_calls else "stop"
     return {"index": index, "finish_reason": reason, "logprobs": None}
 
 
 def _answer(
-    request: _Request,
-    head: Json,
-    choices: list[Json],
-    replies: list[Reply],
-    chunks: Iterator[Json],
-    chunk_kind: str,
+    request: _Request, choices: list[Json], replies: list[Reply], chunks: Iterator[Json]
 ) -> Answer:
+    is_chat = isinstance(request, _Chat)
+    prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
+    id = f"{prefix}-{secrets.token_hex(12)}"
+    head = {"id": id, "object": kind, "created": int(time.time()), "model": request.model}
     prompt, sampled = replies[0].prompt_tokens, sum(reply.completion_tokens for reply in replies)
     usage = {
         "prompt_tokens": prompt,
@@ -218,7 +208,7 @@ def _answer(
     }
     if not request.stream:
         return Answer(head | {"choices": choices, "usage": usage})
-    head["object"] = chunk_kind
+    head["object"] = f"{kind}.chunk" if is_chat else kind
     events = [head | {"choices": [chunk]} for chunk in chunks]
     if (request.stream_options or {}).get("include_usage"):
         events.append(head | {"choices": [], "usage": usage})

@@ -1,4 +1,4 @@
-"""OpenAI's responses."""
+"""OpenAI's Responses API: /v1/responses and its token count."""
 
 import secrets
 import time
@@ -9,35 +9,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.rollout.gateway.apis import options, wire
-from offbeat.rollout.gateway.apis.wire import (
-    Answer,
-    Effort,
-    Part,
-    Tokens,
-    schema_of,
-    text_of,
-    tool_choice,
-)
+from offbeat.rollout.gateway.apis.wire import Answer, Effort, TextPart, Tokens, text_of, tool_choice
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal, Reply, ToolCall, function_tool
 from offbeat.rollout.gateway.session import Session
 
+_Call = Literal["function_call", "custom_tool_call"]
+_Output = Literal["function_call_output", "custom_tool_call_output"]
+
 
 class _Item(Struct):
-    type: Literal[
-        "message",
-        "reasoning",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
-    ] = "message"
+    type: Literal["message", "reasoning", _Call, _Output] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Part] | None = None
+    content: str | list[TextPart] | None = None
     call_id: str = ""
     name: str = ""
     arguments: str = "{}"
     input: str = ""  # of a custom tool
-    output: str | list[Part] = ""
+    output: str | list[TextPart] = ""
 
 
 class _Tool(Struct, omit_defaults=True):
@@ -123,7 +111,7 @@ def _ask(request: _Request, session: Session) -> Ask:
         messages=[*instructions, *session.stored.get(previous or "", ()), *_messages(items)],
         tools=tools,
         **tool_choice(choice) if isinstance(choice, str) else tool_choice("", choice.name),
-        schema=schema_of(form.type, form.schema),
+        schema=wire.schema_of(form.type, form.schema),
         max_tokens=request.max_output_tokens,
         one_call=request.parallel_tool_calls is False,
         template_kwargs=options.template_kwargs(request.chat_template_kwargs),
@@ -132,7 +120,7 @@ def _ask(request: _Request, session: Session) -> Ask:
 
 
 def _messages(items: list[_Item]) -> list[Message]:
-    """A reply's reasoning, text and calls are items of their own, and make one message."""
+    """Joins items into messages. A reply's reasoning, text and calls come as separate items."""
     messages: list[Message] = []
     calls: dict[int, list[ToolCall]] = {}  # by the index of their message
     for item in items:

@@ -1,4 +1,4 @@
-"""Account for each option of a request: it is applied, changes no reply, or is named.
+"""Checks each option of a request, so that none that would change a reply is silently ignored.
 
 An API's request type lists the options that it applies. Of the rest, those that agents send by
 habit get a warning, since refusing them would lock such agents out. Any other is refused.
@@ -52,7 +52,7 @@ _SAMPLING = ("top_k", "min_p", "logit_bias", "penalty")
 
 
 def decode(raw: bytes, kind: type[Request]) -> Request:
-    """Raises Refusal for an option that the gateway can't apply."""
+    """Parses a request. Raises Refusal for an option that the gateway can't apply."""
     for name, encoded in msgspec.json.decode(raw, type=dict[str, msgspec.Raw]).items():
         if name in kind.__struct_fields__ or name in _CHANGE_NO_REPLY:
             continue

@@ -1,11 +1,11 @@
-"""What the APIs have in common."""
+"""The types and conversions that the gateway's APIs share."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
-from offbeat.rollout.data.chat_template import arguments_text
+from offbeat.rollout.data.messages import json_text
 from offbeat.rollout.gateway.chat import Json, Refusal, ToolCall, function_tool, warn_once
 
 Tokens = Annotated[int, Meta(ge=1)]
@@ -14,11 +14,15 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Answer(NamedTuple):
+    """An API's response, before it is encoded."""
+
     body: Json
     events: Iterable[Json] | None = None  # to stream instead
 
 
-class Part(Struct):
+class TextPart(Struct):
+    """One part of a message's content. Only text is accepted."""
+
     type: str
     text: str = ""
 
@@ -34,7 +38,7 @@ def text_of(content: str | Iterable[Any] | None, between: str = "") -> str:
 
 
 def tool_choice(mode: str, name: str | None = None) -> Json:
-    """As arguments of an Ask."""
+    """A request's `tool_choice`, as keyword arguments of an Ask."""
     if name:
         return {"tool_choice": "required", "tool_name": name}
     if mode not in ("auto", "none", "required", "any"):
@@ -56,7 +60,7 @@ def schema_of(kind: str, schema: Json | None) -> Json | None:
 
 
 def custom_tool(name: str, description: str | None, form: Json | None) -> Json:
-    """A tool that takes free text. Models know only functions, so it is one with one argument."""
+    """A tool that takes free text, as a function with one argument. Models know only functions."""
     grammar = (form or {}).get("grammar", form or {})
     text = "The tool's whole input."
     if isinstance(grammar, dict) and "definition" in grammar:
@@ -67,10 +71,10 @@ def custom_tool(name: str, description: str | None, form: Json | None) -> Json:
 
 
 def custom_arguments(text: str) -> str:
-    return arguments_text({"input": text})
+    return json_text({"input": text})
 
 
 def custom_input(call: ToolCall) -> str:
-    """If the model gave other arguments than the one, the tool gets them as JSON."""
+    """The free text of a custom tool's call. Any other arguments are passed on as JSON."""
     text = call.parsed().get("input") if isinstance(call.parsed(), dict) else None
     return text if isinstance(text, str) else call.arguments

@@ -184,7 +184,16 @@ def test_an_mcp_server_at_a_url():
     catalog.close()
 
 
-def test_an_agent_with_an_mcp_server_trains_on_one_sequence_an_episode(tmp_path, tasks_file):
+def mcp_servers_in(folder):
+    """Those of the run that was started in this folder."""
+    return [
+        process
+        for process in psutil.process_iter(["cwd", "cmdline"])
+        if process.info["cwd"] == str(folder) and SERVER[1] in (process.info["cmdline"] or ())
+    ]
+
+
+def test_an_agent_with_an_mcp_server_trains_on_one_sequence_an_episode(tmp_path, tasks_file, warm):
     from transformers import AutoTokenizer
 
     call = '<tool_call>{"name":"use_tool","arguments":{"name":"test__say","arguments":{"word":"'
@@ -193,11 +202,12 @@ def test_an_agent_with_an_mcp_server_trains_on_one_sequence_an_episode(tmp_path,
     settings = ("agent=react", f"harness.tools={agents}:CATALOG", "harness.catalog=bm25")
     settings += (f"reward={agents}:lower_case_results", "train.steps=2", "train.lr=1e-4")
     settings += ("rollout.max_turns=3", "rollout.max_new_tokens=100")
-    with Run(tmp_path, model, tasks_file, *settings) as run:
+    with Run(tmp_path, model, tasks_file, *settings, launcher=warm) as run:
         run.wait_for_step(1)
-        family = run.process.children(recursive=True)
+        servers = mcp_servers_in(tmp_path)
         run.finish()
-    wait_until(lambda: not any(map(is_running, family)), 10, "the MCP server to end")
+    assert servers
+    wait_until(lambda: not any(map(is_running, servers)), 10, "the MCP server to end")
     run.assert_whole(steps=2, max_lag=1)
     tokenizer, saved = AutoTokenizer.from_pretrained(model), 0
 

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 from offbeat.rollout.engines.embedded import attention
-from offbeat.rollout.engines.embedded.batcher import Batcher, Request
+from offbeat.rollout.engines.embedded.batcher import Batcher, Generation
 from offbeat.rollout.engines.embedded.model import CachedModel
 from offbeat.rollout.engines.embedded.sampling import SamplingParams
-from offbeat.rollout.engines.embedded.weights import Weights
+from offbeat.rollout.engines.embedded.weights import WeightLoader
 from tests.support.references import chosen_experts, make_adapter, with_adapter
 from tests.support.tiny import load_reference, make_model, reference_logprobs
 
@@ -37,7 +37,9 @@ PROMPTS = [SHARED + list(range(40, 80)), [*SHARED, 7], SHARED + list(range(60, 9
 def generate(batcher, adapters=("",) * 4):
     """Prompts share cached tokens, and every request is retracted half way."""
     params = SamplingParams(max_new_tokens=8, ignore_eos=True, sampling_seed=0)
-    requests = [Request("", p, params, "", a, True) for p, a in zip(PROMPTS, adapters, strict=True)]
+    requests = [
+        Generation("", p, params, "", a, True) for p, a in zip(PROMPTS, adapters, strict=True)
+    ]
     batcher.waiting += requests
     for step in range(8):
         batcher.step()
@@ -64,7 +66,7 @@ def test_a_model_filled_by_a_sync_matches_transformers(name, tmp_path, monkeypat
         load_reference(folder),
     )
     assert model.context_tokens == 512
-    weights = Weights(model, join=None)
+    weights = WeightLoader(model, join=None)
     weights.load_folder(folder)
     assert sorted(weights.checksums(None)) == sorted(load_file(folder / "model.safetensors"))
     requests = generate(Batcher(model, set(), 8))
@@ -97,7 +99,7 @@ def test_an_adapter_of_another_model_is_refused(model_dir, tmp_path):
 def test_an_aborted_prompt_is_not_scored_since_its_adapter_may_be_gone(model_dir):
     batcher = Batcher(CachedModel(model_dir, "float32", "cpu", 512), set(), 8)
     params = SamplingParams(max_new_tokens=0)
-    aborted, wanted = (Request("", [1, 2, 3], params, "", name, False) for name in ("gone", ""))
+    aborted, wanted = (Generation("", [1, 2, 3], params, "", name, False) for name in ("gone", ""))
     aborted.finish, aborted.scored_from, wanted.scored_from = {"type": "abort"}, 0, 0
     batcher.to_score += [aborted, wanted]
     assert batcher.step() == [wanted] and len(wanted.logprobs) == 2

@@ -29,7 +29,7 @@ from tests.support.sandbox_stand_ins import (
     serving,
 )
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 bubblewrap = pytest.mark.sandbox
 FORK_40 = """python -c '
 import os, time

@@ -1,0 +1,42 @@
+"""Harbor's task folders and their reward, as Harbor's own source defines them."""
+
+import pytest
+
+from offbeat import DataError
+from offbeat.rollout.data import harbor
+from tests.commands.test_eval import evaluate, last_text  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def harbor_task(folder, settings, script="true"):
+    (folder / "tests").mkdir(parents=True)
+    (folder / "task.toml").write_text(settings)
+    (folder / "instruction.md").write_text("Nothing to do.")
+    (folder / "tests/test.sh").write_text(script)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ('[verifier.environment]\ndocker_image = "x"', "verifier.environment"),
+        ("[verifier.environment]", "verifier.environment"),
+        ('[verifier]\nenvironment_mode = "separate"', "verifier.environment_mode"),
+        ('[verifier.env]\nKEY = "${OFFBEAT_TEST_UNSET}"', "OFFBEAT_TEST_UNSET"),
+        ('[environment.env]\nA = "b"', "environment.env"),
+        ('[[steps]]\nname = "one"', "steps"),
+    ],
+)
+def test_a_harbor_setting_that_cannot_be_followed_is_refused(tmp_path, settings, named):
+    with pytest.raises(DataError, match=named):
+        [*harbor.rows([harbor_task(tmp_path, settings)])]
+
+
+@pytest.mark.sandbox
+def test_harbors_verifier_gets_its_variables_and_json_wins(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setenv("OURS", "7")
+    settings = '[verifier.env]\nA = "0."\nB = "${OURS}"\nC = "${OFFBEAT_TEST_UNSET:-5}"'
+    script = 'cd /logs/verifier; echo 0 >reward.txt; echo "{\\"reward\\": $A$B$C}" >reward.json'
+    task = harbor_task(tmp_path / "task", settings, script)
+    assert evaluate(last_text, task, "benchmark=harbor")["score"] == 0.75
