@@ -113,7 +113,7 @@ def test_failures_lower_the_score_and_are_tried_again(evaluate, monkeypatch):
     monkeypatch.setenv("OFFBEAT_MODEL_API_KEY", "sk-secret")
     rows = [{"prompt": f"q{n}", "answer": 1} for n in range(4)]
     assert "HTTP 401" in evaluate(lambda asked: 401, rows, code=1, folder="refused")
-    figures = evaluate(lambda asked: 404 if last_text(asked) == "q0" else "1 \x1b[J 1", rows)
+    figures = evaluate(lambda asked: 404 if last_text(asked) == "q0" else "\x1b[2J is 1", rows)
     assert (figures["score"], figures["episodes"], figures["episodes/failed"]) == (0.75, 3, 1)
     assert evaluate.model.keys == {"Bearer sk-secret"}
     assert_holds_no("sk-secret", evaluate.dir)
@@ -201,7 +201,7 @@ def test_reasoning_gym_scores_its_own_rows(evaluate):
         return f"<answer>{sum(map(int, re.findall(r'[0-9]+', last_text(asked))))}</answer>"
 
     source = "reasoning-gym:chain_sum?size=12&min_terms=2&max_terms=2"
-    evaluate(write, source)
+    evaluate(write, source, "rollout.reward_workers=1")  # each worker imports it anew
     for outcome in read_lines(evaluate.dir / "episodes.jsonl"):
         is_sum = " + " in outcome["attempts"][0]["trajectories"]["main"][0]["content"]
         assert (outcome["summary"]["episodes"][0]["reward"] == 1) == is_sum
