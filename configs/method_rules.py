@@ -1,14 +1,17 @@
-"""Rules for a method: no key that does nothing, no ratio counted twice, no stale data unheeded."""
+"""Refuse a method with a key that does nothing, a ratio counted twice, or uncorrected staleness."""
 
 import operator
 from collections.abc import Iterator
 from typing import Any
+
+from msgspec.structs import asdict
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.keys import KEY_TYPES
 from offbeat.configs.presets import named_presets
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import DIRECT_LOSSES, SURVEYED_BASELINES, MethodConfig
+from offbeat.configs.sections.staleness import StalenessConfig
 
 # The keys that matter only once the ratio is other than 1.
 _RATIO_KEYS = ("method.surrogate.", "method.ratio.", "method.routing", "train.minibatches")
@@ -17,9 +20,9 @@ _FOR_ROLLOUTS = ("reward", "filter", "advantage", "credit", "ratio", "select", "
 
 def check_method(config: Config) -> None:
     _check_ranges(config.method)
-    _check_ratio(config)
+    _check_ratio(config.method, config.staleness)
     _check_presets(config)
-    changed = changed_keys(config)
+    changed = changed_keys(config.method)
     for keys, is_idle, why in _conditions(config.method):
         starts = tuple(f"method.{key}." for key in keys.split())
         for key, value in changed.items() if is_idle else ():
@@ -27,21 +30,20 @@ def check_method(config: Config) -> None:
                 raise ConfigError(
                     f"{key}={value} does nothing in method={config.method.name}: {why}."
                 )
-    for is_broken, message in _needs(config):
-        if is_broken:
-            raise ConfigError(message)
+    for message in _violations(config):
+        raise ConfigError(message)
 
 
-def has_idle_ratio(config: Config) -> bool:
-    """With one update a batch, the ratio to the learner's own old weights is 1."""
-    return config.method.ratio.anchor == "old" and config.train.minibatches == 1
+def has_idle_ratio(method: MethodConfig, minibatches: int) -> bool:
+    """Whether the ratio is always 1: it is to the old policy, and a batch makes one update."""
+    return method.ratio.anchor == "old" and minibatches == 1
 
 
-def changed_keys(config: Config) -> dict[str, Any]:
-    """The keys of `method` that are not at their default, with their values."""
-    getters = {key: operator.attrgetter(key) for key in KEY_TYPES if key.startswith("method.")}
-    default = Config()
-    return {key: get(config) for key, get in getters.items() if get(config) != get(default)}
+def changed_keys(method: MethodConfig) -> dict[str, Any]:
+    """The dotted keys of `method` that are not at their default, with their values."""
+    keys, default = [key for key in KEY_TYPES if key.startswith("method.")], MethodConfig()
+    getters = {key: operator.attrgetter(key.removeprefix("method.")) for key in keys}
+    return {key: get(method) for key, get in getters.items() if get(method) != get(default)}
 
 
 def _check_ranges(method: MethodConfig) -> None:
@@ -64,10 +66,9 @@ def _check_ranges(method: MethodConfig) -> None:
         raise ConfigError("method.surrogate.clip.dual bounds large ratios. Use more than 1.")
 
 
-def _check_ratio(config: Config) -> None:
-    method, staleness = config.method, config.staleness
+def _check_ratio(method: MethodConfig, staleness: StalenessConfig) -> None:
     anchor, weight, kind = method.ratio.anchor, method.correction.weight, method.surrogate.kind
-    heeds_sampler = anchor == "behaviour" and kind not in ("pg", "dro")
+    is_corrected = weight != "none" or (anchor == "behaviour" and kind not in ("pg", "dro"))
     if kind in DIRECT_LOSSES:
         if weight != "none":
             raise ConfigError(
@@ -79,12 +80,7 @@ def _check_ratio(config: Config) -> None:
             "method.ratio.anchor=behaviour with a correction weight counts the ratio twice. "
             "Leave out the preset that adds the weight, or set method.correction.weight=none."
         )
-    elif (
-        weight == "none"
-        and not heeds_sampler
-        and staleness.max_lag
-        and not staleness.allow_uncorrected
-    ):
+    elif staleness.max_lag and not (is_corrected or staleness.allow_uncorrected):
         raise ConfigError(
             "method.correction.weight=none leaves stale samples uncorrected. Use a weight, "
             "a surrogate with method.ratio.anchor=behaviour, or staleness.max_lag=0. "
@@ -93,12 +89,11 @@ def _check_ratio(config: Config) -> None:
 
 
 def _check_presets(config: Config) -> None:
+    is_idle = has_idle_ratio(config.method, config.train.minibatches)
     for preset in named_presets(config.method.name):
         needs, settings = preset.about.needs, preset.settings
-        is_about_ratio = "train.minibatches" in settings and all(
-            key.startswith(_RATIO_KEYS) for key in settings
-        )
-        if is_about_ratio and has_idle_ratio(config):
+        is_about_ratio = all(key.startswith(_RATIO_KEYS) for key in settings)
+        if is_about_ratio and "train.minibatches" in settings and is_idle:
             raise ConfigError(
                 f"{preset.id} does nothing at train.minibatches=1, where the ratio is always 1. "
                 "Use 2 or more, or method.ratio.anchor=behaviour method.correction.weight=none."
@@ -110,7 +105,7 @@ def _check_presets(config: Config) -> None:
 
 
 def _conditions(method: MethodConfig) -> Iterator[tuple[str, bool, str]]:
-    """Keys of `method`, whether they are without effect, and why."""
+    """For each set of `method` keys: their names, whether they have no effect, and why not."""
     kind, credit, baseline = method.surrogate.kind, method.credit, method.advantage.baseline
     entropy, custom, select = method.entropy, method.custom, method.select
 
@@ -138,24 +133,23 @@ def _conditions(method: MethodConfig) -> Iterator[tuple[str, bool, str]]:
     has_cap = method.correction.weight != "none" or method.correction.cap is None
     yield unless("correction.cap", has_cap, "correction.weight")
     yield unless("filter.keep_by", method.filter.keep_top, "filter.keep_top")
-    can_starve = method.filter.resamples or baseline == "soft_value"
-    yield unless("filter.max_batches", can_starve, "filter.zero_variance")
+    can_filter_all = method.filter.resamples or baseline == "soft_value"
+    yield unless("filter.max_batches", can_filter_all, "filter.zero_variance")
     is_tracked, is_soft = baseline == "tracker", baseline == "soft_value"
-    yield unless(
-        "filter.uncertainty advantage.forgetting", is_tracked, "advantage.baseline=tracker"
-    )
+    of_tracker = "filter.uncertainty advantage.forgetting"
+    yield unless(of_tracker, is_tracked, "advantage.baseline=tracker")
     yield unless("advantage.softness", is_soft, "advantage.baseline=soft_value")
     yield unless("advantage.survey_samples", is_tracked or is_soft, "advantage.baseline=tracker")
-    yield unless(
-        "critic credit.lam credit.alpha credit.lam_value", method.has_critic, "credit.kind=gae"
-    )
+    of_gae = "critic credit.lam credit.alpha credit.lam_value"
+    yield unless(of_gae, method.has_critic, "credit.kind=gae")
     yield "credit.lam", credit.alpha is not None, "method.credit.alpha sets lambda"
     yield "credit.gamma", credit.kind in ("broadcast", "token_baseline"), "nothing is discounted"
     yield unless("credit.step_weight", credit.kind == "step_groups", "credit.kind=step_groups")
     yield unless("select.clip_cov", select.clip_cov.share, "select.clip_cov.share")
     yield unless("select.kl_cov", select.kl_cov.share, "select.kl_cov.share")
-    yield unless("kl", method.kl.coef, "kl.coef")
-    yield unless("entropy", entropy.is_used, "entropy.coef")
+    for name, section in asdict(method).items():  # the sections of loss terms
+        if hasattr(section, "coef") and hasattr(section, "is_used"):
+            yield unless(name, section.is_used, f"{name}.coef")
     yield unless("entropy.target", entropy.control == "target", "entropy.control=target")
     yield unless("entropy.range", entropy.control == "range", "entropy.control=range")
     yield unless("reference", method.reads_reference or custom.loss or custom.advantage, "kl.coef")
@@ -164,96 +158,73 @@ def _conditions(method: MethodConfig) -> Iterator[tuple[str, bool, str]]:
     yield unless("custom.params", custom.loss or custom.advantage, "custom.loss")
 
 
-def _needs(config: Config) -> Iterator[tuple[object, str]]:
-    """Whether a rule is broken, and what to say then."""
+def _violations(config: Config) -> Iterator[str]:
+    """A message for each rule between keys that the config breaks."""
     method, data, samples = config.method, config.data, config.rollout.samples_per_prompt
     kind, filters, baseline = method.surrogate.kind, method.filter, method.advantage.baseline
     compares = filters.zero_variance or filters.replay or filters.predicted_flat
     fewest = max(method.fewest_samples, 2 * bool(compares))
-    yield (
-        config.is_online and samples < fewest,
-        "rollout.samples_per_prompt=1 leaves a group's baseline or filter nothing to compare. "
-        "Use 2 or more, or a method for one sample, such as flash_reinforce.",
-    )
-    yield (
-        filters.keep_top
-        and not (fewest <= filters.keep_top and (data.replay or filters.keep_top < samples)),
-        f"method.filter.keep_top={filters.keep_top} must be at least {fewest}, and it does nothing "
-        f"unless it is below rollout.samples_per_prompt={samples}.",
-    )
-    wanted = DIRECT_LOSSES.get(kind)
-    yield (
-        wanted not in (None, method.aggregate),
-        f"The {kind} loss is defined with method.aggregate={wanted}. Use that.",
-    )
-    yield (
-        method.advantage.whiten == "sample" and not method.has_baseline,
-        "method.advantage.whiten=sample needs one advantage for each sample. Use token.",
-    )
-    yield (
-        method.kl.estimator == "k1" and method.kl.weight == "none",
-        "method.kl.estimator=k1 does nothing as a loss, since its expected gradient is 0. "
-        "Add method.kl.weight=score, or use k2 or k3.",
-    )
-    yield (
-        not (method.reward.weight or method.teacher.path or method.reward.kl or method.custom.loss),
-        "method.reward.weight=0 leaves nothing to learn from. Set method.teacher.path.",
-    )
-    yield (
-        (method.reward.overlong.buffer or 0) > config.rollout.max_new_tokens,
-        "method.reward.overlong.buffer is above rollout.max_new_tokens. Lower it.",
-    )
-    yield (
-        filters.replay and not (config.staleness.max_lag or data.replay),
-        "method.filter.replay trains on groups of earlier steps. Set staleness.max_lag=1 or more.",
-    )
-    yield (
-        method.observation_nll and not (config.has_agent or data.replay),
-        "method.observation_nll does nothing without observations. Set agent or env.",
-    )
-    yield (
-        baseline in SURVEYED_BASELINES and data.weights,
-        f"method.advantage.baseline={baseline} chooses the tasks itself. Unset data.weights.",
-    )
-    yield (
-        filters.predicted_flat and baseline in SURVEYED_BASELINES,
-        f"method.advantage.baseline={baseline} chooses the tasks itself. "
-        "Unset method.filter.predicted_flat.",
-    )
-    yield (
-        filters.predicted_flat and not config.is_online,
-        "method.filter.predicted_flat chooses tasks to sample, and this run samples none.",
-    )
-    yield (
-        method.samples_baseline and method.advantage.per_reward,
-        f"method.advantage.baseline={baseline} is of the whole reward. Unset per_reward.",
-    )
-    yield (
-        baseline == "tracker" and method.reward.ranked_guesses,
-        "method.advantage.baseline=tracker needs rewards from 0 to 1, unlike ranked guesses.",
-    )
-    yield (
-        method.teacher.path and config.rollout.temperature != 1,
-        "An engine scores given tokens at temperature 1, so a teacher needs rollout.temperature=1.",
-    )
-    yield (
-        method.reference.kind == "bema" and config.lora.rank,
-        "method.reference.kind=bema averages whole weights. Unset it or lora.rank.",
-    )
-    yield (
-        method.routing != "auto" and not config.train.replay_routing,
-        f"method.routing={method.routing} replays experts. Unset train.replay_routing=false.",
-    )
-    yield (
-        data.replay and (method.teacher.path or method.is_supervised),
-        f"method={method.name} can't train on data.replay. To fine-tune on a run's successful "
-        "episodes, use method=sft data.train=RUN.",
-    )
-    yield (
-        method.is_supervised and config.has_agent,
-        f"method={method.name} trains on given answers, and plays no episode. Unset agent and env.",
-    )
-    yield (
-        data.min_reward != Config().data.min_reward and kind != "nll",
-        "data.min_reward chooses a run's episodes for method=sft, and does nothing otherwise.",
-    )
+    if config.is_online and samples < fewest:
+        yield (
+            "rollout.samples_per_prompt=1 leaves a group's baseline or filter nothing to compare. "
+            "Use 2 or more, or a method for one sample, such as flash_reinforce."
+        )
+    if (top := filters.keep_top) and not (fewest <= top and (data.replay or top < samples)):
+        yield (
+            f"method.filter.keep_top={top} must be at least {fewest}, and it does nothing "
+            f"unless it is below rollout.samples_per_prompt={samples}."
+        )
+    if (wanted := DIRECT_LOSSES.get(kind)) not in (None, method.aggregate):
+        yield f"The {kind} loss is defined with method.aggregate={wanted}. Use that."
+    if method.advantage.whiten == "sample" and not method.has_baseline:
+        yield "method.advantage.whiten=sample needs one advantage for each sample. Use token."
+    if method.kl.estimator == "k1" and method.kl.weight == "none":
+        yield (
+            "method.kl.estimator=k1 does nothing as a loss, since its expected gradient is 0. "
+            "Add method.kl.weight=score, or use k2 or k3."
+        )
+    if not (method.reward.weight or method.teacher.path or method.reward.kl or method.custom.loss):
+        yield "method.reward.weight=0 leaves nothing to learn from. Set method.teacher.path."
+    if (method.reward.overlong.buffer or 0) > config.rollout.max_new_tokens:
+        yield "method.reward.overlong.buffer is above rollout.max_new_tokens. Lower it."
+    if filters.replay and not (config.staleness.max_lag or data.replay):
+        yield (
+            "method.filter.replay trains on groups of earlier steps. "
+            "Set staleness.max_lag=1 or more."
+        )
+    if method.observation_nll and not (config.has_agent or data.replay):
+        yield "method.observation_nll does nothing without observations. Set agent or env."
+    if baseline in SURVEYED_BASELINES and data.weights:
+        yield f"method.advantage.baseline={baseline} chooses the tasks itself. Unset data.weights."
+    if filters.predicted_flat and baseline in SURVEYED_BASELINES:
+        yield (
+            f"method.advantage.baseline={baseline} chooses the tasks itself. "
+            "Unset method.filter.predicted_flat."
+        )
+    if filters.predicted_flat and not config.is_online:
+        yield "method.filter.predicted_flat chooses tasks to sample, and this run samples none."
+    if method.samples_baseline and method.advantage.per_reward:
+        yield f"method.advantage.baseline={baseline} is of the whole reward. Unset per_reward."
+    if baseline == "tracker" and method.reward.ranked_guesses:
+        yield "method.advantage.baseline=tracker needs rewards from 0 to 1, unlike ranked guesses."
+    if method.teacher.path and config.rollout.temperature != 1:
+        yield (
+            "An engine scores given tokens at temperature 1, "
+            "so a teacher needs rollout.temperature=1."
+        )
+    if method.reference.kind == "bema" and config.lora.rank:
+        yield "method.reference.kind=bema averages whole weights. Unset it or lora.rank."
+    if method.routing != "auto" and not config.train.replay_routing:
+        yield f"method.routing={method.routing} replays experts. Unset train.replay_routing=false."
+    if data.replay and (method.teacher.path or method.is_supervised):
+        yield (
+            f"method={method.name} can't train on data.replay. To fine-tune on a run's successful "
+            "episodes, use method=sft data.train=RUN."
+        )
+    if method.is_supervised and config.has_agent:
+        yield (
+            f"method={method.name} trains on given answers, and plays no episode. "
+            "Unset agent and env."
+        )
+    if data.min_reward != Config().data.min_reward and kind != "nll":
+        yield "data.min_reward chooses a run's episodes for method=sft, and does nothing otherwise."

@@ -1,4 +1,4 @@
-"""The presets in method/, and stacking them. Hydra would merge two that conflict silently."""
+"""Read the method presets in method/, and stack them. Hydra would merge a conflict silently."""
 
 import difflib
 import functools
@@ -15,7 +15,7 @@ from offbeat.configs.errors import ConfigError
 
 FOLDER = Path(__file__).with_name("method")
 
-# The ids are the tracker's.
+# Training failures, by their ids in the RL method tracker that docs/method-catalog.md credits.
 FAILURES = {
     "critic_cost": "The critic costs too much",
     "high_variance": "The gradient is noisy",
@@ -46,6 +46,8 @@ Need = Literal["agent", "experts", "teacher"]
 
 
 class About(Struct, frozen=True, forbid_unknown_fields=True):
+    """The `about` block of a preset's file: what the method is, and where it comes from."""
+
     name: str
     summary: str
     code: str  # FILE:NAME of the block that sets it apart, from the package's root
@@ -53,10 +55,12 @@ class About(Struct, frozen=True, forbid_unknown_fields=True):
     failures: list[str] = []  # that it is meant to cure
     elsewhere: list[str] = []  # other frameworks' settings for it
     needs: Need | None = None
-    is_tracked: bool = True
+    is_tracked: bool = True  # the RL method tracker lists it
 
 
 class Preset(Struct, frozen=True):
+    """A named method, as the config keys in which it differs from `grpo`."""
+
     id: str
     about: About
     settings: dict[str, Any]  # by dotted key
@@ -79,7 +83,7 @@ def read_preset(id: str) -> Preset:
 
 
 def named_presets(choice: str) -> list[Preset]:
-    """`[a,b]` as it is typed, or `a+b` as `method.name` keeps it."""
+    """The presets in a choice: `[a,b]` as it is typed, or `a+b` as `method.name` keeps it."""
     ids = re.findall(r"[^\s,+\[\]'\"]+", choice)
     if not ids:
         raise ConfigError("method names no preset. `offbeat methods` lists them.")
@@ -89,7 +93,7 @@ def named_presets(choice: str) -> list[Preset]:
 
 
 def stack(presets: list[Preset]) -> dict[str, Any]:
-    """Their settings together. The default weight stays unless they have their own correction."""
+    """Merge presets' settings. The default importance weight stays unless they bring their own."""
     given: dict[str, tuple[Any, str]] = {}
     for preset in presets:
         for key, value in preset.settings.items():

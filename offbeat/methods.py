@@ -1,4 +1,4 @@
-"""`offbeat methods`: look presets up, and write the page that lists them."""
+"""`offbeat methods`: look up method presets, and write docs/method-catalog.md, which lists them."""
 
 import ast
 import re
@@ -22,13 +22,25 @@ _HEADING = """\
 
 <!-- Made from configs/method/ by `python -m offbeat.methods > docs/method-catalog.md`. -->
 
+This page lists every method preset, under the training failure that it is meant to cure. Choose one
+with `method=ID`, and look up its keys, paper and code with `offbeat methods ID`:
+
+```sh
+offbeat train recipe=quickstart method=dr_grpo
+```
+
+"The base" is `grpo`, which every preset starts from. [Methods](methods.md) explains how to stack
+presets, and [Findings](watching.md#findings) how a run detects each failure.
+
 The ids, names, sources and failure groups of {tracked} of these presets are from Taiheng Pan's
 [RL method tracker](https://github.com/pth2002/rl-method-tracker) (arXiv 2610.28027, data under
-CC BY 4.0, as of October 2026), with names shortened. It records who ships a method, and not
-whether it helps. [Methods](methods.md) says how to use them, and how to tell each failure."""
+CC BY 4.0, as of October 2026), with names shortened. The tracker records which frameworks ship a
+method, and not whether the method helps."""
 
 
-class Entry(Struct, frozen=True):
+class MethodEntry(Struct, frozen=True):
+    """A preset as `offbeat methods` shows it. `--json` prints these fields."""
+
     id: str
     name: str
     summary: str
@@ -41,7 +53,7 @@ class Entry(Struct, frozen=True):
     source: str  # FILE:LINE of its block, from the package's root
 
     @classmethod
-    def of(cls, preset: Preset) -> "Entry":
+    def of(cls, preset: Preset) -> "MethodEntry":
         about = preset.about
         parts = [f"{key.removeprefix('method.')}={_typed(v)}" for key, v in preset.settings.items()]
         return cls(
@@ -58,7 +70,7 @@ class Entry(Struct, frozen=True):
         )
 
     def describe(self) -> str:
-        facts = {
+        details = {
             "cures": ", ".join(self.failures),
             "paper": self.arxiv and f"https://arxiv.org/abs/{self.arxiv}",
             "use": f"method={self.id}",
@@ -69,14 +81,14 @@ class Entry(Struct, frozen=True):
             "code": self.source,
         }
         lines = [f"{self.id}: {self.name}. {self.summary}"]
-        for label, fact in facts.items():
-            rows = fact if isinstance(fact, list) else textwrap.wrap(fact or "", 86)
+        for label, detail in details.items():
+            rows = detail if isinstance(detail, list) else textwrap.wrap(detail or "", 86)
             lines += [f"  {'' if n else label:<11}{row}" for n, row in enumerate(rows)]
         return "\n".join(lines)
 
 
-def find(query: str | None = None, failure: str | None = None) -> list[Entry]:
-    """Exact matches, or if there are none, partial ones."""
+def find(query: str | None = None, failure: str | None = None) -> list[MethodEntry]:
+    """The presets that match `query` exactly or, if none does, in part."""
     if failure is not None and failure not in FAILURES:
         raise ConfigError(f"--failure {failure:.80} is unknown. Use one of {', '.join(FAILURES)}.")
     presets = [read_preset(id) for id in preset_ids()]
@@ -88,10 +100,10 @@ def find(query: str | None = None, failure: str | None = None) -> list[Entry]:
         if _folded(query) in map(_folded, LEFT_OUT):
             return []
         presets = exact or [p for p in presets if _folded(query) in _folded(_prose(p))]
-    return [*map(Entry.of, presets)]
+    return [*map(MethodEntry.of, presets)]
 
 
-def describe(entries: list[Entry], query: str | None) -> str:
+def describe(entries: list[MethodEntry], query: str | None) -> str:
     if not entries:
         for id in (id for id in LEFT_OUT if _folded(id) == _folded(query or "")):
             return f"{id} is not shipped. It needs {LEFT_OUT[id]}."
@@ -104,7 +116,7 @@ def describe(entries: list[Entry], query: str | None) -> str:
 
 
 def catalog() -> str:
-    """docs/method-catalog.md. `python -m offbeat.methods` prints it."""
+    """The text of docs/method-catalog.md. `python -m offbeat.methods` prints it."""
     entries = find()
     tracked = sum(read_preset(entry.id).about.is_tracked for entry in entries)
     lines = [_HEADING.format(tracked=tracked)]
@@ -113,11 +125,8 @@ def catalog() -> str:
     for title, members in sections.items():
         lines += ["", f"## {title}", "", "| Preset | Name | What it does |", "|---|---|---|"]
         for entry in members:
-            name = (
-                f"[{entry.name}](https://arxiv.org/abs/{entry.arxiv})"
-                if entry.arxiv
-                else entry.name
-            )
+            link = f"[{entry.name}](https://arxiv.org/abs/{entry.arxiv})"
+            name = link if entry.arxiv else entry.name
             needs = f" Needs {_NEEDS[entry.needs]}." if entry.needs else ""
             preset = f"[`{entry.id}`](../configs/method/{entry.id}.yaml)"
             lines.append(f"| {preset} | {name} | {entry.summary}{needs} |")
@@ -126,7 +135,7 @@ def catalog() -> str:
 
 
 def _typed(value: Any) -> str:
-    """As on the command line."""
+    """A value as it is typed on the command line."""
     return "null" if value is None else str(value).lower()
 
 
@@ -135,7 +144,7 @@ def _folded(text: str) -> str:
 
 
 def _spellings(query: str) -> set[str]:
-    """A setting may come as a flag, with its section or with a value, and a paper as its URL."""
+    """The names that a query may stand for. It may be a flag, KEY=VALUE or a paper's URL."""
     key, _, value = query.partition("=")
     papers = re.findall(r"\d{4}\.\d{5}", query)
     return {*map(_folded, [query, key, key.rpartition(".")[2], value, *papers])} - {""}
@@ -148,9 +157,8 @@ def _names(preset: Preset) -> list[str]:
 
 
 def _prose(preset: Preset) -> str:
-    return "|".join(
-        [*_names(preset), preset.about.summary, *preset.about.failures, *preset.settings]
-    )
+    about = preset.about
+    return "|".join([*_names(preset), about.summary, *about.failures, *preset.settings])
 
 
 def _source_line(code: str) -> str:

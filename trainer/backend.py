@@ -1,4 +1,4 @@
-"""What an update needs of its models, whether they are on Megatron's ranks or at a service."""
+"""The protocols that `Update` trains through, which Megatron and hosted services implement."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -10,14 +10,15 @@ from offbeat.trainer.scoring import Scoring
 
 
 class TrainingBackend(Protocol):
-    """`Learner` explains each."""
+    """One trainable model. All its ranks make the same calls in the same order."""
 
-    has_scores: bool
+    has_scores: bool  # false on all pipeline stages but the last
     peak_flops: float
 
     def forward(
         self, sequences: list[Sequence], scoring: Scoring, *, keeps_experts: bool = False
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """A row of scores for each token with loss. `keeps_experts` saves routing for replay."""
 
     def forward_backward(
         self,
@@ -25,17 +26,21 @@ class TrainingBackend(Protocol):
         loss: Callable[[list[int], Tensor], Tensor],
         scoring: Scoring,
         is_last: bool = False,
-    ) -> dict[str, float]: ...
+    ) -> dict[str, float]:
+        """Add the gradient of `loss(sequence indices, scores)`. `is_last`: `optim_step` is next."""
 
     def optim_step(self, lr: float, denominator: int) -> float | None:
-        """A service may not tell the gradient's norm."""
+        """Divide by all replicas' denominators and step. Gives the gradient's norm, if known."""
 
-    def gather(self, rows: Tensor) -> Tensor: ...
+    def gather(self, rows: Tensor) -> Tensor:
+        """The rows of all data-parallel replicas, joined."""
 
     def expert_load(self) -> dict[str, float]: ...
 
 
 class ModelSet(Protocol):
+    """A method's models: the policy, and a critic and a reference if the method has them."""
+
     @property
     def policy(self) -> TrainingBackend: ...
 

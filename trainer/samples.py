@@ -1,4 +1,4 @@
-"""What goes into an update, and what comes out. The controller imports this, so it has no torch."""
+"""The inputs and results of a training step. The controller imports this, so it has no torch."""
 
 from collections import Counter
 from typing import Any
@@ -23,9 +23,11 @@ class SampleInfo(Struct, frozen=True, array_like=True):
 
 
 class Sample(Struct, frozen=True):
-    facts: SampleInfo
+    """One role's part in an episode, with its tokens."""
+
+    info: SampleInfo
     sequences: list[Sequence]  # one for each branch
-    row: dict[str, Any] = {}  # of the data, for a user's function
+    row: dict[str, Any] = {}  # the task's row of the data, for a user's function
 
 
 class Minibatch(Struct, frozen=True):
@@ -37,14 +39,14 @@ class Minibatch(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """What changes from one batch to the next."""
+    """The values that change from one training step to the next."""
 
     number: int = 1
     entropy_coef: float = 0.0
 
 
 class Credit(Struct, frozen=True, array_like=True):
-    """The advantages that a sample's tokens with loss got, for the record."""
+    """The advantages that a sample's tokens with loss got, for the run's episode files."""
 
     group_id: int
     episode: int
@@ -53,16 +55,18 @@ class Credit(Struct, frozen=True, array_like=True):
 
 
 class UpdateStats(Struct, frozen=True):
+    """The metrics of a step, as sums that can be added across replicas."""
+
     sums: dict[str, float]  # of one replica, and whole on its last stage only
     grad_norms: list[float]  # one for each optimizer update
     expert_load: dict[str, float] = {}  # of the whole step, on every rank
     seconds_at_peak: float = 0.0  # that the model's FLOPs would have taken
-    weights: dict[str, float] = {}  # that a sum is divided by, where it stands for a mean
+    weights: dict[str, float] = {}  # the divisors of the sums that stand for means
     credits: list[Credit] = []
 
     @classmethod
     def total(cls, parts: list["UpdateStats"]) -> "UpdateStats":
-        """The sums, weights and credits of them all, and the rest of the first."""
+        """Add up the parts' sums, weights and credits. The other fields are the first part's."""
         sums: Counter[str] = Counter()
         weights: Counter[str] = Counter()
         for part in parts:

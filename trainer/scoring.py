@@ -1,4 +1,4 @@
-"""What a pass gives for each token with loss: a row of scores. A critic's has just the value."""
+"""The row of scores that a forward pass gives for each token with loss. A critic's is one value."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ LOGPROB, ENTROPY, BONUS_ENTROPY, COLLISION, CANDIDATES = range(5)
 
 @dataclass(frozen=True)
 class Scoring:
+    """Which scores a forward pass computes, and at what temperature."""
+
     temperature: float = 1.0
     has_spread: bool = False  # or else BONUS_ENTROPY and COLLISION are 0
     drop: float = 0.0  # the share of the vocabulary that BONUS_ENTROPY leaves out

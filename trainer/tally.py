@@ -8,8 +8,8 @@ from torch import Tensor
 from offbeat.trainer.objective.tokens import Metrics
 
 
-class Tally:
-    """Each metric is a sum, which is divided by its weight if it has one."""
+class MetricTally:
+    """A step's running metrics. Each is a sum, which is divided by its weight if it has one."""
 
     def __init__(self) -> None:
         self.sums: Counter[str] = Counter()
@@ -24,10 +24,10 @@ class Tally:
             self._keep(name, torch.stack([(values * weights).sum(), weights.sum()]))
 
     def add_sum(self, name: str, value: Tensor) -> None:
-        """For a metric whose weight is counted on the host."""
+        """Add to a metric's sum alone, where its weight is counted on the host."""
         self._keep(name, torch.nn.functional.pad(value.detach().double()[None], (0, 1)))
 
-    def read(self) -> "Tally":
+    def read(self) -> "MetricTally":
         """Bring `sums` and `weights` up to date. This waits for the device."""
         for totals in self._unread.values():
             rows = torch.stack([*totals.values()]).tolist()

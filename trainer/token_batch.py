@@ -1,4 +1,4 @@
-"""One replica's samples, as the sequences that the learner scores and the tokens of the blocks."""
+"""Turn one replica's samples into sequences for the model, and flat `Tokens` for the loss."""
 
 import itertools
 import zlib
@@ -17,30 +17,33 @@ from offbeat.trainer.samples import Minibatch, Sample
 
 
 class TokenBatch:
-    """A row is a token that the learner scores: one with loss, or with ECHO, an observed one."""
+    """A replica's batch, which maps the model's rows of scores to the objective's tokens.
+
+    A row is a scored token: one with loss or, under `method.observation_nll`, an observed one. A
+    minibatch's `members` are its indices into `sequences`.
+    """
 
     def __init__(
         self, minibatches: list[Minibatch], method: MethodConfig, max_length: int, step: int
     ) -> None:
         self.minibatches = minibatches
         samples = [sample for minibatch in minibatches for sample in minibatch.samples]
-        branches = [sample.sequences if sample.facts.has_loss else [] for sample in samples]
-        own = [sequence for sequences in branches for sequence in sequences]
+        branches = [sample.sequences if sample.info.has_loss else [] for sample in samples]
         self.tokens = _tokens(samples, branches, method, max_length, step)
-        self.sequences = own
-        self.observed_weights: Tensor | None = None  # by row
+        self.sequences = [sequence for sequences in branches for sequence in sequences]
+        self.observed_weights: Tensor | None = None  # by row, and 0 at tokens with loss
         if method.observation_nll:
             self._add_observations(branches, method, max_length)
         counts = [int(sequence.arrays["loss_mask"].sum()) for sequence in self.sequences]
         self._edges = [0, *itertools.accumulate(counts)]
-        self.is_own = torch.ones(self._edges[-1], dtype=torch.bool)
+        self.is_own = torch.ones(self._edges[-1], dtype=torch.bool)  # the rows with loss
         if self.observed_weights is not None:
             self.is_own = self.observed_weights == 0
         self._places = self.is_own.cumsum(0) - 1
         sizes = iter(map(len, branches))
         per_minibatch = [[*itertools.islice(sizes, len(m.samples))] for m in minibatches]
         ends = [0, *itertools.accumulate(map(sum, per_minibatch))]
-        self.members = [*itertools.starmap(range, itertools.pairwise(ends))]
+        self.members = [*itertools.starmap(range, itertools.pairwise(ends))]  # by minibatch
         self.has_branches = [max(sizes, default=0) > 1 for sizes in per_minibatch]
 
     def rows(self, members: Iterable[int]) -> Tensor:
@@ -50,11 +53,11 @@ class TokenBatch:
     def tokens_at(self, rows: Tensor) -> Tokens:
         return self.tokens.take(self._places[rows[self.is_own[rows]]])
 
-    def sequences_of(self, members: Iterable[int]) -> list[Sequence]:
-        return [self.sequences[index] for index in members]
+    def tokens_of(self, members: Iterable[int]) -> Tokens:
+        return self.tokens_at(self.rows(members))
 
     def advantages(self, numbers: Container[int]) -> dict[int, Runs]:
-        """Of the samples with these numbers, to four decimals."""
+        """The advantages of the samples with these numbers, run-length encoded, to 4 decimals."""
         samples, found = self.tokens.samples, {}
         parts = self.tokens.advantages.split(samples.lengths.tolist())
         for number, part in zip(samples.numbers.tolist(), parts, strict=True):
@@ -65,7 +68,7 @@ class TokenBatch:
         return found
 
     def unrouted(self) -> list[Sequence]:
-        """For another model, which chooses its own experts."""
+        """The sequences without recorded experts, for a reference or critic to route itself."""
         return [
             Sequence(s.tokens, {name: a for name, a in s.arrays.items() if name != EXPERTS})
             for s in self.sequences
@@ -124,7 +127,7 @@ def _tokens(
 
 def _samples(samples: list[Sample], lengths: Tensor) -> Samples:
     def column(name: str, dtype: torch.dtype = torch.float64) -> Tensor:
-        return torch.tensor([getattr(sample.facts, name) for sample in samples], dtype=dtype)
+        return torch.tensor([getattr(sample.info, name) for sample in samples], dtype=dtype)
 
     return Samples(
         numbers=column("number", torch.int64),
@@ -153,7 +156,7 @@ def _sampled(sequences: list[Sequence]) -> Iterator[tuple[np.ndarray, int]]:
 
 
 def _observed(sequences: list[Sequence]) -> Iterator[np.ndarray]:
-    """What others wrote after the model's first reply, each token in one branch only."""
+    """For each branch, a mask of what others wrote after the first reply. No token counts twice."""
     for sampled, shared in _sampled(sequences):
         observed = ~sampled & np.maximum.accumulate(sampled)
         observed[:shared] = False

@@ -1,8 +1,8 @@
-"""One step of a method, in the learner's three verbs.
+"""Run one training step of a method on a `TrainingBackend`: scores, advantages, loss, optimizer.
 
-Most losses are computed microbatch by microbatch. One whose terms reach across microbatches is
+Most losses are computed microbatch by microbatch. A loss whose terms reach across microbatches is
 computed whole, on scores from a pass without gradient, and its gradient is then sent back through
-the model. Only the last pipeline stage has scores, so only it runs the blocks.
+the model. Only the last pipeline stage has scores, so only that stage computes the objective.
 """
 
 import contextlib
@@ -16,46 +16,47 @@ from torch import Tensor
 from offbeat.configs.schema import Config
 from offbeat.rollout.records import Runs
 from offbeat.trainer.backend import ModelSet, TrainingBackend
-from offbeat.trainer.objective import policy
-from offbeat.trainer.objective.credit import reads_old_policy, with_advantages
+from offbeat.trainer.objective import policy, traits
+from offbeat.trainer.objective.credit import value_loss, with_advantages
 from offbeat.trainer.objective.custom import Custom
-from offbeat.trainer.objective.regularisers import value_loss
+from offbeat.trainer.objective.tokens import Tokens
 from offbeat.trainer.samples import Minibatch, Step, UpdateStats
 from offbeat.trainer.scoring import BONUS_ENTROPY, CANDIDATES, COLLISION, ENTROPY, LOGPROB, Scoring
-from offbeat.trainer.tally import Tally
+from offbeat.trainer.tally import MetricTally
 from offbeat.trainer.token_batch import TokenBatch
 from offbeat.trainer.uploads import upload
 
 
 class Update:
-    """Makes a step from its parts: `accumulate` for each of them, and then `finish`."""
+    """Trains on a batch that may come in parts: call `accumulate` for each, and then `finish`."""
 
     def __init__(self, models: ModelSet, config: Config, custom: Custom | None = None) -> None:
         self._models, self._policy, self._method = models, models.policy, config.method
-        self._config, self._custom = config, custom or Custom()
-        entropy = config.method.entropy
-        temperature = 1.0 if config.method.is_supervised else config.rollout.temperature
+        self._custom, self._seed = custom or Custom(), config.train.seed
+        self._max_length, method = config.rollout.max_new_tokens, config.method
+        temperature = 1.0 if method.is_supervised else config.rollout.temperature
+        entropy, has_own_loss = method.entropy, method.custom.loss is not None
         self._plain = Scoring(temperature)
-        has_own_loss = config.method.custom.loss is not None
         self._scoring = Scoring(temperature, entropy.is_used, entropy.drop, has_own_loss)
-        self._tally, self._denominator = Tally(), 0
+        self._tally, self._denominator = MetricTally(), 0
 
     def accumulate(
         self, minibatches: list[Minibatch], step: Step | None = None, is_last: bool = True
     ) -> None:
-        """All that can be done with the step's starting weights, which it leaves alone."""
+        """Compute advantages and add the first minibatch's gradient. No weight changes yet."""
         self._step = step or Step()
         self._batch = self._prepared(minibatches)
-        self._add(0, is_last)
+        self._add_gradient(0, is_last)
 
     def advantages(self, numbers: Collection[int]) -> dict[int, Runs]:
-        """Of samples of the last `accumulate`. Earlier stages have none."""
+        """The advantages of these samples of the last `accumulate`, on the last pipeline stage."""
         return self._batch.advantages(numbers) if numbers and self._policy.has_scores else {}
 
     def finish(self, lr: float) -> UpdateStats:
+        """Step the optimizer, then train on the other minibatches, and then train the critic."""
         norms = [self._optim_step(lr)]
         for index in range(1, len(self._batch.minibatches)):
-            self._add(index, is_last=True)
+            self._add_gradient(index, is_last=True)
             norms.append(self._optim_step(lr))
         if critic := self._models.critic:
             with self._timing_critic():
@@ -63,7 +64,7 @@ class Update:
             self._tally.weights["time/critic"] = 1
         self._models.after_step(self._step.number)
         del self._batch
-        tally, self._tally = self._tally.read(), Tally()
+        tally, self._tally = self._tally.read(), MetricTally()
         at_peak = tally.sums.pop("flops") / self._policy.peak_flops
         load = self._policy.expert_load()
         known = [norm for norm in norms if norm is not None]
@@ -73,17 +74,17 @@ class Update:
         """The loss and its metrics, with no gradient. Call it between steps."""
         self._step = Step()
         self._batch = batch = self._prepared([minibatch])
-        scores = self._policy.forward(batch.sequences, self._scoring)
+        scores, tokens = self._policy.forward(batch.sequences, self._scoring), batch.tokens
         if self._policy.has_scores:
-            self._loss(batch.rows(batch.members[0]), scores, 0, self._context(0))
-        tally, self._tally = self._tally.read(), Tally()
-        tally.weights["loss"] = self._size(0)
+            self._loss(batch.rows(batch.members[0]), scores, 0, self._context(tokens, 0))
+        tally, self._tally = self._tally.read(), MetricTally()
+        tally.weights["loss"] = self._size(tokens, 0)
         tally.sums["loss"] += 0
         return UpdateStats(dict(tally.sums), [], weights=dict(tally.weights))
 
     def _prepared(self, minibatches: list[Minibatch]) -> TokenBatch:
-        method, max_length = self._method, self._config.rollout.max_new_tokens
-        batch = TokenBatch(minibatches, method, max_length, self._step.number)
+        method = self._method
+        batch = TokenBatch(minibatches, method, self._max_length, self._step.number)
         columns = self._old_scores(batch)
         if method.has_reference:
             scores = self._models.reference_scores(batch.unrouted(), self._plain)
@@ -99,11 +100,13 @@ class Update:
         return batch
 
     def _old_scores(self, batch: TokenBatch) -> dict[str, Tensor]:
-        """The first minibatch trains the old weights, so as a rule it needs no pass of its own."""
+        """The old policy's scores. As a rule, the first minibatch's come from its training pass."""
         method, sequences = self._method, batch.sequences
-        if not reads_old_policy(method) and (len(batch.members) == 1 or method.is_supervised):
+        if not traits.reads_old_policy(method) and (
+            len(batch.members) == 1 or method.is_supervised
+        ):
             return {}
-        first = 0 if reads_old_policy(method) else batch.members[0].stop
+        first = 0 if traits.reads_old_policy(method) else batch.members[0].stop
         scoring = Scoring(self._plain.temperature, method.credit.kind == "token_baseline")
         scores = self._policy.forward(
             sequences[first:], scoring, keeps_experts=method.routing == "old"
@@ -112,13 +115,14 @@ class Update:
         columns = {"old": scores[:, LOGPROB], "entropy": scores[:, ENTROPY]}
         return columns | ({"collision": scores[:, COLLISION]} if scoring.has_spread else {})
 
-    def _add(self, index: int, is_last: bool) -> None:
+    def _add_gradient(self, index: int, is_last: bool) -> None:
         batch, learner, method = self._batch, self._policy, self._method
         members, minibatch = batch.members[index], batch.minibatches[index]
-        sequences, context, gradient = batch.sequences_of(members), self._context(index), None
-        if policy.spans_update(method) or policy.spans_samples(method):
+        sequences, tokens = batch.sequences[members.start : members.stop], batch.tokens_of(members)
+        context, gradient = self._context(tokens, index), None
+        if traits.spans_update(method) or traits.spans_samples(method):
             # A replica that needs no such pass takes part all the same, with nothing.
-            is_needed = policy.spans_update(method) or batch.has_branches[index]
+            is_needed = traits.spans_update(method) or batch.has_branches[index]
             scores = learner.forward(sequences if is_needed else [], self._scoring)
             if is_needed and learner.has_scores:
                 rows = batch.rows(members)
@@ -134,17 +138,17 @@ class Update:
 
         self._tally.sums.update(learner.forward_backward(sequences, loss, self._scoring, is_last))
         self._tally.sums.update({"loss": 0, "tokens/skipped": minibatch.skipped_tokens})
-        self._tally.weights["loss"] += (size := self._size(index))
+        self._tally.weights["loss"] += (size := self._size(tokens, index))
         self._denominator += size
 
-    def _loss(self, rows: Tensor, scores: Tensor, index: int, context: policy.Context) -> Tensor:
+    def _loss(
+        self, rows: Tensor, scores: Tensor, index: int, context: policy.LossContext
+    ) -> Tensor:
         batch, device, own = self._batch, scores.device, scores
         if batch.observed_weights is not None:
-            own = _own(scores, batch.is_own[rows])
+            own = _masked_rows(scores, batch.is_own[rows])
         tokens = batch.tokens_at(rows).to(device)
-        entropy = (
-            own[:, ENTROPY] if self._scoring.has_entropy_gradient else own[:, ENTROPY].detach()
-        )
+        entropy = (own if self._scoring.has_entropy_gradient else own.detach())[:, ENTROPY]
         tokens = tokens.adding(logprobs=own[:, LOGPROB], entropy=entropy)
         if index == 0 or self._method.is_supervised:
             tokens = tokens.adding(old=tokens.logprobs.detach())
@@ -161,19 +165,17 @@ class Update:
         self._tally.add_sum("loss", loss)
         return loss
 
-    def _context(self, index: int) -> policy.Context:
-        batch, gather, weight = self._batch, self._policy.gather, 0.0
-        if self._method.positive_nll and self._policy.has_scores:
-            tokens = batch.tokens_at(batch.rows(batch.members[index]))
-            weight = policy.positive_weight(tokens, self._method, gather)
-        seed = zlib.crc32(f"{self._config.train.seed}/{self._step.number}/{index}".encode())
-        return policy.Context(gather, self._custom, seed, self._step.entropy_coef, weight)
+    def _context(self, tokens: Tokens, index: int) -> policy.LossContext:
+        gather, coefs = self._policy.gather, {}
+        if self._policy.has_scores:
+            coefs = policy.term_coefs(tokens, self._method, self._step, gather)
+        seed = zlib.crc32(f"{self._seed}/{self._step.number}/{index}".encode())
+        return policy.LossContext(gather, self._custom, seed, coefs)
 
-    def _size(self, index: int) -> int:
+    def _size(self, tokens: Tokens, index: int) -> int:
         """This replica's share of a minibatch's denominator."""
-        batch = self._batch
-        tokens = batch.tokens_at(batch.rows(batch.members[index]))
-        return policy.denominator(tokens, self._method.aggregate) + batch.minibatches[index].skipped
+        skipped = self._batch.minibatches[index].skipped
+        return policy.denominator(tokens, self._method.aggregate) + skipped
 
     def _optim_step(self, lr: float) -> float | None:
         denominator, self._denominator = self._denominator, 0
@@ -186,13 +188,13 @@ class Update:
             def loss(packed: list[int], values: Tensor, members: range = members) -> Tensor:
                 rows = batch.rows(members[place] for place in packed)
                 tokens = batch.tokens_at(rows).to(values.device)
-                own = _own(values, batch.is_own[rows])[:, 0]
+                own = _masked_rows(values, batch.is_own[rows])[:, 0]
                 losses = value_loss(own, tokens, self._method.critic.clip)
                 self._tally.add({"critic/loss": (losses, tokens.weights), "critic/value": own})
                 return (tokens.weights * losses).sum()
 
             critic.forward_backward([sequences[at] for at in members], loss, self._plain, True)
-            norm = critic.optim_step(lr, self._size(index))
+            norm = critic.optim_step(lr, self._size(batch.tokens_of(members), index))
             self._tally.add({"critic/grad_norm": torch.tensor(norm)})
 
     @contextlib.contextmanager
@@ -202,6 +204,6 @@ class Update:
         self._tally.sums.update({"time/critic": time.monotonic() - start})
 
 
-def _own(scores: Tensor, is_own: Tensor) -> Tensor:
+def _masked_rows(scores: Tensor, is_own: Tensor) -> Tensor:
     """The rows that a mask on the host picks. On a GPU, indexing by a mask would wait for it."""
     return scores.index_select(0, upload([is_own.nonzero()[:, 0]], scores.device)[0])

@@ -1,7 +1,7 @@
 # @package _global_
 about:
   name: FlashREINFORCE
-  summary: One sample a prompt against the batch's mean, and samples that drifted are dropped.
+  summary: Each prompt's one sample is compared with the batch's mean. Samples that drifted are dropped.
   failures: [critic_cost, stale_policy]
   elsewhere: [flash_reinforce, is_correction_gating]
   code: trainer/objective/advantages.py:_batch_mean

@@ -1,7 +1,7 @@
 # @package _global_
 about:
   name: GPG
-  summary: A plain policy gradient, scaled up by the share of groups that give none.
+  summary: A plain policy gradient, scaled up by the share of groups that give no gradient.
   arxiv: "2504.02546"
   failures: [critic_cost]
   elsewhere: [gpg]

@@ -1,7 +1,7 @@
 # @package _global_
 about:
   name: SPO (single stream)
-  summary: One sample a prompt, against its tracked success rate. Uncertain prompts come more often.
+  summary: A prompt's one sample is compared with its tracked success rate. Uncertain prompts come more often.
   arxiv: "2509.13232"
   failures: [zero_gradient_groups, high_variance]
   elsewhere: [spo]

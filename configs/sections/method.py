@@ -1,6 +1,10 @@
-"""The keys of `method`, a section for each block. docs/method-blocks.md defines the symbols."""
+"""The `method` section, with a subsection for each block of an RL method.
 
-from typing import Any, Literal
+The keys' help becomes the rows of docs/method-blocks.md, which defines the symbols: R (reward), A
+(advantage), L (length limit), r (ratio), and the log-probs lb, lo, lp and lref.
+"""
+
+from typing import Any, Literal, get_args
 
 from msgspec import field
 
@@ -18,27 +22,34 @@ from offbeat.configs.sections.base import (
     Unit,
 )
 
-GROUP_BASELINES = ("group_mean", "loo", "length_weighted", "best_gap")
+GroupBaseline = Literal["group_mean", "loo", "length_weighted", "best_gap"]
+SampledBaseline = Literal["greedy", "soft_value", "tracker"]  # from samples that don't train
+PolicyLoss = Literal["clip", "pg", "is", "cispo", "sapo", "gmpo", "topr", "band", "dppo", "vespo"]
+GROUP_BASELINES, SAMPLED_BASELINES = get_args(GroupBaseline), get_args(SampledBaseline)
 SURVEYED_BASELINES = ("soft_value", "tracker")  # they sample each prompt before training
-# These are no policy gradient, and hold on data from any policy. Each has its aggregation.
+# Losses that are no policy gradient and hold on data from any policy, each with its aggregation.
 DIRECT_LOSSES = {"regress": "seq_mean", "gvpo": "group_mean", "dpo": "group_mean", "nll": None}
 
 
 class OverlongConfig(Section, frozen=True):
+    """DAPO's soft penalty for long episodes."""
+
     factor: NonNegative = 0.0
-    """R falls by up to this, linearly over the last tokens before L."""
+    """The most that R falls by. The penalty grows linearly over the last tokens before L."""
     buffer: Count | None = None
-    """How many those are. Default: L/5."""
+    """The number of tokens over which that penalty grows. Default: L/5."""
 
 
 class ShapingConfig(Section, frozen=True):
+    """Changes to the reward, made before advantages are computed."""
+
     weight: NonNegative = 1.0
     """Multiplies R."""
     overlong: OverlongConfig = OverlongConfig()
     truncated_scale: Unit = 1.0
     """Multiplies R if L cut the episode."""
     kl: NonNegative = 0.0
-    """Each token earns this times lref − lo."""
+    """A KL penalty in the reward: each token earns this times lref − lo."""
     ranked_guesses: bool = False
     """Your prompt asks for a JSON list of up to 64 distinct guesses, and `reward` judges each. Of
     n, with the first above 0 at rank j, R = 1 + 1/√(n·j). With none, 1 − 1/n, and with no such
@@ -46,21 +57,23 @@ class ShapingConfig(Section, frozen=True):
 
 
 class FilterConfig(Section, frozen=True):
+    """Which prompts, groups and episodes train."""
+
     zero_variance: bool = False
     """[Replace](architecture.md#dynamic-sampling) groups whose unshaped rewards are equal."""
     mean_band: tuple[Number, Number] | None = None
-    """Replace groups whose mean is outside `[low,high]`."""
+    """Replace groups whose mean reward is outside `[low,high]`."""
     max_batches: Count = 10
-    """Batches' worth of refused groups after which a step stops sampling."""
+    """A step stops sampling once the filter has refused this many batches' worth of groups."""
     mask_truncated: bool = False
-    """A cut episode has no loss, and still counts in its group."""
+    """An episode that L cut has no loss, but its reward still counts in its group."""
     keep_top: Samples | None = None
-    """Only so many of a group count."""
+    """Only this many episodes of each group count, in its statistics and in the loss."""
     keep_by: Literal["length", "reward_per_token"] = "length"
-    """The shortest, or the best by `reward_per_token`."""
+    """Which episodes `keep_top` keeps: the shortest, or the best by `reward_per_token`."""
     replay: CountOrZero = 0
-    """Store so many groups, by Σ abs(R − mean), to draw in place of flat ones. They obey
-    `staleness.max_lag`, so fresh groups are admitted at half of it."""
+    """Store this many groups, ranked by Σ abs(R − mean), to train in place of flat groups. They
+    obey `staleness.max_lag`, so fresh groups are admitted at half of that bound."""
     uncertainty: bool = False
     """Draw a prompt with the weight √(v(1 − v)) + 0.05, where v is its tracked baseline."""
     predicted_flat: Portion | None = None
@@ -73,73 +86,74 @@ class FilterConfig(Section, frozen=True):
 
 
 class AdvantageConfig(Section, frozen=True):
-    baseline: Literal[
-        "group_mean",
-        "none",
-        "batch_mean",
-        "loo",
-        "length_weighted",
-        "greedy",
-        "best_gap",
-        "soft_value",
-        "tracker",
-    ] = "group_mean"
-    """Or `none`, `batch_mean`, `loo` (the others' mean), `length_weighted`, `best_gap` (only the
-    best has an advantage: its lead), `greedy` (the reward of one more episode at temperature 0),
-    `soft_value` or `tracker`."""
+    """How a sample's reward becomes its advantage: A = (R - baseline) / scale."""
+
+    baseline: Literal[GroupBaseline, SampledBaseline, "none", "batch_mean"] = "group_mean"
+    """The group's mean R. Or `none`, `batch_mean`, `loo` (the mean of the group's other samples),
+    `length_weighted`, `best_gap` (only the best sample has an advantage: its lead), `greedy` (the
+    reward of one more episode at temperature 0), `soft_value` or `tracker`."""
     scale: Literal["group_std", "none", "batch_std", "active_share"] = "group_std"
-    """Or `none`, `batch_std`, or `active_share`: the share of samples whose groups have unequal
-    rewards."""
+    """The group's standard deviation. Or `none`, `batch_std`, or `active_share`: the share of
+    samples whose groups have unequal rewards."""
     whiten: Literal["none", "sample", "token"] = "none"
-    """Standardise over the batch, by `sample` or by `token`."""
+    """Standardise the advantages over the batch, by `sample` or by `token`."""
     per_reward: bool = False
     """Normalise each named reward on its own, and add them."""
     weights: dict[Text, Number] = field(default_factory=dict)
-    """Which names, with their weights. It is needed if they don't add up to the reward. Default:
-    all 1."""
+    """The named rewards that `per_reward` uses, with their weights. Set this if the named rewards
+    don't add up to the reward. Default: all 1."""
     survey_samples: Samples = 8
-    """For `soft_value` and `tracker`, the starting model's samples of each prompt before step 1."""
+    """For `soft_value` and `tracker`, how often the starting model samples each prompt."""
     softness: Positive = 0.5
-    """`soft_value` is b·log mean exp(R/b) of those. A prompt with no reward above 0 is left out."""
+    """b in `soft_value`, which is b·log mean exp(R/b) over a prompt's survey. A prompt with no
+    reward above 0 is left out."""
     forgetting: Portion = 0.875
     """`tracker` is a Beta mean of rewards from 0 to 1, whose counts fade by this at each use. SPO's
     rate that follows the policy's drift is not built."""
 
 
 class CreditConfig(Section, frozen=True):
+    """How each token gets its advantage."""
+
     kind: Literal["broadcast", "return", "gae", "token_baseline", "step_groups"] = "broadcast"
-    """Each token gets its sample's A. The others replace baseline and scale: `return`; `gae`, with
-    a critic; `token_baseline`, the return less the group's at that position, weighted by the
-    gradient's energy so far; `step_groups`."""
+    """`broadcast` gives each token its sample's A. The other kinds replace the baseline and scale:
+    `return`; `gae`, with a critic; `token_baseline`, the return less the group's return at that
+    position, weighted by the gradient's energy so far; and `step_groups`."""
     gamma: Unit = 1.0
     """The discount for each token, or under `step_groups` for each turn."""
     lam: Unit = 1.0
     """GAE's λ."""
     alpha: Positive | None = None
-    """Makes λ = 1 − 1/max(α·length, 1)."""
+    """Makes λ depend on the sample's length: λ = 1 − 1/max(α·length, 1)."""
     lam_value: Unit | None = None
-    """For the critic's targets. Default: as λ."""
+    """The λ for the critic's targets. Default: as λ."""
     step_weight: NonNegative = 1.0
     """`step_groups` adds this times a turn's return, standardised among the group's turns whose
     observation has the same tokens. An episode's whole reward counts as its last turn's."""
 
 
 class CriticConfig(Section, frozen=True):
+    """How the value model trains, under `credit.kind=gae`."""
+
     lr_factor: Positive = 10.0
-    """The critic's learning rate, over the policy's."""
+    """The critic's learning rate, as a multiple of the policy's."""
     clip: Positive = 0.5
-    """Its loss is the larger squared error, halved, of its value and of that held so near to the
-    old one."""
+    """The critic's loss is half the larger of two squared errors: that of its value, and that of
+    its value clipped to within this distance of the old value."""
 
 
 class RatioConfig(Section, frozen=True):
+    """The probability ratio r that surrogates use."""
+
     anchor: Literal["old", "behaviour"] = "old"
-    """lo, or `behaviour`: lb."""
+    """The policy that r is taken against: `old` is lo, and `behaviour` is lb."""
     level: Literal["token", "sequence"] = "token"
-    """Or `sequence`: r is the sample's geometric mean."""
+    """Each token has its own r. With `sequence`, r is the geometric mean over the sample."""
 
 
 class ClipConfig(Section, frozen=True):
+    """The bounds of PPO's clipped surrogate."""
+
     low: Unit = 0.2
     """Where A < 0, r is held above 1 − this."""
     high: NonNegative = 0.2
@@ -149,41 +163,53 @@ class ClipConfig(Section, frozen=True):
 
 
 class CispoConfig(Section, frozen=True):
+    """The bounds of CISPO, which clips r as a weight c."""
+
     min: NonNegative = 0.0
     """The least weight c."""
     max: Positive = 5.0
-    """The bound itself, as in TRL. verl's is 1 + `clip_ratio_high`."""
+    """The largest c. This is the bound itself, as in TRL. verl's is 1 + `clip_ratio_high`."""
 
 
 class SapoConfig(Section, frozen=True):
+    """The temperatures of SAPO's sigmoid."""
+
     tau_positive: Positive = 1.0
     """τ where A > 0."""
     tau_negative: Positive = 1.05
-    """τ elsewhere."""
+    """τ where A ≤ 0."""
 
 
 class GmpoConfig(Section, frozen=True):
+    """The clip of GMPO, on each token's log-ratio d."""
+
     eps: Positive = 0.4
     """The bound on each d."""
 
 
 class BandConfig(Section, frozen=True):
+    """The range of r outside which the `band` surrogate drops a token."""
+
     min: NonNegative = 0.7
-    """The least r that counts."""
+    """The least r at which a token trains."""
     max: Positive = 6.0
-    """The most r that counts."""
+    """The largest r at which a token trains."""
 
 
 class DppoConfig(Section, frozen=True):
+    """DPPO's trust region, which bounds a divergence in place of r."""
+
     divergence: Literal["tv", "kl"] = "tv"
     """The change in the token's probability, or `kl`, the binary KL."""
     limit: Positive | None = None
     """The divergence past which a token has no gradient. Default: 0.15, or 0.05 for `kl`."""
     cap: Positive = 20.0
-    """The most weight c."""
+    """The largest weight c."""
 
 
 class VespoConfig(Section, frozen=True):
+    """The shape of VESPO's weight, Wⁿ·exp(b(1 - W)), where W is a whole sample's ratio."""
+
     positive: tuple[NonNegative, NonNegative] = (2.0, 3.0)
     """n and b where A ≥ 0."""
     negative: tuple[NonNegative, NonNegative] = (3.0, 2.0)
@@ -191,24 +217,10 @@ class VespoConfig(Section, frozen=True):
 
 
 class SurrogateConfig(Section, frozen=True):
-    kind: Literal[
-        "clip",
-        "pg",
-        "is",
-        "cispo",
-        "sapo",
-        "gmpo",
-        "topr",
-        "band",
-        "dppo",
-        "vespo",
-        "dro",
-        "regress",
-        "gvpo",
-        "dpo",
-        "nll",
-    ] = "clip"
-    """A row of the next table."""
+    """The loss of each token, and the settings of each kind of loss."""
+
+    kind: Literal[PolicyLoss, "dro", "regress", "gvpo", "dpo", "nll"] = "clip"
+    """The surrogate loss. The next table has each kind's formula."""
     clip: ClipConfig = ClipConfig()
     cispo: CispoConfig = CispoConfig()
     sapo: SapoConfig = SapoConfig()
@@ -217,10 +229,12 @@ class SurrogateConfig(Section, frozen=True):
     dppo: DppoConfig = DppoConfig()
     vespo: VespoConfig = VespoConfig()
     beta: Positive = 0.1
-    """β."""
+    """β in `dro`, `regress`, `gvpo` and `dpo`."""
 
 
 class Gate(Section, frozen=True):
+    """A mask that drops tokens whose distance from the sampler is outside `min` to `max`."""
+
     statistic: Literal["ratio", "k2", "k3", "abs", "bkl", "bkl_both"]
     level: Literal["token", "seq_sum", "seq_mean", "seq_max"] = "token"
     min: NonNegative | None = None
@@ -228,42 +242,51 @@ class Gate(Section, frozen=True):
 
 
 class CorrectionConfig(Section, frozen=True):
+    """Off-policy correction, for the gap z = lo - lb between the learner and the sampler."""
+
     weight: Literal["token", "sequence", "none"] = "token"
-    """exp(z), or `sequence`: exp(Σ z), or `none`."""
+    """The importance weight. `token` is exp(z), `sequence` is exp(Σ z), and `none` is 1."""
     cap: Positive | None = 2.0
     """The weight's upper limit, or null."""
     gates: dict[Text, Gate] = field(default_factory=dict)
-    """By name, as in `method.correction.gates.mine={statistic:k3,level:seq_mean,max:0.01}`. A token
-    outside `min` to `max` loses its gradient."""
+    """Masks by name, as in `method.correction.gates.mine={statistic:k3,level:seq_mean,max:0.01}`. A
+    token whose statistic is outside `min` to `max` loses its gradient."""
     negative_drift: NonNegative | None = None
-    """So does a sample with A < 0 whose mean lb − lp is above this."""
+    """A sample with A < 0 loses its gradient if its mean lb − lp is above this."""
 
 
 class ClipCovConfig(Section, frozen=True):
+    """Clip-Cov, which drops a few tokens whose advantage and log-prob move together."""
+
     share: Share = 0.0
-    """This share loses it, at least one token, drawn from unclipped ones whose covariance of A and
-    lp is in range."""
+    """This share of tokens, and at least one, loses its gradient. They are drawn from the unclipped
+    tokens whose covariance of A and lp is in range."""
     min: Number = 1.0
-    """The low end of that range."""
+    """The low end of that range of covariance."""
     max: Number = 5.0
-    """Its high end."""
+    """The high end of that range of covariance."""
 
 
 class KlCovConfig(Section, frozen=True):
+    """KL-Cov, which penalises those tokens in place of dropping them."""
+
     share: Share = 0.0
-    """This share, with the most covariance, has coef·abs(d) added."""
+    """This share of tokens, with the most covariance, has coef·abs(d) added to its loss."""
     coef: Positive = 1.0
     """The weight of that penalty."""
 
 
 class SelectConfig(Section, frozen=True):
+    """Rules that rank all the tokens of an update, and drop or penalise some."""
+
     top_entropy: Portion | None = None
-    """Only this share of an update's tokens keeps it, with those within 1e-5 of the cut."""
+    """Only this share of an update's tokens, with the most entropy, keeps its gradient. So do
+    tokens within 1e-5 of the cut."""
     clip_cov: ClipCovConfig = ClipCovConfig()
     kl_cov: KlCovConfig = KlCovConfig()
     second_moment: Positive | None = None
-    """Tokens lose it in order of z², until the rest's mean is under this. M2PO's paper uses lp −
-    lb, and only tokens that moved in A's direction."""
+    """Tokens lose their gradient, largest z² first, until the mean z² of the others is under this.
+    M2PO's paper uses lp − lb, and only tokens that moved in A's direction."""
 
     @property
     def is_used(self) -> bool:
@@ -271,26 +294,35 @@ class SelectConfig(Section, frozen=True):
 
 
 class KlConfig(Section, frozen=True):
+    """A KL penalty in the loss, towards the reference model."""
+
     coef: NonNegative = 0.0
-    """Of a KL term to the reference, with u = lref − lp."""
+    """The coefficient of a KL term to the reference model."""
     estimator: Literal["k1", "k2", "k3"] = "k3"
-    """exp u − 1 − u, or `k2`: u²/2, or `k1`: −u."""
+    """With u = lref − lp, `k3` is exp u − 1 − u, `k2` is u²/2, and `k1` is −u."""
     weight: Literal["none", "ratio", "score"] = "none"
-    """Times r (`ratio`), or a factor of 1 with lp's gradient (`score`)."""
+    """Multiply the term by r (`ratio`), or by a factor of 1 with lp's gradient (`score`)."""
+
+    @property
+    def is_used(self) -> bool:
+        return self.coef > 0
 
 
 class EntropyConfig(Section, frozen=True):
+    """An entropy bonus, and the control that adapts its coefficient."""
+
     coef: NonNegative = 0.0
-    """Of an entropy bonus. A control starts from it, and acts once a batch."""
+    """The coefficient of an entropy bonus. A control starts from this value."""
     control: Literal["none", "target", "range"] = "none"
-    """Or `target` or `range`."""
+    """`target` or `range` adapts the coefficient once a batch, as the next two keys say."""
     target: NonNegative = 0.2
-    """After a step at or under it, the bonus is on and grows by 0.005, up to 1. After any other it
-    is off and shrinks."""
+    """After a step whose entropy is at or under this, the bonus is on and its coefficient grows by
+    0.005, up to 1. After any other step the bonus is off and the coefficient shrinks."""
     range: tuple[NonNegative, NonNegative] = (0.05, 0.23)
-    """From step 30, the coefficient moves by 0.001 for each nat outside, within 1e-5 to 3e-3."""
+    """From step 30, the coefficient moves by 0.001 for each nat that the entropy is outside this
+    range. It stays within 1e-5 to 3e-3."""
     drop: Share = 0.0
-    """The least likely share of the vocabulary, which this entropy leaves out."""
+    """The least likely share of the vocabulary, which the bonus's entropy leaves out."""
 
     @property
     def is_used(self) -> bool:
@@ -298,35 +330,43 @@ class EntropyConfig(Section, frozen=True):
 
 
 class ReferenceConfig(Section, frozen=True):
+    """The reference model, which KL terms and DPO compare the policy with."""
+
     kind: Literal["auto", "frozen", "bema"] = "auto"
-    """The starting model, if a term needs it. `frozen` keeps it for your own function. `bema`
-    follows the policy."""
+    """`auto` keeps the starting model if a term needs it. `frozen` always keeps it, for your own
+    function. `bema` follows the policy."""
     every: Count = 400
-    """Steps. At step s, an average moves (10 + s)^−0.5 of the way to the weights. The reference is
-    that, plus (10 + s)^−0.2 of their change since the start."""
+    """Steps between moves of `bema`. At step s, an average moves (10 + s)^−0.5 of the way to the
+    weights. The reference is that average, plus (10 + s)^−0.2 of their change since the start."""
 
 
 class TeacherConfig(Section, frozen=True):
+    """The teacher model of on-policy distillation."""
+
     path: Text | None = None
-    """A [teacher](methods.md#distillation)."""
+    """The [teacher](methods.md#distillation) model."""
     url: Text | None = None
-    """An SGLang server that has it already."""
+    """An SGLang server that already serves the teacher."""
     coef: Positive = 1.0
-    """Of its term."""
+    """The coefficient of the teacher's term."""
     top_k: Samples | None = None
-    """Use its likeliest tokens, renormalised, and not the sampled one."""
+    """Use this many of the teacher's likeliest tokens, renormalised, and not the sampled token."""
 
 
 class CustomConfig(Section, frozen=True):
+    """The user's own advantage and loss functions."""
+
     advantage: Text | None = None
-    """[`FILE.py:FUNCTION`](methods.md#your-own-advantage-or-loss)."""
+    """Your own advantage, as [`FILE.py:FUNCTION`](methods.md#your-own-advantage-or-loss)."""
     loss: Text | None = None
-    """Likewise."""
+    """Your own loss, named in the same way."""
     params: dict[str, Any] = field(default_factory=dict)
-    """Their keyword arguments."""
+    """Keyword arguments for those two functions."""
 
 
 class MethodConfig(Section, frozen=True):
+    """An RL or supervised method. The defaults are `grpo`, and each preset changes a few keys."""
+
     name: Text = "grpo"
     """The presets in use, joined by `+`."""
     reward: ShapingConfig = ShapingConfig()
@@ -341,22 +381,24 @@ class MethodConfig(Section, frozen=True):
     kl: KlConfig = KlConfig()
     entropy: EntropyConfig = EntropyConfig()
     positive_nll: NonNegative = 0.0
-    """Of the mean −lp over the tokens of samples with R > 0."""
+    """The coefficient of the mean −lp over the tokens of samples with R > 0."""
     observation_nll: NonNegative = 0.0
-    """Of −lp on what others wrote after the model's first turn, the template's tokens included."""
+    """The coefficient of −lp on what others wrote after the model's first turn, the chat template's
+    tokens included."""
     aggregate: Literal["token_mean", "seq_mean", "seq_sum", "const", "group_mean"] = "token_mean"
-    """Or the mean over samples of their mean (`seq_mean`), their sum (`seq_sum`), or their sum over
-    L (`const`). `group_mean` is the mean over groups of their samples' means added up."""
+    """The mean over tokens. Or the mean over samples of their mean (`seq_mean`), their sum
+    (`seq_sum`), or their sum over L (`const`). `group_mean` is the mean over groups of their
+    samples' means added up."""
     reference: ReferenceConfig = ReferenceConfig()
     routing: Literal["auto", "sampler", "old"] = "auto"
-    """Replay the engine's experts if there are any. `sampler` insists on that, and `old` replays
-    the learner's own from before the batch."""
+    """`auto` replays the experts that the engine chose, if the model has any. `sampler` requires
+    that, and `old` replays the learner's own choices from before the batch."""
     teacher: TeacherConfig = TeacherConfig()
     custom: CustomConfig = field(default_factory=CustomConfig)
 
     @property
     def is_supervised(self) -> bool:
-        """It trains on given answers."""
+        """Whether the method trains on given answers, and samples nothing."""
         return self.surrogate.kind in ("nll", "dpo")
 
     @property
@@ -373,26 +415,22 @@ class MethodConfig(Section, frozen=True):
 
     @property
     def has_baseline(self) -> bool:
-        """`advantage.baseline` and `advantage.scale` are in use."""
+        """Whether `advantage.baseline` and `advantage.scale` are in use."""
         return self.credit.kind == "broadcast" and not (self.custom.advantage or self.is_supervised)
 
     @property
     def samples_baseline(self) -> bool:
-        """A prompt's baseline comes from samples that don't train."""
-        return self.advantage.baseline in ("greedy", *SURVEYED_BASELINES)
+        """Whether a prompt's baseline comes from samples that don't train."""
+        return self.advantage.baseline in SAMPLED_BASELINES
 
     @property
     def fewest_samples(self) -> int:
-        """That a group needs to train."""
-        advantage = self.advantage
-        compares = advantage.baseline in GROUP_BASELINES or advantage.scale in (
-            "group_std",
-            "active_share",
-        )
+        """The fewest samples with which a group can train."""
+        baseline, scale = self.advantage.baseline, self.advantage.scale
+        compares = baseline in GROUP_BASELINES or scale in ("group_std", "active_share")
         is_relative = self.credit.kind in ("token_baseline", "step_groups")
-        return 1 + (
-            (self.has_baseline and compares) or is_relative or self.aggregate == "group_mean"
-        )
+        needs_pair = (self.has_baseline and compares) or is_relative
+        return 2 if needs_pair or self.aggregate == "group_mean" else 1
 
     @property
     def has_batch_statistics(self) -> bool:

@@ -1,6 +1,6 @@
-"""The three verbs on a Tinker service. It gives log-probs, and takes their gradient back.
+"""A `TrainingBackend` on a Tinker service, which gives log-probs and takes their gradient back.
 
-So every loss runs here, in the same blocks as on Megatron.
+Every loss is therefore computed in this process, by the same code as with Megatron.
 """
 
 import math
@@ -14,6 +14,7 @@ from torch import Tensor
 from offbeat.configs.errors import RunError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.lora import ATTENTION, MLP
+from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.architecture import Architecture
@@ -23,18 +24,20 @@ _ADAM_EPS = 1e-8  # as on Megatron
 
 
 class TinkerLearner:
+    """One LoRA adapter at the service, as a `TrainingBackend`."""
+
     has_scores, peak_flops = True, math.inf
 
-    def __init__(self, client: tinker.TrainingClient, config: Config) -> None:
-        self.client, self._train = client, config.train
+    def __init__(self, client: tinker.TrainingClient, train: TrainConfig) -> None:
+        self.client, self._train = client, train
         self._gradients: list[tuple[Sequence, np.ndarray]] = []
-        # At today's weights, by id. Each entry holds its sequence, so no other can get that id.
+        # Log-probs at the current weights, by id(). Holding the sequence keeps its id unique.
         self._known: dict[int, tuple[Sequence, np.ndarray]] = {}
 
     def forward(
         self, sequences: list[Sequence], scoring: Scoring, *, keeps_experts: bool = False
     ) -> Tensor:
-        """The entropy is estimated, as the negated log-prob of the token that came."""
+        """Score the sequences. The entropy is an estimate: the sampled token's negated log-prob."""
         if new := [s for s in sequences if id(s) not in self._known and _count(s)]:
             self._known |= {id(s): (s, p) for s, p in zip(new, self.score(new), strict=True)}
         return _as_scores([self._known[id(s)][1] for s in sequences if id(s) in self._known])
@@ -52,7 +55,7 @@ class TinkerLearner:
         scoring: Scoring,
         is_last: bool = False,
     ) -> dict[str, float]:
-        """The gradient waits here, since only `optim_step` knows what to divide it by."""
+        """Compute and keep the log-probs' gradient, since only `optim_step` knows its divisor."""
         if len(scores := self.forward(sequences, scoring).requires_grad_()):
             (gradient,) = torch.autograd.grad(loss([*range(len(sequences))], scores), scores)
             if gradient[:, ENTROPY].any():
@@ -65,7 +68,7 @@ class TinkerLearner:
         return {"tokens/computed": sum(len(s.tokens) - 1 for s in sequences), "flops": 0}
 
     def optim_step(self, lr: float, denominator: int) -> float | None:
-        """Without any gradient, nothing is sent."""
+        """Send the kept gradients and step. If all are zero, nothing is sent."""
         gradients = [(s, gradient) for s, gradient in self._gradients if gradient.any()]
         self._gradients, self._known, train = [], {}, self._train
         if not all(np.isfinite(gradient).all() for _, gradient in gradients):
@@ -94,6 +97,8 @@ class TinkerLearner:
 
 
 class TinkerModels:
+    """The `ModelSet` at a service: the policy, resumed from `saved` if given, and any reference."""
+
     critic = None
 
     def __init__(
@@ -111,16 +116,16 @@ class TinkerModels:
             ).result()
 
         resumed = saved and service.create_training_client_from_state_with_optimizer(saved).result()
-        self.policy = TinkerLearner(resumed or untrained(), config)
+        self.policy = TinkerLearner(resumed or untrained(), config.train)
         if config.method.has_reference:  # a new adapter adds nothing to the starting model
-            self._reference = TinkerLearner(untrained(), config)
+            self._reference = TinkerLearner(untrained(), config.train)
 
     def reference_scores(self, sequences: list[Sequence], scoring: Scoring) -> Tensor:
         scored = [*filter(_count, sequences)]
         return _as_scores(self._reference.score(scored) if scored else [])
 
     def after_step(self, step: int) -> None:
-        """The reference never moves."""
+        """Do nothing, since the reference never moves."""
 
 
 def _count(sequence: Sequence) -> int:
@@ -128,7 +133,7 @@ def _count(sequence: Sequence) -> int:
 
 
 def _datum(sequence: Sequence, weights: np.ndarray | int) -> tinker.Datum:
-    """Takes a weight for each token with loss."""
+    """A sequence as the service's cross-entropy input, given a weight for each token with loss."""
     tokens, spread = sequence.tokens, np.zeros(len(sequence.tokens) - 1, np.float32)
     spread[sequence.arrays["loss_mask"][1:]] = weights
     targets, tensor = tokens[1:].astype(np.int64), tinker.TensorData.from_numpy

@@ -1,1 +1,1 @@
-"""The blocks that a method is made of, as pure functions. docs/method-blocks.md has the maths."""
+"""The building blocks of an RL method, as pure functions. docs/method-blocks.md has the maths."""

@@ -1,4 +1,4 @@
-"""From rewards to an advantage for each sample: less a baseline, over a scale. All is float64."""
+"""Compute each sample's advantage, (reward - baseline) / scale, in float64."""
 
 import itertools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from offbeat.configs.sections.method import AdvantageConfig
+from offbeat.configs.sections.method import SAMPLED_BASELINES, AdvantageConfig
 from offbeat.trainer.objective.tokens import Gather, Samples, max_by, total_by
 
 _Block = Callable[[Tensor, Samples, Gather], Tensor]
@@ -40,7 +40,7 @@ def moments(values: Tensor, gather: Gather) -> tuple[Tensor, Tensor]:
 
 
 def standardised(values: Tensor, keys: Tensor) -> Tensor:
-    """Among those with one key."""
+    """Each value's z-score among the values with the same key."""
     return _centred(values, keys) / _deviation(values, keys)
 
 
@@ -49,7 +49,7 @@ def _sizes(keys: Tensor) -> Tensor:
 
 
 def _centred(values: Tensor, keys: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Taken around the largest, so that equal values give exactly 0."""
+    """Each value less its key's mean. Measured from the largest, equal values give exactly 0."""
     gaps = values - max_by(values, keys)
     weights = torch.ones_like(values) if weights is None else weights
     return gaps - total_by(weights * gaps, keys) / total_by(weights, keys).clamp(min=1)
@@ -81,10 +81,6 @@ def _best_gap(rewards: Tensor, samples: Samples, gather: Gather) -> Tensor:
     return torch.where(leads, rewards - second, 0)
 
 
-def _sampled_apart(rewards: Tensor, samples: Samples, gather: Gather) -> Tensor:
-    return rewards - samples.baselines
-
-
 def _batch_std(rewards: Tensor, samples: Samples, gather: Gather) -> Tensor:
     return moments(rewards, gather)[1].sqrt() + _EPS
 
@@ -95,7 +91,7 @@ def _active_share(rewards: Tensor, samples: Samples, gather: Gather) -> Tensor:
     return torch.where(share > 0, share, 1)
 
 
-# Each gives the rewards less their baseline.
+# By config value. Each function gives the rewards less their baseline.
 _BASELINES: dict[str, _Block] = {
     "none": lambda rewards, samples, gather: rewards,
     "group_mean": lambda rewards, samples, gather: _centred(rewards, samples.groups),
@@ -103,7 +99,7 @@ _BASELINES: dict[str, _Block] = {
     "loo": _leave_one_out,
     "length_weighted": _length_weighted,
     "best_gap": _best_gap,
-    **dict.fromkeys(("greedy", "soft_value", "tracker"), _sampled_apart),
+    **dict.fromkeys(SAMPLED_BASELINES, lambda rewards, samples, _: rewards - samples.baselines),
 }
 _SCALES: dict[str, _Block] = {
     "none": lambda rewards, samples, gather: torch.ones_like(rewards),

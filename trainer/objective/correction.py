@@ -1,4 +1,4 @@
-"""Weights and gates for tokens that other weights, or another engine, sampled. No gradient."""
+"""Off-policy correction: importance weights and masks (gates), neither with a gradient."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from offbeat.configs.sections.method import CorrectionConfig, Gate
-from offbeat.trainer.objective.tokens import MAX_LOG_RATIO, Metrics, Tokens, binary_kl, bounded_exp
+from offbeat.trainer.objective.log_ratios import MAX_LOG_RATIO, binary_kl, bounded_exp
+from offbeat.trainer.objective.tokens import Metrics, Tokens
 
-_OUTLIER = 5.0  # a ratio beyond this, either way
+_OUTLIER = 5.0  # a ratio above this, or below its inverse, counts as an outlier
 
 
 def drift(t: Tokens) -> Tensor:
-    """Staleness plus engine mismatch. In float64, k3 stays accurate down to 1e-12."""
+    """log(old policy / sampler): staleness plus engine mismatch. float64 keeps k3 good to 1e-12."""
     return (t.old - t.behaviour).double().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
@@ -61,7 +62,8 @@ def _k3(t: Tokens) -> Tensor:
     return drift(t).expm1() - drift(t)
 
 
-def _both_ways(a: Tensor, b: Tensor) -> Tensor:
+def _larger_kl(t: Tokens) -> Tensor:
+    a, b = t.behaviour.exp(), t.old.exp()
     return torch.maximum(binary_kl(a, b), binary_kl(b, a))
 
 
@@ -71,5 +73,5 @@ _STATISTICS: dict[str, Callable[[Tokens], Tensor]] = {
     "k3": _k3,
     "abs": lambda t: drift(t).abs().exp(),
     "bkl": lambda t: binary_kl(t.behaviour.exp(), t.old.exp()),
-    "bkl_both": lambda t: _both_ways(t.behaviour.exp(), t.old.exp()),
+    "bkl_both": _larger_kl,
 }

@@ -1,4 +1,4 @@
-"""Give each token of a batch its advantage. Tokens come sample after sample, in their order."""
+"""Credit assignment: give each token its advantage. Tokens must come sample by sample."""
 
 import torch
 from torch import Tensor
@@ -8,12 +8,6 @@ from offbeat.trainer.objective.advantages import moments, sample_advantages, sta
 from offbeat.trainer.objective.correction import correction_weight
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.tokens import Gather, Metrics, Tokens, max_by, pair_keys, total_by
-
-
-def reads_old_policy(method: MethodConfig) -> bool:
-    """The batch must be scored before it has advantages."""
-    is_weighted = method.credit.kind == "token_baseline"
-    return bool(method.reward.kl or method.custom.advantage or is_weighted)
 
 
 def with_advantages(
@@ -53,12 +47,12 @@ def with_advantages(
 
 
 def discounted(rewards: Tensor, factor: Tensor | float, t: Tokens) -> Tensor:
-    """Each token's reward plus `factor` times the next one's result."""
+    """Each token's return: its reward, plus `factor` times the next token's return."""
     return _scan(rewards, ~t.is_last * torch.as_tensor(factor, dtype=torch.float64))
 
 
 def gae(rewards: Tensor, t: Tokens, config: CreditConfig) -> tuple[Tensor, Tensor]:
-    """The advantages, and the critic's targets."""
+    """Generalised advantage estimation. Gives the advantages and the critic's targets."""
     values = t.values.double()
     errors = rewards + config.gamma * torch.where(t.is_last, 0, values.roll(-1)) - values
     lam: Tensor | float = config.lam
@@ -70,8 +64,14 @@ def gae(rewards: Tensor, t: Tokens, config: CreditConfig) -> tuple[Tensor, Tenso
     return advantages, discounted(errors, config.gamma * config.lam_value, t) + values
 
 
+def value_loss(values: Tensor, t: Tokens, clip: float) -> Tensor:
+    """PPO's clipped loss for the critic, at each token."""
+    near = values.clamp(t.values - clip, t.values + clip)
+    return torch.maximum((values - t.targets).square(), (near - t.targets).square()) / 2
+
+
 def token_baseline(rewards: Tensor, weight: Tensor, t: Tokens) -> Tensor:
-    """The group's mean return at each position, weighted by the gradient's energy so far."""
+    """Returns less the group's mean at that position, weighted by the gradient's energy so far."""
     energy = (1 - 2 * t.old.double().exp() + t.collision).clamp(min=0) * weight.square()
     so_far = _scan(energy.flip(0), (t.position > 0).flip(0).double()).flip(0)
     returns, peers = discounted(rewards, 1.0, t), pair_keys(t.groups, t.position)
@@ -80,7 +80,7 @@ def token_baseline(rewards: Tensor, weight: Tensor, t: Tokens) -> Tensor:
 
 
 def step_groups(t: Tokens, config: CreditConfig) -> Tensor:
-    """The episode's reward counts as its last turn's."""
+    """GiGPO's advantage, by episode and by turn. The episode's reward counts as its last turn's."""
     starts = (t.position == 0) | (t.turn != t.turn.roll(1))
     turns_left = (max_by(t.turn, t.sample) - t.turn)[starts]
     returns = t.samples.rewards[t.sample[starts]] * config.gamma ** turns_left.double()

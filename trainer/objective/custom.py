@@ -16,19 +16,18 @@ MAX_METRICS = 256
 
 
 class Custom:
+    """The user's `advantage` and `loss` functions, if any. Each gets the params that it names."""
+
     def __init__(
-        self,
-        functions: Mapping[str, Callable[..., Any]] | None = None,
-        params: Mapping[str, Any] | None = None,
+        self, functions: Mapping[str, Callable[..., Any]] = {}, params: Mapping[str, Any] = {}
     ) -> None:
-        """`functions` may have an `advantage` and a `loss`. Each gets the params that it names."""
-        self._functions, params = functions or {}, params or {}
+        self._functions = functions
         self._params = {kind: _taken(kind, f, params) for kind, f in self._functions.items()}
         for name in set(params).difference(*self._params.values()):
             raise ConfigError(f"method.custom.params.{name} is an argument of no custom function.")
 
     def advantages(self, t: Tokens) -> tuple[Tensor, Metrics]:
-        """The function sees one group at a time, so the layout can't matter to it."""
+        """Call the user's function on one group at a time, so that the layout can't matter."""
         advantages, parts = torch.zeros(len(t), dtype=torch.float64), defaultdict(list)
         groups, order = t.samples.groups.sort(stable=True)
         starts = t.samples.lengths.cumsum(0) - t.samples.lengths

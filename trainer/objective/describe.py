@@ -1,9 +1,10 @@
-"""The loss in use, in one line."""
+"""Describe a method's loss in the one line that a run prints at its start."""
 
 from offbeat.configs.method_rules import changed_keys, has_idle_ratio
 from offbeat.configs.schema import Config
-from offbeat.configs.sections.method import DIRECT_LOSSES
+from offbeat.configs.sections.method import DIRECT_LOSSES, MethodConfig
 
+# The keys that the line puts in words. Any other that is set shows as KEY=VALUE.
 _IN_WORDS = (
     "name advantage.baseline advantage.scale credit.kind ratio surrogate.kind surrogate.clip.low "
     "surrogate.clip.high correction.weight correction.cap aggregate"
@@ -17,7 +18,7 @@ def describe(config: Config) -> str:
         parts.append(f"{method.advantage.baseline} baseline, scale {method.advantage.scale}")
     elif method.credit.kind != "broadcast":
         parts.append(f"credit by {method.credit.kind}")
-    parts.append(_surrogate(config))
+    parts.append(_surrogate(method, config.train.minibatches))
     if correction.weight != "none":
         cap = "" if correction.cap is None else f" capped at {correction.cap:g}"
         parts.append(f"{correction.weight} importance weight{cap}")
@@ -25,7 +26,7 @@ def describe(config: Config) -> str:
         parts.append("no importance weight")
     parts.append(method.aggregate)
     shown = tuple(f"method.{key}" for key in _IN_WORDS.split())
-    for key, value in changed_keys(config).items():
+    for key, value in changed_keys(method).items():
         if not key.startswith(shown):
             shown_value = "+".join(value) if key.endswith(".gates") else value
             parts.append(f"{key.removeprefix('method.')}={shown_value}")
@@ -34,8 +35,7 @@ def describe(config: Config) -> str:
     return f"{method.name}: {', '.join(parts)}"
 
 
-def _surrogate(config: Config) -> str:
-    method = config.method
+def _surrogate(method: MethodConfig, minibatches: int) -> str:
     kind, clip = method.surrogate.kind, method.surrogate.clip
     if method.custom.loss:
         return "your own loss"
@@ -43,5 +43,5 @@ def _surrogate(config: Config) -> str:
         return f"{kind} loss"
     bound = f"clipped to [{1 - clip.low:g}, {1 + clip.high:g}]" if kind == "clip" else f"by {kind}"
     level = "sequence " if method.ratio.level == "sequence" else ""
-    idle = " (it is 1 at train.minibatches=1)" if has_idle_ratio(config) else ""
+    idle = " (it is 1 at train.minibatches=1)" if has_idle_ratio(method, minibatches) else ""
     return f"{level}ratio to {method.ratio.anchor} {bound}{idle}"

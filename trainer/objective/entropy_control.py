@@ -1,4 +1,4 @@
-"""Steer the entropy bonus by the entropy that steps measure. Pure: no I/O and no clock."""
+"""Adapt the entropy bonus's coefficient to the entropy that each step measures."""
 
 from msgspec import Struct
 
@@ -9,6 +9,8 @@ _RANGE_GAIN, _RANGE_WAIT, _RANGE_BOUNDS = 0.001, 29, (1e-5, 3e-3)
 
 
 class EntropyControl(Struct, frozen=True):
+    """The coefficient, and whether the next step applies it. Checkpoints store this state."""
+
     coef: float
     is_on: bool
 

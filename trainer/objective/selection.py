@@ -1,4 +1,4 @@
-"""Choose among all the tokens of an update, on whichever replica they are."""
+"""Select the tokens that train, by ranking all of an update's tokens across the replicas."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,10 @@ _TIE = 1e-5
 def selected(
     t: Tokens, clipped: Tensor, config: SelectConfig, gather: Gather, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """The tokens that keep their loss, and those that kl_cov restrains."""
+    """Masks of the tokens that keep their loss, and of those that get kl_cov's penalty."""
 
     def across(choose: Callable[..., Tensor], *columns: Tensor) -> Tensor:
-        """`choose` sees all replicas' tokens, by sample and position."""
+        """Apply `choose` to all replicas' tokens in one order, and give this replica's part."""
         keys = (t.samples.numbers[t.sample] * _POSITIONS + t.position).double()
         table = gather(torch.stack([keys, *(column.detach().double() for column in columns)], 1))
         if not len(table):
@@ -48,7 +48,7 @@ def selected(
 
 
 def top_entropy(entropy: Tensor, share: float) -> Tensor:
-    """torch.quantile refuses more than 16 million values."""
+    """Mask the `share` with the most entropy. torch.quantile refuses over 16 million values."""
     ordered, place = entropy.sort().values, (1 - share) * (len(entropy) - 1)
     below = int(place)
     quantile = ordered[below].lerp(ordered[min(below + 1, len(entropy) - 1)], place - below)
@@ -66,7 +66,7 @@ def covariance(advantages: Tensor, logprobs: Tensor) -> Tensor:
 
 
 def clip_cov(cov: Tensor, clipped: Tensor, config: ClipCovConfig, seed: int) -> Tensor:
-    """Every token has its lot, so one that crosses a bound by rounding moves no other."""
+    """Draw the tokens to drop. Each has its own lot, so rounding at a bound moves no other."""
     lots = torch.rand(len(cov), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
     (open_to,) = (~clipped & (cov > config.min) & (cov < config.max)).nonzero(as_tuple=True)
     return _flags(open_to[lots[open_to].argsort()[: _count(config.share, cov)]], len(cov))

@@ -1,4 +1,4 @@
-"""Filter and shape a group's episodes, and name the samples that the learner makes of them."""
+"""The controller's part of a method: filter groups, shape rewards, and list the samples."""
 
 import math
 import statistics
@@ -12,7 +12,9 @@ from offbeat.trainer.samples import SampleInfo
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredSample:
+    """A sample as the controller knows it: one role's part in the group's `episode`-th episode."""
+
     episode: int
     role: str
     tokens: int  # with loss
@@ -20,7 +22,7 @@ class Scored:
 
 
 def is_filtered(group: GroupSummary, config: FilterConfig) -> bool:
-    """By its rewards before shaping. One that has failed is not: it keeps its seat."""
+    """Whether to replace a group, by its unshaped rewards. A failed group keeps its batch slot."""
     rewards = [episode.reward for episode in group.episodes]
     if config.zero_variance and len(rewards) > 1 and group.is_flat:
         return True
@@ -30,7 +32,7 @@ def is_filtered(group: GroupSummary, config: FilterConfig) -> bool:
 
 
 def kept(episodes: list[EpisodeSummary], config: FilterConfig) -> list[int]:
-    """The episodes that statistics and loss use. Of equals, the earlier one stays."""
+    """The indices of the episodes that statistics and loss use. In a tie, the earlier stays."""
 
     def badness(index: int) -> float:
         length = episodes[index].sampled_tokens
@@ -58,14 +60,13 @@ def _overlong(episode: EpisodeSummary, config: ShapingConfig, limit: int) -> flo
     return config.overlong.factor * min(max(excess, 0), 1)
 
 
-def scored_samples(groups: list[GroupSummary], config: Config) -> list[list[Scored]]:
-    """By group. Each role is compared with itself in the group's other episodes."""
+def scored_samples(groups: list[GroupSummary], config: Config) -> list[list[ScoredSample]]:
+    """Each group's samples. Each role is compared with itself in the group's other episodes."""
     method, limit, number = config.method, config.rollout.max_new_tokens, 0
     episodes = [episode for group in groups for episode in group.episodes]
-    names = (
-        _signal_names(episodes, method.advantage.weights) if method.advantage.per_reward else None
-    )
-    result: list[list[Scored]] = []
+    per_reward = method.advantage.per_reward
+    names = _signal_names(episodes, method.advantage.weights) if per_reward else []
+    result: list[list[ScoredSample]] = []
     for group in groups:
         result.append([])
         firsts: dict[str, int] = {}
@@ -79,18 +80,18 @@ def scored_samples(groups: list[GroupSummary], config: Config) -> list[list[Scor
                     firsts.setdefault(role, number),
                     reward,
                     raw,
-                    [] if names is None else _signals(episode, role, names, config),
+                    _signals(episode, role, names, method.reward, limit) if per_reward else [],
                     group.baseline or 0.0,
                     episode.is_truncated,
                     trains,
                 )
-                result[-1].append(Scored(index, role, counts[role] * trains, facts))
+                result[-1].append(ScoredSample(index, role, counts[role] * trains, facts))
                 number += 1
     return result
 
 
 def _signal_names(episodes: list[EpisodeSummary], weights: dict[str, float]) -> list[str]:
-    """The rewards that are normalised one by one. Beside a `reward`, a name may be a metric."""
+    """The names of the rewards to normalise one by one. A reward's other names may be metrics."""
     names = sorted({name for e in episodes for name in e.signals if name not in e.roles})
     for name in weights.keys() - names if episodes else ():
         raise RunError(f"method.advantage.weights names {name}, which no episode of a step has.")
@@ -105,25 +106,24 @@ def _signal_names(episodes: list[EpisodeSummary], weights: dict[str, float]) -> 
     return [*weights] or names
 
 
-def _signals(episode: EpisodeSummary, role: str, names: list[str], config: Config) -> list[float]:
-    """The named rewards, one for a reward that has no parts, and the penalty for length."""
+def _signals(
+    episode: EpisodeSummary, role: str, names: list[str], config: ShapingConfig, limit: int
+) -> list[float]:
+    """A sample's named rewards, then its reward if that has no parts, then its length penalty."""
     parts = [*(episode.signals.get(name, 0.0) for name in names), 0.0]
     if role in episode.signals or episode.signals.keys() <= {*episode.roles}:
         parts = [*(0.0 for _ in names), episode.role_rewards[role]]
-    shaping, limit = config.method.reward, config.rollout.max_new_tokens
-    return [
-        *(part * _factor(episode, shaping) for part in parts),
-        -_overlong(episode, shaping, limit),
-    ]
+    factor = _factor(episode, config)
+    return [*(part * factor for part in parts), -_overlong(episode, config, limit)]
 
 
-def is_flat(samples: list[Scored]) -> bool:
+def is_flat(samples: list[ScoredSample]) -> bool:
     pairs = {(sample.facts.group, sample.facts.reward) for sample in samples}
     return len(pairs) == len(dict(pairs))
 
 
-def denominator(samples: list[Scored], aggregate: str) -> int:
-    """What these add to an update's, as the learner would have counted it."""
+def denominator(samples: list[ScoredSample], aggregate: str) -> int:
+    """What these samples add to an update's denominator, as the learner would have counted it."""
     if aggregate == "token_mean":
         return sum(sample.tokens for sample in samples)
     having = [sample.facts for sample in samples if sample.tokens]

@@ -1,4 +1,7 @@
-"""The loss of each token. Each function also says where its bound held the gradient back."""
+"""The surrogate losses, such as PPO's clip. Their names are values of `method.surrogate.kind`.
+
+Each gives every token's loss and, if it has a bound, a mask of the tokens that the bound held.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,7 +11,8 @@ import torch
 from torch import Tensor
 
 from offbeat.configs.sections.method import RatioConfig, SurrogateConfig
-from offbeat.trainer.objective.tokens import MAX_LOG_RATIO, Tokens, binary_kl, bounded_exp, total_by
+from offbeat.trainer.objective.log_ratios import MAX_LOG_RATIO, binary_kl, bounded_exp
+from offbeat.trainer.objective.tokens import Tokens, total_by
 
 Bounded = tuple[Tensor, Tensor | None]
 
@@ -17,6 +21,8 @@ _DPPO_LIMITS = {"tv": 0.15, "kl": 0.05}
 
 @dataclass(frozen=True)
 class Ratio:
+    """The probability ratio between the current policy and its anchor."""
+
     anchor: Tensor  # the log-probs that it is taken against
     log: Tensor  # of each token
     value: Tensor  # of each token, or of its sample
@@ -29,7 +35,7 @@ def ratio_of(t: Tokens, config: RatioConfig) -> Ratio:
 
 
 def _pooled(t: Tokens, log: Tensor) -> Tensor:
-    """The sample's mean as the value, with each token's own gradient."""
+    """The mean of `log` over each token's sample, with the token's own gradient."""
     return t.mean(log.detach()) + (log - log.detach())
 
 
@@ -122,7 +128,7 @@ def dpo(t: Tokens, ratio: Ratio, config: SurrogateConfig) -> Bounded:
 
 
 def preference_margin(t: Tokens, beta: float) -> Tensor:
-    """A group is a pair, and the chosen answer is the one with a reward."""
+    """DPO's margin at each token. A group is a pair, whose chosen answer has a reward above 0."""
     signed = torch.where(t.rewards > 0, beta, -beta) * (t.logprobs - t.reference)
     return total_by(signed.double(), t.groups).to(signed.dtype)
 

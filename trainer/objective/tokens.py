@@ -1,4 +1,4 @@
-"""What the blocks compute on: flat tensors of the tokens with loss, so that none needs a mask."""
+"""The data that losses compute on: flat tensors of only the tokens with loss, so no masks."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,8 +12,6 @@ from offbeat.trainer.uploads import upload
 Gather = Callable[[Tensor], Tensor]
 # A metric is the mean of a tensor, or of the first of two, weighted by the second.
 Metrics = dict[str, Tensor | tuple[Tensor, Tensor]]
-
-MAX_LOG_RATIO = 20.0
 
 
 def alone(values: Tensor) -> Tensor:
@@ -39,7 +37,7 @@ class _Columns:
 
 
 class Samples(_Columns):
-    """Tensors of [samples]. `Facts` explains most."""
+    """A batch's samples, as tensors of shape [samples]. `SampleInfo` explains the columns."""
 
     numbers: Tensor
     groups: Tensor
@@ -60,21 +58,21 @@ class Samples(_Columns):
 
 
 class Tokens(_Columns):
-    """Tensors of [tokens]. Those that a method doesn't need are absent."""
+    """A batch's tokens, as tensors of shape [tokens]. A method has only the columns it needs."""
 
     samples: Samples
-    sample: Tensor  # an index into those
+    sample: Tensor  # an index into `samples`
     position: Tensor  # among the sample's tokens with loss
     ids: Tensor
     lag: Tensor
     behaviour: Tensor  # the sampler's log-probs
     old: Tensor  # the learner's, before the batch
     logprobs: Tensor  # the learner's now, with a gradient
-    entropy: Tensor  # with one only for a custom loss
+    entropy: Tensor  # with a gradient only for a custom loss
     reference: Tensor
     advantages: Tensor
-    weights: Tensor  # in the aggregation
-    bonus_entropy: Tensor  # with a gradient
+    weights: Tensor  # in the summed loss
+    bonus_entropy: Tensor  # for the entropy bonus, with a gradient
     collision: Tensor  # the sum of the old policy's squared probabilities
     values: Tensor  # the critic's, before the batch
     targets: Tensor  # of the critic
@@ -104,7 +102,7 @@ class Tokens(_Columns):
         return self.position == self.lengths - 1
 
     def sums(self, values: Tensor) -> Tensor:
-        """Over each sample's tokens: [samples]."""
+        """The sum of `values` over each sample's tokens, of shape [samples]."""
         zeros = values.new_zeros(len(self.samples), dtype=torch.float64)
         return zeros.index_add(0, self.sample, values.double()).to(values.dtype)
 
@@ -120,13 +118,13 @@ class Tokens(_Columns):
         return peaks.scatter_reduce(0, self.sample, values, "amax", include_self=False)[self.sample]
 
     def take(self, index: Tensor, kept: Tensor | None = None) -> "Tokens":
-        """These tokens, with the samples that they are of, or the `kept` ones, in rising order."""
+        """The tokens at `index` with their samples, or with the samples `kept` (sorted)."""
         kept = self.sample[index].unique() if kept is None else kept
         sample, samples = torch.searchsorted(kept, self.sample[index]), self.samples.take(kept)
         return self._each(lambda column: column[index]).adding(sample=sample, samples=samples)
 
     def to(self, device: torch.device) -> "Tokens":
-        """From the host, in one transfer."""
+        """Copy all columns from the host to `device`, in one transfer."""
         own, of_samples = self._tensors(), self.samples._tensors()
         moved = iter(upload([*own.values(), *of_samples.values()], device))
         tokens = self.adding(**{name: next(moved) for name in own})
@@ -149,13 +147,3 @@ def pair_keys(first: Tensor, second: Tensor) -> Tensor:
     """One key for each pair of keys."""
     first, second = (keys.unique(return_inverse=True)[1] for keys in (first, second))
     return first * len(second) + second
-
-
-def bounded_exp(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-
-
-def binary_kl(a: Tensor, b: Tensor) -> Tensor:
-    """Between two probabilities of one token, against all others."""
-    a, b = (p.double().clamp(1e-6, 1 - 1e-6) for p in (a, b))
-    return a * (a / b).log() + (1 - a) * ((1 - a) / (1 - b)).log()

@@ -13,7 +13,7 @@ from offbeat.trainer.objective.credit import with_advantages
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.shaping import scored_samples
 from offbeat.trainer.objective.tokens import alone
-from offbeat.trainer.samples import Minibatch, Sample
+from offbeat.trainer.samples import Minibatch, Sample, Step
 from offbeat.trainer.token_batch import TokenBatch
 
 WORKED = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
@@ -32,7 +32,7 @@ UNWEIGHTED = "method.correction.weight=none staleness.max_lag=0"
 
 
 def configured(settings):
-    """`settings` starts with the method."""
+    """The quickstart's config with these overrides, of which the first is a preset."""
     return compose(["recipe=quickstart", "rollout.max_new_tokens=4", *f"method={settings}".split()])
 
 
@@ -62,13 +62,20 @@ def worked_groups(size=3, baseline=None, with_signals=False):
     return [Group(n, "", "", episodes[n : n + size], baseline=baseline) for n in range(0, 6, size)]
 
 
-def token_batch(config, groups):
+def samples_of(config, groups):
+    """By group, the samples that the controller would order from the learner."""
     scored = scored_samples([GroupSummary.of(group, []) for group in groups], config)
-    samples = [
-        Sample(s.facts, [q for q in group.episodes[s.episode].sequences() if q.role == s.role])
+    return [
+        [
+            Sample(s.facts, [q for q in group.episodes[s.episode].sequences() if q.role == s.role])
+            for s in members
+        ]
         for group, members in zip(groups, scored, strict=True)
-        for s in members
     ]
+
+
+def token_batch(config, groups):
+    samples = [sample for members in samples_of(config, groups) for sample in members]
     return TokenBatch([Minibatch(samples)], config.method, config.rollout.max_new_tokens, step=1)
 
 
@@ -86,8 +93,7 @@ def advantaged(config, groups=None, custom=None, **columns):
 def loss_and_gradient(config, tokens=None, logprobs=BATCH["logprobs"], **context):
     tokens = advantaged(config) if tokens is None else tokens
     logprobs, method = logprobs.clone().requires_grad_(), config.method
-    weight = policy.positive_weight(tokens, method, alone)
-    context = policy.Context(positive_weight=weight, **context)
+    context = policy.LossContext(coefs=policy.term_coefs(tokens, method, Step(), alone), **context)
     total, metrics = policy.policy_loss(tokens.adding(logprobs=logprobs), method, context)
     loss = total / policy.denominator(tokens, method.aggregate)
     return loss.item(), torch.autograd.grad(loss, logprobs)[0], metrics
