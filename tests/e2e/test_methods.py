@@ -1,92 +1,61 @@
-"""Whole runs of every preset. Their processes are forks of one start."""
+"""Whole runs of the presets that wire a run's parts in a way of their own.
+
+tests/trainer/objective/test_one_step.py makes a step of every preset, and test_supervised.py has
+the runs of SFT and DPO.
+"""
 
 import json
-import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from offbeat.configs.presets import preset_ids, read_preset
+from tests.e2e.preset_runs import OFTEN_FLAT, OWN, assert_trains, make_models, preset_runs
 from tests.support import plain
 from tests.support.plain import SGD, assert_retrains
-from tests.support.running import REWARDS, ROOT, Run, lags
+from tests.support.running import ROOT, Run, lags
 from tests.support.servers import KEY, Server
 from tests.support.tiny import (
     EOS,
     change,
     load_reference,
     make_model,
-    make_scripted_model,
     make_tokenizer,
     write_tasks,
 )
 
 pytestmark = pytest.mark.slow
 
-OWN = ROOT / "tests/support/own_code.py"
-DOORS = (f"env={OWN}:Doors", "reward=env", "rollout.max_new_tokens=30")
-OFTEN_FLAT = f"reward={REWARDS}:often_flat"
-# Every run has these, for the signatures of failures.
-SIGNS = (
-    "grad_norm entropy length/mean length/truncated sampled/passed lag/mean "
-    "mismatch/kl mismatch/squared mismatch/effective mismatch/outliers correction/gated"
-)
+WIRINGS = {
+    "ppo": "a critic",
+    "distill": "a teacher",
+    "bema_ref": "a reference",
+    "echo": "an agent",
+    "r3_rollout_routing_replay": "the engine's experts",
+    "routing_replay": "the learner's experts",
+    "dapo_dynamic_sampling": "a filter",
+    "grpo_replay_buffer": "reuse of groups",
+    "a2po": "a survey",
+    "remax": "a greedy episode",
+    "aent": "the controller's entropy coefficient",
+    "aepo": "a reward for each guess",
+}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, model_dir):
-    folder = tmp_path_factory.mktemp("models")
-    return {
-        "experts": make_model(folder / "experts", "qwen3_moe"),
-        "teacher": make_model(folder / "teacher", "qwen2", seed=1),
-        "guessing": make_scripted_model(folder / "guessing", [['["'], "aB", ['","'], "cD", ['"]']]),
-        "talking": make_scripted_model(folder / "talking", ["aBcD", "xyZ"]),
-        None: model_dir,
-    }
+    return make_models(tmp_path_factory.mktemp("models"), model_dir)
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, models, tasks_file, warm, request):
-    """Two at a time, in the background. They are at the default lag."""
-    folder = tmp_path_factory.mktemp("presets")
-    rows = [{"prompt": f"Say {n}", "chosen": "yes", "rejected": f"no {n}"} for n in range(8)]
-    (pairs := folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    more = {
-        "dapo_dynamic_sampling": [OFTEN_FLAT, "data.shuffle=false"],
-        "grpo_replay_buffer": [OFTEN_FLAT, "data.shuffle=false"],
-        "aepo": [f"model.path={models['guessing']}", f"reward={REWARDS}:lower_case"],
-        "gfpo": ["rollout.samples_per_prompt=16"],
-        "gdpo": [f"reward={REWARDS}:named"],
-        "dpo": [f"data.train={pairs}"],
-        "distill": [f"method.teacher.path={models['teacher']}"],
-        "bema_ref": ["method.reference.every=1", "method.kl.coef=1"],
-        "aent": ["method.entropy.coef=0.5"],
-        "ppo": ["method.credit.lam=0.9", "method.critic.lr_factor=0.2"],
-    }
-
-    def run(id):
-        needs = read_preset(id).about.needs
-        model = models[{"agent": "talking", "experts": "experts"}.get(needs)]
-        settings = [f"method={id}", *SGD, *(DOORS if needs == "agent" else ()), *more.get(id, ())]
-        return Run(folder / id, model, tasks_file, *settings, launcher=warm).finish()
-
-    chosen = [i.callspec.id for i in request.session.items if i.originalname == "test_trains"]
-    with ThreadPoolExecutor(2) as pool:
-        started = {id: pool.submit(run, id) for id in chosen}
-        yield lambda id: started[id].result() if id in started else run(id)
-        pool.shutdown(cancel_futures=True)
+    folder = tmp_path_factory.mktemp("runs")
+    with preset_runs(folder, models, tasks_file, warm, request.session, test_trains) as run:
+        yield run
 
 
-@pytest.mark.parametrize("id", preset_ids())
+@pytest.mark.parametrize("id", WIRINGS)
 def test_trains(runs, id):
-    run = runs(id)
-    assert len(run.metrics) == 2 and run.checkpoints == [2]
-    assert all(math.isfinite(line["loss"]) and line["grad_norm"] > 0 for line in run.metrics)
-    assert all((line["lag/max"] or 0) <= 1 for line in run.metrics)
-    if id not in ("sft", "dpo"):
-        assert all(line[name] is not None for line in run.metrics for name in SIGNS.split())
-        assert run.metrics[0]["mismatch/fresh_kl"] < 1e-9
+    assert_trains(runs(id), id)
 
 
 def test_remax(runs, model_dir):
@@ -127,7 +96,7 @@ def test_dapo_dynamic_sampling(runs):
     assert any(line["sampled/reward"] < line["reward/mean"] for line in run.metrics)
 
 
-def test_a_filter_that_starves_a_step_saves_and_says_so(tmp_path, model_dir, warm):
+def test_a_step_whose_groups_are_all_filtered_saves_and_says_so(tmp_path, model_dir, warm):
     rows = [{"prompt": f"Say {n}", "answer": int(n > 1)} for n in range(200)]
     (tasks := tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = ("method=dapo_dynamic_sampling", "method.filter.max_batches=2", "data.shuffle=false")

@@ -17,7 +17,7 @@ class Doors:
 
 
 def retrying(task, llm):
-    """It asks twice and goes on from the second reply, so its episode has two branches."""
+    """An agent that asks twice and goes on from the second reply, which makes two branches."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     headers = {"Authorization": f"Bearer {llm.api_key}", "Content-Type": "application/json"}
 

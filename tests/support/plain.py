@@ -24,12 +24,12 @@ def mask_of(sequence):
 
 
 def scores(model, sequence):
-    """Of the tokens with loss."""
+    """The log-probs of the tokens with loss."""
     return picked(distributions(model, sequence["tokens"]), sequence["tokens"])[mask_of(sequence)]
 
 
 def weights(logprobs, sequence):
-    """The default correction."""
+    """The default correction: a token's importance weight, capped at 2."""
     behaviour = torch.tensor(sequence["logprobs"][1:])[mask_of(sequence)]
     return (logprobs.detach() - behaviour).exp().clamp(max=2)
 
@@ -47,7 +47,7 @@ def descend(loss, parameters, lr=LR):
 
 
 def assert_retrains(run, model_dir, loss):
-    """`loss` takes the model and a step's episodes. Gives its values."""
+    """Check that SGD on `loss(model, episodes)` gives the run's weights. Gives each step's loss."""
     model, values = load_reference(model_dir), []
     for line in run.metrics:
         values.append(loss(model, run.episodes(line["step"])))
