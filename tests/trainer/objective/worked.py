@@ -1,5 +1,6 @@
 """A small batch, taken through the controller's and the learner's blocks without a model."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ ENTROPY = torch.linspace(0.1, 1.8, 18)[torch.arange(18) * 7 % 18]
 UNWEIGHTED = "method.correction.weight=none staleness.max_lag=0"
 
 
+@functools.cache
 def configured(settings):
     """The quickstart's config with these overrides, of which the first is a preset."""
     return compose(["recipe=quickstart", "rollout.max_new_tokens=4", *f"method={settings}".split()])
