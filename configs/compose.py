@@ -1,4 +1,4 @@
-"""Make a checked Config from Hydra's groups, a user's YAML file and the command line."""
+"""Builds a checked Config from Hydra's groups, a user's YAML file and the command line."""
 
 import contextlib
 import functools
@@ -23,23 +23,23 @@ from offbeat.configs.agent_rules import check_agent_rules
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.overrides import read_override
 from offbeat.configs.presets import named_presets, stack
-from offbeat.configs.rules import check_rules
+from offbeat.configs.rules import BACKEND_RULES, check_rules
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import MethodConfig, ShapingConfig
 from offbeat.configs.stored import with_stored
 from offbeat.configs.user_file import read_user_file
 
 _METHOD_CHOICE = ("method", "method.name")
-_TINKER_RANK = 32  # such a service trains only adapters, and this is the default of its SDK
 _LORA_LR_FACTOR = 10  # adapters learn best at about this multiple of full training's rate
 
 
 def compose(
     overrides: Sequence[str], config_file: Path | None = None, *, trains: bool = True
 ) -> Config:
+    """Reads a config and checks its rules. `trains=False` leaves out those of training."""
     config = read_config(overrides, config_file)
     check_agent_rules(config)
-    if not trains:  # of a method, only this changes a score
+    if not trains:  # the only key of a method that changes a score
         shaping = ShapingConfig(ranked_guesses=config.method.reward.ranked_guesses)
         return replace(config, method=MethodConfig(reward=shaping))
     check_rules(config)
@@ -47,7 +47,10 @@ def compose(
 
 
 def read_config(overrides: Sequence[str], config_file: Path | None, method: str = "grpo") -> Config:
-    """Later sources win: defaults, groups, the recipe, the method, the file, the overrides."""
+    """Reads a config and checks each value, but not the rules between keys.
+
+    Later sources win: defaults, groups, the recipe, the method, the file, the overrides.
+    """
     typed = [setting for override in overrides for setting in read_override(override)]
     # A saved config names each group's choice as its `kind`, and a typed choice beats that.
     outdated = {f"{key}.kind" for key, _ in typed}
@@ -61,17 +64,17 @@ def read_config(overrides: Sequence[str], config_file: Path | None, method: str 
     settings = [(key, value) for key, value in settings if key not in _METHOD_CHOICE]
     tree = _from_groups({key: value for key, value in settings if key in keys.GROUPS})
     settings = [*stack(named_presets(method or "")).items(), *settings]
-    is_lr_settled = "train.lr" in dict(settings) or _has_lora(tree)
+    is_lr_given = "train.lr" in dict(settings) or _has_lora(tree)
+    if (backend := BACKEND_RULES.get(str(dict(settings).get("backend")))) and not _has_lora(tree):
+        tree.lora.rank = backend.DEFAULT_LORA_RANK
     key = None
     try:
-        if dict(settings).get("backend") == "tinker" and not _has_lora(tree):
-            tree.lora.rank = _TINKER_RANK
         for key, value in settings:
             if key not in keys.GROUPS:
                 _override(tree, key, value)
         key = None
         from_environment = references.read_environment(tree)
-        if _has_lora(tree) and not is_lr_settled:
+        if _has_lora(tree) and not is_lr_given:
             tree.train.lr = float(f"{tree.train.lr * _LORA_LR_FACTOR:.12g}")
         plain: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -88,7 +91,7 @@ def read_config(overrides: Sequence[str], config_file: Path | None, method: str 
 
 
 def _with_implied_rewards(config: Config) -> Config:
-    """Environments and reasoning-gym's generators bring their own."""
+    """Sets the reward that an environment or reasoning-gym's generators bring with them."""
     if config.env:
         return replace(config, reward="env")
     given = [config.data.train, config.data.eval]
@@ -104,7 +107,7 @@ def to_yaml(config: Config) -> str:
 
 
 def with_references(config: Config) -> dict[str, Any]:
-    """As nested mappings, with `${oc.env:NAME}` in place of what that gave."""
+    """The config as nested mappings, with each `${oc.env:NAME}` back in place of its value."""
     tree = _plain(config)
     for key, typed in references.restored(references.dotted(tree)).items():
         assign(tree, key, typed)
@@ -112,13 +115,13 @@ def with_references(config: Config) -> dict[str, Any]:
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key in nested mappings."""
+    """Sets a dotted key in nested mappings."""
     *sections, name = key.split(".")
     functools.reduce(lambda node, s: node.setdefault(s, {}), sections, tree)[name] = value
 
 
 def escaped(value: Any) -> Any:
-    """So that OmegaConf takes each "${" in it as text."""
+    """Escapes each "${" in a value, so that OmegaConf takes it as text."""
     if isinstance(value, dict):
         return {name: escaped(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -133,7 +136,7 @@ def as_dotted_keys(config: Config) -> dict[str, Any]:
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
-    """With other values for these dotted keys, checked like any config."""
+    """A copy of the config with other values for these dotted keys, checked for training."""
     tree = _plain(config)
     for key, value in settings.items():
         assign(tree, key, value)
@@ -143,7 +146,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
 
 
 def as_overrides(settings: Mapping[str, Any]) -> str:
-    """As one would type them in a shell."""
+    """Dotted keys and their values as a line of overrides, quoted for a shell."""
     texts = (
         v if isinstance(v, str) else msgspec.json.encode(v).decode() for v in settings.values()
     )
@@ -156,7 +159,7 @@ def _plain(config: Config) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def our_hydra() -> Iterator[Any]:
-    """Hydra, with our groups and the defaults that train.yaml starts from."""
+    """Initialises Hydra with our groups, and the defaults that train.yaml starts from."""
     ConfigStore.instance().store(name="schema", node=_plain(Config()))
     with hydra.initialize_config_module("offbeat.configs", "offbeat", version_base="1.3"):
         yield GlobalHydra.instance().hydra
@@ -176,7 +179,7 @@ def _has_lora(tree: DictConfig) -> bool:
 
 
 def _override(tree: DictConfig, key: str, value: Any) -> None:
-    """A list or mapping replaces the earlier one. `data.eval.NAME` adds to a mapping."""
+    """Sets a key. A list or mapping replaces the earlier one, and `data.eval.NAME` adds to one."""
     value = escaped(value) if key in keys.PROSE else value
     parent = keys.open_parent(key)
     if parent and not isinstance(OmegaConf.select(tree, parent), DictConfig):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import Config
 from offbeat.configs.sections.data import DataConfig
 
 FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?)(\.gz)?$", re.I)
@@ -20,13 +19,13 @@ def eval_sources(config: DataConfig) -> dict[str, str | list[str]]:
     return dict(zip(names if len(set(names)) == len(names) else sources, sources, strict=True))
 
 
-def inherited_rewards(config: Config, may_be_unrelated: bool) -> dict[str, str]:
+def inherited_rewards(data: DataConfig, reward: str, may_be_unrelated: bool) -> dict[str, str]:
     """Rewards for the evaluation sets that name none, where the training sets have their own.
 
     A set takes the reward of the training sets that read the same source, or else that of all of
-    them. With `may_be_unrelated`, one that shares no source keeps `config.reward`.
+    them. With `may_be_unrelated`, one that shares no source keeps the config's `reward`.
     """
-    data, inherited = config.data, {}
+    inherited = {}
     train = data.train if isinstance(data.train, dict) else {}
     for name, sources in eval_sources(data).items():
         if name in data.rewards or name in train:
@@ -34,13 +33,13 @@ def inherited_rewards(config: Config, may_be_unrelated: bool) -> dict[str, str]:
         alike = [other for other in train if _origins(train[other]) & _origins(sources)]
         if may_be_unrelated and not alike:
             continue
-        rewards = sorted({data.rewards.get(other, config.reward) for other in alike or train})
+        rewards = sorted({data.rewards.get(other, reward) for other in alike or train})
         if len(rewards) > 1:
             raise ConfigError(
                 f"The evaluation set {name} has no reward, and the training sets have several: "
                 f"{', '.join(rewards)}. Choose one, as in data.rewards.{name}={rewards[0]}."
             )
-        if rewards and rewards != [config.reward]:
+        if rewards and rewards != [reward]:
             inherited[name] = rewards[0]
     return inherited
 

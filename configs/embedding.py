@@ -1,4 +1,4 @@
-"""Apart from the schema, which `import offbeat` doesn't load."""
+"""A catalog's ranking options. They are outside the schema, which `import offbeat` doesn't load."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Say how to install an optional package that a job needs."""
+"""Checks that an optional package is installed, and says how to install it."""
 
 import importlib.metadata
 import importlib.util
@@ -13,7 +13,7 @@ def require(package: str, for_what: str, module: str | None = None) -> None:
 
 
 def install_command(package: str) -> str:
-    """For the versions that pyproject.toml allows."""
+    """The pip command that installs a package, in the versions that pyproject.toml allows."""
     try:
         declared = importlib.metadata.requires("offbeat") or []
     except importlib.metadata.PackageNotFoundError:  # it runs from a checkout

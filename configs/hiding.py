@@ -1,7 +1,7 @@
-"""Keep values that came from `${oc.env:NAME}` out of logs, messages and stored text.
+"""Keeps values that came from `${oc.env:NAME}` out of logs, messages and stored text.
 
-Each is shown as its reference. The table of them is itself in the environment, so that a run's
-other processes inherit it.
+Each value is shown as its reference. The table of hidden values is itself in the environment, so
+that a run's other processes inherit it.
 """
 
 import functools
@@ -24,7 +24,7 @@ def table() -> dict[str, str]:
 
 
 def hide(references: Mapping[str, str]) -> None:
-    """Make this the table, for this process and those that it starts."""
+    """Sets the table of hidden texts, for this process and those that it starts."""
     os.environ.pop(VARIABLE, None)
     if known := {text: name for text, name in references.items() if len(text) >= _SHORTEST}:
         os.environ[VARIABLE] = json.dumps(known)
@@ -32,11 +32,12 @@ def hide(references: Mapping[str, str]) -> None:
 
 
 def inherited() -> dict[str, str]:
-    """What to add to the environment of a process on another node."""
+    """The environment variables that pass the table to a process on another node."""
     return {VARIABLE: os.environ[VARIABLE]} if VARIABLE in os.environ else {}
 
 
 def hidden(text: str) -> str:
+    """The text with each hidden value replaced by its reference."""
     if not (encoded := os.environ.get(VARIABLE)):
         return text
     pattern, spellings = _compiled(encoded)
@@ -44,7 +45,7 @@ def hidden(text: str) -> str:
 
 
 def hidden_in(value: Any) -> Any:
-    """`hidden`, for each text in lists and mappings."""
+    """Applies `hidden` to each text in nested lists and mappings."""
     if isinstance(value, dict):
         return {hidden_in(key): hidden_in(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -53,12 +54,12 @@ def hidden_in(value: Any) -> Any:
 
 
 def revealed(text: str) -> str:
-    """With the variables' values again, for a file that the run reads back."""
+    """The text with the variables' values put back, for a file that the run reads back."""
     return re.sub(r"\$\{oc\.env:(\w+)\}", lambda match: os.environ.get(match[1], match[0]), text)
 
 
 def split_unfinished(text: str) -> tuple[str, str]:
-    """Cut a stream's text before an ending that may turn out to be a hidden value."""
+    """Splits a stream's text before an ending that may turn out to be a hidden value."""
     if not (encoded := os.environ.get(VARIABLE)):
         return text, ""
     pattern, spellings = _compiled(encoded)
@@ -72,7 +73,7 @@ def split_unfinished(text: str) -> tuple[str, str]:
 
 
 def filter_stream(name: str) -> None:
-    """Hide the values in what is written to sys.stdout or sys.stderr, such as tracebacks."""
+    """Hides the values in what is written to sys.stdout or sys.stderr, such as tracebacks."""
     if VARIABLE in os.environ and not isinstance(stream := getattr(sys, name), _Filtered):
         setattr(sys, name, _Filtered(stream))
 

@@ -1,7 +1,8 @@
-"""The schema seen as dotted keys: look-up, suggestions, and the check of one value."""
+"""The config seen as dotted keys, such as `train.lr`: their types, marks and value checks."""
 
 import difflib
 import json
+import operator
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,36 +12,48 @@ from msgspec import inspect as kinds
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.configs.sections.base import Section
+from offbeat.configs.sections.base import MayChangeSection, Section
+from offbeat.configs.sections.marks import MayChange, MegatronOnly
 
 
 def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its type. A mark on a whole section is passed on to the type."""
     for field in msgspec.structs.fields(section):
-        if isinstance(field.type, type) and issubclass(field.type, Section):
-            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        kind: Any = field.type
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield from _leaves(kind, f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name, field.type
+            may_change = issubclass(section, MayChangeSection)
+            yield prefix + field.name, MayChange[kind] if may_change else kind
 
 
-GROUPS = ("recipe", "benchmark", "method", "engine", "launcher")
+def _has_mark(key: str, mark: Any) -> bool:
+    return mark.__metadata__[0] in getattr(KEY_TYPES[key], "__metadata__", ())
+
+
+GROUPS = ("recipe", "benchmark", "method", "engine", "launcher")  # Hydra's: folders of YAML files
 KEY_TYPES: dict[str, Any] = dict(_leaves(Config))
-NAMED_TEXTS = ("data.train", "data.eval", "data.rewards")
-# In these, "${" and commas are only text.
+MEGATRON_ONLY = [key for key in KEY_TYPES if _has_mark(key, MegatronOnly)]
+NAMED_TEXTS = ("data.train", "data.eval", "data.rewards")  # may map set names to text
+# In these keys, "${" and commas are only text.
 PROSE = ("data.system_prompt", "data.prompt_template", "harness.command", "judge.rubric")
-COMMA_LISTS = ("engine.urls", "lora.targets", "sandbox.mounts")  # which need no brackets
-PATHS = ("model.path", "data.train", "data.replay", "run.dir")  # that commands derive from others
-# Users choose the names below these.
-_OPEN_KEYS: tuple[str, ...] = (
-    *NAMED_TEXTS,
-    "data.weights",
-    "data.chat_template_kwargs",
-    "harness.env_args",
-    "improve.args",
-)
-_OPEN_KEYS += ("method.correction.gates", "method.custom.params", "method.advantage.weights")
+COMMA_LISTS = ("engine.urls", "lora.targets", "sandbox.mounts")  # lists that need no brackets
+PATHS = ("model.path", "data.train", "data.replay", "run.dir")  # commands derive these from others
+
+
+def may_change_on_resume(key: str) -> bool:
+    return _has_mark(key, MayChange)
+
+
+def changed_from_default(config: Config, *names: str) -> list[str]:
+    """The dotted keys that are not at their default, among these keys and whole sections."""
+    keys = [key for name in names for key in KEY_TYPES if f"{key}.".startswith(f"{name}.")]
+    getters, default = {key: operator.attrgetter(key) for key in keys}, Config()
+    return [key for key, get in getters.items() if get(config) != get(default)]
 
 
 def _options(key: str) -> tuple[kinds.Type, ...]:
+    """The types that a key accepts. A named set, such as `data.eval.NAME`, accepts sources."""
     schema_key = "data.eval" if open_parent(key) in NAMED_TEXTS else key
     if schema_key not in KEY_TYPES:
         return ()
@@ -64,8 +77,9 @@ def holds_text(key: str) -> bool:
 
 
 def open_parent(key: str) -> str | None:
-    """The mapping key that `key` is a user-named entry of, if any."""
-    return next((parent for parent in _OPEN_KEYS if key.startswith(parent + ".")), None)
+    """The key that holds `key` under a name of the user's, as `data.eval` holds `data.eval.dev`."""
+    parent = next((known for known in KEY_TYPES if key.startswith(known + ".")), None)
+    return parent if parent and _accepts(parent, kinds.DictType) else None
 
 
 def is_section(key: str) -> bool:
@@ -78,6 +92,7 @@ def check_key(key: str) -> None:
 
 
 def not_a_value(key: str) -> ConfigError:
+    """The error for a section or a group that was given the wrong kind of value."""
     example = next((known for known in KEY_TYPES if known.startswith(key + ".")), None)
     if example is None:
         return ConfigError(f"{key} takes one name.")
@@ -120,7 +135,7 @@ def _describe(option: kinds.Type) -> str:
 
 
 def check_value(key: str, value: Any, shown: Any = None) -> Any:
-    """An error quotes `shown` in place of the value, if it is given."""
+    """Converts a value to its key's type, or raises an error that quotes `shown or value`."""
     try:  # the run has to save it
         json.dumps(value, ensure_ascii=False, skipkeys=True, default=str).encode()
     except ValueError:
@@ -150,7 +165,7 @@ def check_value(key: str, value: Any, shown: Any = None) -> Any:
 
 
 def check_tree(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Check each key and value of a nested mapping against the schema."""
+    """Checks each key and value of a nested mapping against the schema."""
     checked = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"

@@ -1,4 +1,4 @@
-"""Read one `key=value` of the command line.
+"""Reads one `key=value` of the command line.
 
 Hydra's grammar rejects or mangles ordinary paths and prose, so it reads only the values that
 aren't text.
@@ -22,7 +22,7 @@ _ITEM = re.compile(rf"(?:{_QUOTED}|{_REFERENCE}|[^,])+")
 
 
 def read_override(override: str) -> list[tuple[str, Any]]:
-    """The keys that it sets: one, or several for `section={...}`."""
+    """The keys and values that an override sets: one pair, or several for `section={...}`."""
     key, equals, text = override.lstrip("+").partition("=")
     if not equals:
         hint = " Pass a file with --config FILE." if key.endswith((".yaml", ".yml")) else ""
@@ -45,6 +45,7 @@ def _enclosed(text: str, brackets: str) -> bool:
 
 
 def items(text: str) -> list[str]:
+    """The comma-separated items of a text in brackets or braces."""
     return [item.strip() for item in _ITEM.findall(text[1:-1]) if item.strip()]
 
 
@@ -54,7 +55,7 @@ def _pairs(text: str) -> list[tuple[str, str]]:
 
 
 def unquoted(text: str) -> str:
-    """The user may have quoted it for Hydra already."""
+    """The text without the quotes that the user may have put around it for Hydra."""
     is_quoted = (_enclosed(text, "''") or _enclosed(text, '""')) and text[0] not in text[1:-1]
     return text[1:-1] if is_quoted else text
 
@@ -68,6 +69,7 @@ def _text_value(key: str, text: str) -> Any:
 
 
 def other_value(text: str) -> Any:
+    """Reads the value of a key that doesn't hold text, as JSON or in Hydra's grammar."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     try:

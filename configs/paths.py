@@ -1,3 +1,5 @@
+"""Resolves the paths that users give, and explains why the hub did not supply a missing one."""
+
 import contextlib
 import os
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ def user_path(path: str | Path) -> Path:
 
 @contextlib.contextmanager
 def asking_hub(what: str) -> Iterator[None]:
-    """For a download of `what`, which was not found as a folder."""
+    """Turns a failed download of `what`, which was not found as a folder, into a ConfigError."""
     try:
         yield
     except Exception as error:  # the library raises many unrelated types
@@ -24,7 +26,7 @@ def asking_hub(what: str) -> Iterator[None]:
 
 
 def offline_hint() -> str:
-    """What to add to the error about a hub model or data set."""
+    """The advice to add to an error about a hub model or data set, if the hub is turned off."""
     if os.environ.get("HF_HUB_OFFLINE", "").upper() not in ("1", "ON", "YES", "TRUE"):
         return ""
     return (

@@ -26,6 +26,8 @@ _OTHER_KEY = re.compile(r"\$\{\s*\.*([\w.\[\]-]+)\s*\}")
 
 @dataclass(frozen=True)
 class Reference:
+    """What the user typed for a key that reads the environment, and the value that it gave."""
+
     typed: Any  # text, or a list or mapping with such text in it
     value: Any  # as JSON would hold it
 
@@ -34,7 +36,7 @@ _of_this_job: dict[str, Reference] = {}
 
 
 def read_environment(tree: DictConfig) -> dict[str, Reference]:
-    """The keys that refer to the environment. From here on, no message shows their values."""
+    """Resolves the keys that refer to the environment, and hides their values from here on."""
     found = {}
     for key, typed in _find(tree).items():
         value = OmegaConf.select(tree, key, throw_on_missing=True)
@@ -69,7 +71,7 @@ def _find(tree: DictConfig) -> dict[str, Any]:
 
 
 def read(key: str, typed: Any, resolved: Any) -> Reference:
-    """Check what a reference gave. Variables hold text, so a number is read as an override is."""
+    """Checks what a reference gave. Variables hold text, so a number is read as an override is."""
     if isinstance(resolved, str) and not keys.holds_text(key):
         resolved = other_value(resolved)
     checked = keys.check_value(key, resolved, shown=typed)
@@ -77,7 +79,7 @@ def read(key: str, typed: Any, resolved: Any) -> Reference:
 
 
 def restored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Of these dotted keys, the ones that came from the environment, with their references."""
+    """The typed references of those dotted keys whose values came from the environment."""
     found = {}
     for key, reference in _of_this_job.items():
         value = values.get(key)
@@ -88,13 +90,13 @@ def restored(values: Mapping[str, Any]) -> dict[str, Any]:
             before, part, after = value.rpartition(reference.value.rstrip("/"))
             if part:
                 found[key] = before + reference.typed + after
-    # It may also have copied a value to another key.
-    rest = {key: value for key, value in values.items() if key in keys.PATHS and key not in found}
-    return found | {key: hiding.hidden_in(v) for key, v in rest.items() if hiding.hidden_in(v) != v}
+    # A command may also have copied a value to another key.
+    paths = {key: hiding.hidden_in(value) for key, value in values.items() if key in keys.PATHS}
+    return {key: shown for key, shown in paths.items() if shown != values[key]} | found
 
 
 def with_numbers(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A stored config with references only in its text. Other keys are read, or left out."""
+    """Resolves a stored config's references, except in text. A key that fails is left out."""
     plain = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
@@ -129,7 +131,7 @@ def texts_to_hide(found: Mapping[str, Reference]) -> dict[str, str]:
 
 
 def dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested config by the schema's dotted keys."""
+    """Flattens a nested config to the schema's dotted keys."""
     flat = {}
     for name, value in tree.items():
         if (key := f"{prefix}{name}") in keys.KEY_TYPES:

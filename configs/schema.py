@@ -29,18 +29,20 @@ from offbeat.configs.sections.train import TrainConfig
 
 
 class Config(Section, frozen=True):
+    """All the settings of a job. `compose` in compose.py builds one and checks it."""
+
     backend: Literal["megatron", "tinker"] = "megatron"
-    """Or `tinker`, to [train on a Tinker service](tinker.md#training-on-a-service)."""
+    """The trainer: `megatron`, or a [`tinker` service](tinker.md#training-on-a-service)."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = field(default_factory=DataConfig)
     reward: Text = "number"
-    """A [built-in reward](data-and-rewards.md#built-in-rewards), or `FILE.py:FUNCTION`, a reward or
-    an evaluator."""
+    """What scores an episode: a [built-in reward](data-and-rewards.md#built-in-rewards), or your
+    own reward or evaluator as `FILE.py:FUNCTION`."""
     agent: Text | None = None
-    """`chat`, `react`, `bash`, `command` or `FILE.py:FUNCTION`. Without one, an episode is one
-    turn."""
+    """The agent that plays each episode: `chat`, `react`, `bash`, `command` or `FILE.py:FUNCTION`.
+    Without an agent, an episode is one reply."""
     env: Text | None = None
-    """`skyrl` or `FILE.py:CLASS`. It implies `reward=env`."""
+    """The environment to act in: `skyrl` or `FILE.py:CLASS`. It implies `reward=env`."""
     harness: HarnessConfig = field(default_factory=HarnessConfig)
     judge: JudgeConfig = JudgeConfig()
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
@@ -63,16 +65,16 @@ class Config(Section, frozen=True):
 
     @property
     def is_online(self) -> bool:
-        """Engines sample what it trains on."""
+        """Whether engines sample the episodes that the run trains on."""
         return not (self.data.replay or self.method.is_supervised)
 
     @property
     def has_agent(self) -> bool:
-        """Also the built-in one that plays an environment."""
+        """Whether an agent plays the episodes. A built-in one plays an environment."""
         return bool(self.agent or self.env)
 
     @property
     def spare_engines(self) -> int:
-        """Of those that the run starts, the ones that sample nothing for training."""
+        """The number of the run's own engines that only evaluate, or only hold the teacher."""
         teacher = self.method.teacher
         return self.eval.engines + bool(teacher.path and not teacher.url) if self.is_online else 0

@@ -33,7 +33,10 @@ def as_config(tree: Any) -> Config:
 def with_stored(
     config: Config, config_file: Path | None, typed: Collection[str], given: Collection[str]
 ) -> Config:
-    """`typed` has the keys of the command line, and `given` those of the file as well."""
+    """Fills in `run.dir`, the evaluation split and the sets' rewards, where the user gave none.
+
+    `typed` has the keys of the command line, and `given` those of the config file as well.
+    """
     home = user_path(config_file).absolute().parent if config_file else None
     beside = _stored_in(home) if home else None
     as_stored = references.restored({"run.dir": config.run.dir}).get("run.dir", config.run.dir)
@@ -55,13 +58,13 @@ def with_stored(
             sets = eval_sources(data)
             more = {name: reward for name, reward in resumed.data.rewards.items() if name in sets}
         else:
-            more = inherited_rewards(config, "benchmark" in given or "recipe" in given)
+            more = inherited_rewards(data, config.reward, "benchmark" in given or "recipe" in given)
         data = replace(data, rewards=more | data.rewards)
     return replace(config, data=data)
 
 
 def _stored_in(folder: Path) -> Config | None:
-    """Damage is left for those who open the folder to report."""
+    """The config of the run in a folder. Damage gives None: whoever opens the run reports it."""
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         if any((folder / name).exists() for name in _MARKERS):
             tree = yaml.safe_load((folder / "config.yaml").read_bytes())

@@ -1,4 +1,4 @@
-"""Tell the overrides that Hydra should sweep from those that every trial shares."""
+"""Separates the overrides that Hydra should sweep from those that every trial shares."""
 
 import itertools
 import re
@@ -19,6 +19,8 @@ _WITH_COMMAS = (*keys.PROSE, *keys.COMMA_LISTS, "engine.args")
 
 @dataclass
 class SweepOverrides:
+    """The command line of `offbeat train -m`, sorted by who reads each override."""
+
     shared: list[str] = field(default_factory=list)
     swept: list[str] = field(default_factory=list)  # in Hydra's grammar
     hydra: list[str] = field(default_factory=list)  # for Hydra itself
@@ -65,7 +67,7 @@ def _choices(key: str, text: str) -> str | None:
 
 
 def grid_size(swept: list[str], most: int) -> int:
-    """It counts no more than `most` + 1 values of a key. A glob counts as one."""
+    """The size of a sweep's grid, counting at most `most` + 1 values a key, and a glob as 1."""
     size = 1
     for item in OverridesParser.create().parse_overrides(swept):
         if not item.is_discrete_sweep():

@@ -1,4 +1,4 @@
-"""Make text from users and models safe to show and to send."""
+"""Makes text from users and models safe to show and to send."""
 
 import re
 
@@ -8,10 +8,10 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Text from data or a model must not drive the terminal, or show a variable's value."""
+    """Escapes control characters, which could drive the terminal, and hides variables' values."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], hidden(text))
 
 
 def encodable(text: str) -> str:
-    """Half a surrogate pair, which JSON and file names can hold, becomes a question mark."""
+    """Replaces half a surrogate pair, which JSON and file names can hold, by a question mark."""
     return text.encode(errors="replace").decode()

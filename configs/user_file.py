@@ -1,4 +1,4 @@
-"""Read the YAML file that `--config` names, as dotted keys."""
+"""Reads the YAML file that `--config` names, as dotted keys."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ MAX_FILE_VALUES = 10_000
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-6 as a number, and a date as text."""
+    """A YAML loader that reads 1e-6 as a number, and a date as text."""
 
 
 _Loader.add_implicit_resolver(
@@ -73,7 +73,7 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _text(node: yaml.Node) -> Any:
-    """Scalars as they were typed. YAML would make numbers of folder names such as 2024_01."""
+    """A node's scalars as typed. YAML would make numbers of folder names such as 2024_01."""
     if isinstance(node, yaml.MappingNode):
         return {str(name.value): _text(value) for name, value in node.value}
     if isinstance(node, yaml.SequenceNode):
@@ -82,7 +82,7 @@ def _text(node: yaml.Node) -> Any:
 
 
 def _check_nodes(root: yaml.Node) -> None:
-    """Aliases let a small file stand for a huge tree, and PyYAML lets a repeated key win."""
+    """Refuses a huge tree, as aliases can make, and a repeated key, which PyYAML accepts."""
     pending = [root]
     for _ in range(MAX_FILE_VALUES):
         if not pending:

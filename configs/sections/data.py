@@ -1,47 +1,59 @@
-"""The `data` section: the tasks, and how their rows become prompts."""
+"""The `data` section of the config."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
+from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.base import Count, Number, Positive, Section, Share, Text
 
 Sources = Text | Annotated[list[Text], Meta(min_length=1)]
 
 
 class DataConfig(Section, frozen=True):
+    """Where the tasks come from, and how their rows become prompts."""
+
     train: Sources | dict[Text, Sources] | None = None
-    """A source, a list of them, or a mapping from set name to sources. Data smaller than a batch
-    repeats. Default: required."""
+    """The training data: a source, such as a file, a list of sources, or a mapping from set name to
+    sources. Data smaller than a batch repeats. Default: required."""
     weights: dict[Text, Positive] = field(default_factory=dict)
-    """A weight for each named set, to [mix them](data-and-rewards.md#several-sets)."""
+    """A weight for each named training set, to [mix the sets](data-and-rewards.md#several-sets)."""
     rewards: dict[Text, Text] = field(default_factory=dict)
-    """A mapping from set name to that set's own reward."""
+    """A mapping from set name to the reward that scores that set, in place of `reward`."""
     eval: Text | list[Text] | dict[Text, Sources] | None = None
-    """A source, a list with one set for each, or a mapping from set name to sources."""
+    """The evaluation data: a source, a list with one set for each, or a mapping of named sets."""
     eval_fraction: Share = 0.0
-    """Share of the training prompts to hold out, as the set `held_out`."""
+    """The share of the training prompts to hold out, as the evaluation set `held_out`."""
     eval_split: Literal["hash", "sample"] = "hash"
-    """How they are chosen. With `hash`, each prompt decides for itself, so other rows may come and
-    go. `sample` draws an exact count. A stored run keeps its own."""
+    """How held-out prompts are chosen. With `hash`, a prompt's own hash decides, so other rows may
+    come and go. `sample` draws an exact count. A stored run keeps the choice that it began with."""
     prompt_key: Text | None = None
-    """The prompt's column. Default: found."""
+    """The column that holds the prompt. Default: detected."""
     answer_key: Text | None = None
-    """The answer's column. Default: found."""
+    """The column that holds the answer. Default: detected."""
     multiple_choice: bool = False
-    """Add the row's [options](data-and-rewards.md#columns) to its prompt, and make the answer a
-    letter."""
+    """Add a row's [options](data-and-rewards.md#columns) to its prompt. The answer is a letter."""
     system_prompt: str | None = None
-    """Added to prompts that have no system message."""
+    """A system message for the prompts that have none."""
     prompt_template: Text | None = None
-    """Text with `{prompt}` or other `{column}` fields, for the last message."""
+    """A template for the prompt's last message, with `{prompt}` or other `{column}` fields."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Passed to the chat template."""
+    """Keyword arguments for the model's chat template, such as `enable_thinking`."""
     max_prompt_tokens: Count | None = None
-    """Skip and count longer prompts, or for SFT and DPO, longer examples."""
+    """Longer prompts are skipped and counted. For SFT and DPO this limits whole examples."""
     shuffle: bool = True
     """Shuffle the tasks in each epoch."""
     replay: Text | None = None
-    """An earlier run's folder, to [train on again](run-folder.md#replay)."""
+    """The folder of an earlier run, whose episodes to [train on again](run-folder.md#replay)."""
     min_reward: Number = 1.0
-    """Of the episodes that `method=sft` [takes from a run](methods.md#supervised-fine-tuning)."""
+    """The least reward of an episode that [`method=sft`](methods.md#supervised-fine-tuning) takes
+    from an earlier run."""
+
+    def check(self) -> None:
+        names = [*self.train] if isinstance(self.train, dict) else []
+        if self.weights and set(self.weights) != set(names):
+            raise ConfigError(
+                f"data.weights names {', '.join(self.weights)}, and data.train "
+                f"{', '.join(names) or 'no set'}. Give a weight for each set, as in "
+                "data.train={a:a.csv,b:b.csv} data.weights={a:3,b:1}."
+            )

@@ -1,35 +1,107 @@
-"""The `engine` section: the inference servers."""
+"""The `engine` section of the config, and the SGLang flags that `engine.args` may not hold."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from offbeat.configs.sections.base import Count, Section, Text
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.sections.base import Count, MayChangeSection, Text, changed, check_url
+
+# What to use in place of each SGLang flag that the run itself sets or depends on.
+_RESERVED_FLAGS = {
+    "model.path": "--model-path --model",
+    "model.dtype": "--dtype",
+    "engine.tp": "--tp-size --tp --tensor-parallel-size --pp-size --pipeline-parallel-size",
+    "engine.count": "--dp-size --dp --data-parallel-size",
+    "engine.ep": "--ep-size --ep --expert-parallel-size",
+    "lora.rank": "--enable-lora --max-lora-rank --lora-paths",
+    "lora.targets": "--lora-target-modules",
+    "engine.colocate": "--enable-memory-saver",
+    "train.replay_routing": "--enable-return-routed-experts",
+    "sync.transport": "--custom-weight-loader",
+    "engine.nodes": "--nnodes --node-rank --dist-init-addr",
+    "engine.urls with a server of your own": "--host --port --api-key --admin-api-key",
+}
+# With these flags, an engine would no longer hold the tensors that a sync sends and compares.
+_REFUSED_FLAGS = {
+    "quantises weights": "--quantization --modelopt-quant --quantize-and-serve",
+    "moves experts between ranks": "--enable-eplb --ep-num-redundant-experts "
+    "--init-expert-location",
+}
+_EMBEDDED_FLAGS = ("--max-total-tokens", "--max-running-requests")
 
 
-class EngineConfig(Section, frozen=True):
+class EngineConfig(MayChangeSection, frozen=True):
+    """The engines, which are the inference servers that sample from the policy."""
+
     kind: Literal["embedded", "sglang"] = "embedded"
-    """Set by the group."""
+    """The kind of inference server. `engine=embedded` or `engine=sglang` sets it."""
     count: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    """Engines to start. Default: 1 + `eval.engines`, one more for a teacher, or as many as the free
-    GPUs hold."""
+    """The number of engines to start. Default: 1 + `eval.engines`, one more for a teacher, or as
+    many as the free GPUs hold."""
     tp: Count = 1
-    """Tensor parallelism of each SGLang server."""
+    """The tensor-parallel size of each SGLang server."""
     ep: Count = 1
-    """Expert parallelism of each SGLang server. It must divide `engine.tp`."""
+    """The expert-parallel size of each SGLang server. It must divide `engine.tp`."""
     colocate: bool = False
-    """SGLang and the learner share all GPUs, and take turns with the memory."""
+    """Run SGLang on the learner's GPUs. Each side frees its memory while the other works."""
     nodes: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    """Nodes that each SGLang server spans. Default: the fewest that hold `engine.tp`."""
+    """The number of nodes that one SGLang server spans. Default: the fewest for `engine.tp`."""
     python: Text | None = None
-    """The interpreter that has SGLang. Default: this interpreter."""
+    """The Python interpreter that has SGLang installed. Default: the one that runs offbeat."""
     urls: list[Text] = field(default_factory=list)
-    """SGLang servers that run already."""
+    """The URLs of SGLang servers that run already, to use in place of starting engines."""
     args: list[str] = field(default_factory=list)
-    """Further SGLang flags. The embedded engine takes `--max-total-tokens` and
-    `--max-running-requests` (256 on a GPU, 64 on a CPU)."""
+    """Further command-line flags for SGLang. The embedded engine takes only `--max-total-tokens`
+    and `--max-running-requests` (256 on a GPU, 64 on a CPU)."""
     max_episodes: Count = 512
-    """Episodes in flight on one engine."""
+    """The most episodes that are in flight on one engine."""
     nice: Annotated[int, Meta(ge=0, le=19)] = 0
-    """The embedded engine's niceness. Above 0 it gives way to the learner on shared cores, and to
-    other jobs too."""
+    """The embedded engine's niceness. Above 0 it yields cores to the learner, and to other jobs."""
+
+    def check(self) -> None:
+        flags = [arg.partition("=")[0] for arg in self.args if arg.startswith("--")]
+        for flag in flags:
+            _check_flag(flag)
+        if self.kind == "embedded":
+            self._check_embedded(flags)
+        elif self.nice:
+            raise ConfigError("engine.nice is for the embedded engine. Remove it.")
+        if self.urls:
+            for name in changed(self, "count", "tp", "ep", "colocate", "nodes", "python", "args"):
+                raise ConfigError(f"engine.{name} has no effect on the servers of engine.urls.")
+        if self.tp % (self.nodes or 1):
+            raise ConfigError(f"engine.nodes={self.nodes} does not divide engine.tp={self.tp}.")
+        if self.tp % self.ep:
+            raise ConfigError(
+                f"engine.ep={self.ep} does not divide engine.tp={self.tp}, whose ranks share out "
+                f"the experts. Lower it, or set engine.tp={self.ep}."
+            )
+        for url in self.urls:
+            check_url(url, "engine.urls")
+        if len({url.rstrip("/") for url in self.urls}) < len(self.urls):
+            raise ConfigError("engine.urls names a server twice.")
+
+    def _check_embedded(self, flags: list[str]) -> None:
+        for name in changed(self, "tp", "ep", "colocate", "nodes", "python", "urls"):
+            raise ConfigError(f"engine.{name} is for SGLang. Add engine=sglang.")
+        for flag in set(flags) - set(_EMBEDDED_FLAGS):
+            raise ConfigError(
+                f"The embedded engine has no flag {flag}. It takes "
+                f"{' and '.join(_EMBEDDED_FLAGS)}. Add engine=sglang for SGLang's flags."
+            )
+        if not re.fullmatch(r"( --[a-z-]+[ =][1-9]\d{0,8})*", "".join(f" {a}" for a in self.args)):
+            raise ConfigError("engine.args must give each flag a whole number above 0.")
+
+
+def _check_flag(flag: str) -> None:
+    for key, flags in _RESERVED_FLAGS.items():
+        if flag in flags.split():
+            raise ConfigError(f"engine.args may not hold {flag}. Use {key}.")
+    for effect, flags in _REFUSED_FLAGS.items():
+        if flag in flags.split():
+            raise ConfigError(
+                f"engine.args may not hold {flag}. It {effect}, and a sync needs them as the "
+                "learner has them. Remove it."
+            )

@@ -1,27 +1,38 @@
-"""The `eval` section: when and how the model is evaluated."""
+"""The `eval` section of the config."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
+from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.base import Count, CountOrZero, Number, Portion, Samples, Section
+from offbeat.configs.sections.marks import MayChange
 
 
 class EvalConfig(Section, frozen=True):
-    every: CountOrZero = 0
-    """Steps between evaluations. The end is always evaluated."""
+    """When the model is evaluated, and how its answers are sampled."""
+
+    every: MayChange[CountOrZero] = 0
+    """The number of steps between evaluations. The final model is evaluated even with 0."""
     at_start: bool = True
-    """Evaluate the starting model too."""
-    engines: Annotated[int, Meta(ge=0, le=4096)] = 0
-    """How many of the run's engines only evaluate. Without any, an evaluation holds back the next
-    sync."""
+    """Evaluate the starting model before the first step."""
+    engines: MayChange[Annotated[int, Meta(ge=0, le=4096)]] = 0
+    """How many of the run's engines only evaluate. With 0, an evaluation delays the next sync."""
     samples_per_prompt: Samples = 1
-    """Samples for the mean and for pass@k."""
+    """The number of samples of each evaluation prompt, for the mean reward and for pass@k."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    """Of evaluations, where 0 is greedy. Default: 0 for one sample, else the rollout's."""
+    """The sampling temperature of evaluations, where 0 is greedy. Default: 0 for one sample, else
+    `rollout.temperature`."""
     top_p: Portion = 1.0
-    """Of evaluations."""
+    """The top-p (nucleus) cut for sampling in evaluations."""
     max_new_tokens: Count | None = None
-    """Token budget of an evaluated episode. Default: the rollout's."""
+    """The most tokens that an evaluated episode may sample. Default: `rollout.max_new_tokens`."""
     pass_reward: Number = 1.0
-    """A sample passes with this reward or more."""
+    """The least reward with which a sample counts as a pass."""
+
+    def check(self) -> None:
+        if self.samples_per_prompt > 1 and self.temperature == 0:
+            raise ConfigError(
+                "eval.temperature=0 would make all of eval.samples_per_prompt the same. "
+                "Raise it, or take one sample."
+            )

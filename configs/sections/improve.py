@@ -1,4 +1,4 @@
-"""The `improve` section: rounds of self-improvement."""
+"""The `improve` section of the config."""
 
 from typing import Annotated, Any
 
@@ -14,42 +14,42 @@ from offbeat.configs.sections.base import (
     Share,
     Text,
 )
+from offbeat.configs.sections.marks import MayChange
 
 
 class ImproveConfig(Section, frozen=True):
+    """The rounds of `offbeat improve`. Each explores, trains, and keeps the result if it gains."""
+
     adapter: Text | None = None
-    """`code_repair`, `gui`, `protocols`, `reactions` or `FILE.py:CLASS`."""
+    """The task domain: `code_repair`, `gui`, `protocols`, `reactions` or `FILE.py:CLASS`."""
     args: dict[str, Any] = field(default_factory=dict)
-    """For the adapter's constructor."""
+    """Keyword arguments for the adapter's constructor."""
     dev_fraction: Share = 0.2
-    """The share of tasks that judge each round, unless `data.eval.dev` and `data.eval.test` name
-    files."""
+    """The share of tasks that judge each round, unless `data.eval` names `dev` and `test` files."""
     test_fraction: Share = 0.2
-    """The share that is played once, at the end."""
+    """The share of tasks that are held out for one test, after the last round."""
     rounds: Annotated[int, Meta(ge=1, le=1000)] = 3
-    """Up to 1,000."""
+    """The number of rounds, up to 1,000."""
     budget: Annotated[int, Meta(ge=1, le=1_000_000)] = 256
-    """The most real evaluations that a round explores with. Scoring is extra, and `--dry-run`
+    """The most real evaluations that a round may explore with. Scoring is extra, and `--dry-run`
     counts it."""
     turns: Annotated[int, Meta(ge=1, le=1000)] | None = None
-    """The most steps of an episode. Default: the adapter's."""
+    """The most actions in an episode. Default: the adapter's."""
     candidates: Samples = 8
-    """Replies that the policy samples for a state."""
+    """The number of replies that the policy samples for each state."""
     select: Samples = 1
-    """Candidates that are evaluated at each turn while exploring."""
+    """The number of candidates that are evaluated at each turn while exploring."""
     guidance: NonNegative = 2.0
-    """The world model's weight beside the policy's log-probability. With 0 there is no world
-    model."""
+    """The world model's weight beside the policy's log-probability. 0 turns the world model off."""
     epochs: Annotated[int, Meta(ge=1, le=1000)] = 2
-    """Passes of the policy over what it learns from."""
+    """The number of passes that the policy makes over a round's training data."""
     min_gain: Positive = 0.02
-    """The gain in mean development score, in the score's own unit, that a round or a world model
-    needs."""
+    """The least gain in mean development score, in its own unit, to keep a round or world model."""
     significance: Portion = 0.05
     """The largest p-value at which a round is promoted."""
     max_cost_ratio: Positive = 1.2
-    """The most that an episode's mean cost may grow by in a promoted round."""
-    at_once: Annotated[int, Meta(ge=1, le=1024)] = 4
-    """Evaluations that run together."""
-    timeout_s: Seconds = 600.0
-    """For one call of the adapter."""
+    """The largest factor by which an episode's mean cost may grow in a promoted round."""
+    at_once: MayChange[Annotated[int, Meta(ge=1, le=1024)]] = 4
+    """The most evaluations that run at the same time."""
+    timeout_s: MayChange[Seconds] = 600.0
+    """The time limit for one call of the adapter."""

@@ -1,31 +1,50 @@
-"""The `parallel` section: how the learner is split over ranks."""
+"""The `parallel` section of the config."""
 
 from typing import Annotated
 
 from msgspec import Meta, field
 
-from offbeat.configs.sections.base import Count, Section
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.sections.base import Count, MayChangeSection
 
 
-class ParallelConfig(Section, frozen=True):
+class ParallelConfig(MayChangeSection, frozen=True):
+    """How Megatron splits the learner over its tp·pp·cp·dp ranks."""
+
     tp: Count = 1
-    """Tensor parallelism. It must divide the attention heads."""
+    """The tensor-parallel size. It must divide the number of attention heads."""
     pp: Count = 1
-    """Pipeline stages."""
+    """The number of pipeline stages."""
     vpp: Count = 1
-    """Chunks of layers on each stage, which the schedule interleaves. It needs `parallel.pp` above
-    1."""
+    """The number of interleaved chunks of layers on each stage. It needs `parallel.pp` above 1."""
     cp: Count = 1
-    """Context parallelism, by all-to-all over attention heads. tp·cp must divide the heads."""
+    """The context-parallel size, by all-to-all over attention heads. tp·cp must divide them."""
     ep: Count = 1
-    """Ranks that share out a layer's experts. It must divide tp·cp·dp and the number of experts."""
+    """The expert-parallel size. It must divide tp·cp·dp and the number of experts."""
     dp: Annotated[int, Meta(ge=1, le=65536)] | None = None
-    """Replicas. Under torchrun it follows from the number of processes. Default: the fewest that
-    `parallel.ep` allows."""
+    """The number of data-parallel replicas. Under torchrun it follows from the number of processes.
+    Default: the fewest that `parallel.ep` allows."""
     sp: bool = True
-    """With `parallel.tp` above 1, also split norms and residuals by token. A mixture of experts
-    needs it."""
+    """Use sequence parallelism when `parallel.tp` is above 1. A mixture of experts needs it."""
     stage_layers: list[Count] = field(default_factory=list)
-    """The layers of each of the pp·vpp chunks, in the model's order. Default: as even as can be."""
+    """The number of layers in each of the pp·vpp chunks, in the model's order. Default: even."""
     overlap_grad_reduce: bool = False
-    """Reduce gradients over replicas during the last backward pass."""
+    """Reduce gradients over the replicas during the last backward pass, and not after it."""
+
+    def check(self) -> None:
+        if self.dp and (ranks := self.tp * self.cp * self.dp) % self.ep:
+            raise ConfigError(
+                f"parallel.ep={self.ep} does not divide the {ranks} ranks of a stage (parallel.tp "
+                "x cp x dp). Change it, or set parallel.dp=null for the fewest that fit."
+            )
+        if self.vpp > 1 and self.pp == 1:
+            raise ConfigError(
+                f"parallel.vpp={self.vpp} interleaves pipeline stages, and parallel.pp=1 has only "
+                "one. Raise parallel.pp, or unset parallel.vpp."
+            )
+        if self.stage_layers and len(self.stage_layers) != self.pp * self.vpp:
+            raise ConfigError(
+                f"parallel.stage_layers={self.stage_layers} must have a number for each of the "
+                f"{self.pp * self.vpp} chunks of parallel.pp={self.pp} parallel.vpp={self.vpp}. "
+                "Unset it to share the layers evenly."
+            )

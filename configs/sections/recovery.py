@@ -1,10 +1,12 @@
-"""The `recovery` section: how often lost processes are replaced."""
+"""The `recovery` section of the config."""
 
-from offbeat.configs.sections.base import CountOrZero, Section
+from offbeat.configs.sections.base import CountOrZero, MayChangeSection
 
 
-class RecoveryConfig(Section, frozen=True):
+class RecoveryConfig(MayChangeSection, frozen=True):
+    """How often a run starts a lost process again before it gives up."""
+
     restarts: CountOrZero = 5
-    """Restarts of the learner in one command."""
+    """The most times that one command restarts the learner."""
     replacements: CountOrZero = 3
-    """Replacements of one engine or actor in a row, with no step between."""
+    """The most times in a row, with no step between, that one engine or actor is replaced."""

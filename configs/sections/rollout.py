@@ -1,37 +1,40 @@
-"""The `rollout` section: how episodes are sampled."""
+"""The `rollout` section of the config."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
 from offbeat.configs.sections.base import Count, Portion, Samples, Seconds, Section, Share
+from offbeat.configs.sections.marks import MayChange
 
 
 class RolloutConfig(Section, frozen=True):
+    """How episodes are sampled and scored. A group is all the episodes of one prompt."""
+
     samples_per_prompt: Samples = 8
-    """Episodes in a group, at least 2 for a group baseline. Some presets set it."""
+    """The number of episodes in a group. A group baseline needs 2 or more. Some presets set it."""
     max_new_tokens: Count = 512
-    """Token budget of an episode."""
+    """The most tokens that an episode may sample, over all its turns."""
     max_context_tokens: Count | None = None
-    """The longest that one call's prompt and reply may be. Default: the model's context."""
+    """The most tokens in one model call's prompt and reply. Default: the model's context."""
     max_turns: Annotated[int, Meta(ge=1, le=10_000)] | None = None
-    """Model calls in an episode. Default: 100."""
+    """The most model calls that an agent may make in an episode. Default: 100."""
     keep_reasoning: bool = True
-    """Earlier turns keep their reasoning in the context. With false, each such turn starts a
-    branch."""
+    """Keep earlier turns' reasoning in the context. With false, each such turn starts a branch."""
     score_errors: bool = False
-    """Score an episode whose agent raised after a model call, and don't fail it."""
+    """Score an episode whose agent raised an error after a model call, in place of failing it."""
     temperature: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    """The learner scores at this temperature too."""
+    """The sampling temperature. The learner computes its log-probs at this temperature too."""
     top_p: Portion = 1.0
-    """Log-probs are taken before this cut, on both sides."""
-    actors: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    """Actor processes. Default: [as many as the engines keep busy](architecture.md#actors)."""
-    timeout_s: Seconds = 3600.0
-    """An episode fails if its generation, or its agent, takes longer."""
-    reward_timeout_s: Seconds = 60.0
-    """An episode fails if its reward takes longer."""
-    reward_workers: Annotated[int, Meta(ge=1, le=1024)] = 8
-    """The most processes that an actor starts for a plain reward."""
-    max_failure_rate: Share = 0.5
-    """The run stops if more of the recent episodes fail."""
+    """The top-p (nucleus) cut for sampling. Engine and learner take log-probs before this cut."""
+    actors: MayChange[Annotated[int, Meta(ge=1, le=1024)] | None] = None
+    """The number of actors, which are the rollout worker processes. Default: [as many as the
+    engines keep busy](architecture.md#actors)."""
+    timeout_s: MayChange[Seconds] = 3600.0
+    """An episode fails if its generation, or its agent, takes longer than this."""
+    reward_timeout_s: MayChange[Seconds] = 60.0
+    """An episode fails if its reward takes longer than this."""
+    reward_workers: MayChange[Annotated[int, Meta(ge=1, le=1024)]] = 8
+    """The most processes that an actor starts for a plain reward function."""
+    max_failure_rate: MayChange[Share] = 0.5
+    """The run stops if more than this share of the recent episodes fail."""

@@ -1,4 +1,4 @@
-"""The `staleness` section: how far sampling may lag behind training."""
+"""The `staleness` section of the config."""
 
 from typing import Annotated, Literal
 
@@ -8,12 +8,14 @@ from offbeat.configs.sections.base import Positive, Section
 
 
 class StalenessConfig(Section, frozen=True):
+    """How far the weights that sample may lag behind the weights that train."""
+
     max_lag: Annotated[int, Meta(ge=0, le=1024)] = 1
-    """The most versions that a trained token may be behind. 0 is synchronous."""
+    """The most steps by which a trained token may be stale. 0 is synchronous training."""
     overdue: Literal["wait", "mask"] = "wait"
-    """A step waits for a group that is due. With `mask` it doesn't, and the group trains later on
-    [its tokens within the bound](architecture.md#overdue-groups)."""
+    """What a step does about a slow group that would pass `staleness.max_lag`: `wait` for it, or
+    with `mask`, train it later on [its tokens within the bound](architecture.md#overdue-groups)."""
     max_kl: Positive | None = None
     """[Lower the working lag](architecture.md#the-governor) while `mismatch/kl` is above this."""
     allow_uncorrected: bool = False
-    """For ablations: accept a method that doesn't correct for lag."""
+    """Accept a method that doesn't correct for stale samples. This is for ablations."""

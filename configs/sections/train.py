@@ -1,64 +1,94 @@
-"""The `train` section: the batches, the optimizer and the learner's kernels."""
+"""The `train` section of the config."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from offbeat.configs.sections.base import Count, CountOrZero, NonNegative, Section, Share
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.sections.base import Count, CountOrZero, NonNegative, Section, Share, changed
+from offbeat.configs.sections.marks import MayChange, MegatronOnly
 
 Recompute = bool | Count | Literal["auto", "selective"]  # mind that True == 1
 Kernel = Literal["attention", "logprobs", "swiglu", "rotary", "experts", "deepep"]
 
 
 class TrainConfig(Section, frozen=True):
-    steps: Count = 100
-    """Batches to train on."""
+    """The batches, the optimizer, and the learner's use of memory and kernels."""
+
+    steps: MayChange[Count] = 100
+    """The number of steps to train for. A step trains on one batch."""
     prompts_per_step: Annotated[int, Meta(ge=1, le=65536)] = 32
-    """Groups in a batch."""
+    """The number of prompts in a batch. Each prompt gives one group of episodes."""
     minibatches: Count = 1
-    """Optimizer updates a batch makes, each on whole groups. Some presets set it."""
+    """The number of optimizer updates in a step, each on whole groups. Some presets set it."""
     lr: NonNegative = 1e-6
-    """Learning rate. [LoRA](#lora) raises the default tenfold."""
+    """The learning rate. [LoRA](#lora) raises the default tenfold."""
     warmup_steps: CountOrZero = 0
-    """Steps of linear warm-up."""
+    """The number of steps over which the learning rate rises linearly to `train.lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """Or `linear` or `cosine` decay towards 0, after the warm-up."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """Or `sgd`, without momentum."""
+    """The learning rate after the warm-up: `constant`, or `linear` or `cosine` decay towards 0."""
+    optimizer: MegatronOnly[Literal["adamw", "sgd"]] = "adamw"
+    """The optimizer: `adamw`, or `sgd` without momentum."""
     betas: tuple[Share, Share] = (0.9, 0.999)
-    """AdamW's betas."""
+    """AdamW's decay rates for its first and second moments."""
     weight_decay: NonNegative = 0.0
-    """Applies to matrices, not to norms or biases."""
+    """The weight decay. It applies to matrices, and not to norms or biases."""
     max_grad_norm: NonNegative = 1.0
-    """0 turns clipping off."""
+    """The norm that the gradient is clipped to. 0 turns clipping off."""
     seed: CountOrZero = 0
-    """Seeds the task order and the sampling."""
-    microbatch_tokens: Count | None = None
-    """Set it to bound memory. A longer sequence gets a microbatch of its own. Default: 8192 on GPUs
-    and 1024 on a CPU, plus the longest shared prefix."""
-    share_prefixes: bool = True
-    """Compute common prefixes once in a microbatch. The gradient is the same."""
-    start_early: bool = True
-    """Compute the gradient of finished groups before their batch is whole. It needs one minibatch,
-    no colocation, and a method without a critic, a store or batch statistics."""
-    skip_flat_groups: bool = True
-    """Groups with equal rewards skip the learner, and stay in the denominator. The gradient is the
-    same: a method in which they count doesn't skip them."""
-    recompute: Recompute = "auto"
+    """The random seed of the task order and the sampling."""
+    microbatch_tokens: MayChange[MegatronOnly[Count | None]] = None
+    """The most tokens in a microbatch, which bounds memory. A longer sequence gets a microbatch of
+    its own. Default: 8192 on GPUs and 1024 on a CPU, plus the longest shared prefix."""
+    share_prefixes: MayChange[MegatronOnly[bool]] = True
+    """Compute the common prefixes of a microbatch only once. The gradient is the same."""
+    start_early: MayChange[bool] = True
+    """Compute the gradient of finished groups before their batch is complete. It needs one
+    minibatch, no colocation, and a method without a critic, a replay buffer or batch statistics."""
+    skip_flat_groups: MayChange[bool] = True
+    """The learner skips groups whose rewards are all equal, but counts them in the loss's mean. The
+    gradient is the same, since a method in which such groups have one doesn't skip them."""
+    recompute: MayChange[MegatronOnly[Recompute]] = "auto"
     """What the backward pass [computes again](models.md#recompute) to save memory: `true` for every
     layer, a number for so many layers of each chunk, `selective` for the MLPs and experts, or
     `false`. `auto` takes the cheapest that fits a GPU, and on a CPU it is `false`."""
-    offload_optimizer: bool = False
+    offload_optimizer: MayChange[MegatronOnly[bool]] = False
     """Keep AdamW's moments, 8 bytes a parameter, in host memory."""
     replay_routing: bool = True
     """In a mixture of experts, the learner uses the experts that the engine chose."""
-    transformer_engine: bool | None = None
-    """true requires Transformer Engine's layers, and false never uses them. Default: on GPUs, if
+    transformer_engine: MayChange[MegatronOnly[bool | None]] = None
+    """Require Transformer Engine's layers, or with false, never use them. Default: used on GPUs, if
     installed."""
-    plain_kernels: tuple[Kernel, ...] = ()
-    """[Tuned kernels](models.md#kernels) to do without: a list of some of `attention`, `logprobs`,
-    `swiglu`, `rotary`, `experts` and `deepep`."""
-    fused_attention: bool = False
-    """Transformer Engine's attention kernel, in place of torch's. It needs bfloat16."""
-    fp8: Literal["tensorwise", "blockwise"] | None = None
-    """`tensorwise` or `blockwise` FP8 matrix products. It needs Transformer Engine and bfloat16."""
+    plain_kernels: MayChange[MegatronOnly[tuple[Kernel, ...]]] = ()
+    """The [tuned kernels](models.md#kernels) to turn off: a list of some of `attention`,
+    `logprobs`, `swiglu`, `rotary`, `experts` and `deepep`."""
+    fused_attention: MayChange[MegatronOnly[bool]] = False
+    """Use Transformer Engine's attention kernel in place of torch's. It needs bfloat16."""
+    fp8: MayChange[MegatronOnly[Literal["tensorwise", "blockwise"] | None]] = None
+    """Multiply matrices in `tensorwise` or `blockwise` FP8. It needs Transformer Engine and
+    bfloat16."""
+
+    def check(self) -> None:
+        if self.offload_optimizer and self.optimizer == "sgd":
+            raise ConfigError(
+                "train.offload_optimizer=true moves Adam's moments, and train.optimizer=sgd has "
+                "none. Unset one of them."
+            )
+        if self.optimizer == "sgd" and changed(self, "betas"):
+            raise ConfigError(
+                "train.betas has no effect with train.optimizer=sgd. Unset one of them."
+            )
+        if self.transformer_engine is False and (setting := needs_transformer_engine(self)):
+            raise ConfigError(
+                f"{setting} needs Transformer Engine, which train.transformer_engine=false turns "
+                "off. Unset one of them."
+            )
+
+
+def needs_transformer_engine(train: TrainConfig) -> str | None:
+    """The setting that can't be honoured without Transformer Engine, if there is one."""
+    if train.fp8:
+        return f"train.fp8={train.fp8}"
+    if train.fused_attention:
+        return "train.fused_attention=true"
+    return "train.transformer_engine=true" if train.transformer_engine else None

@@ -1,6 +1,7 @@
 """Composing a config from overrides and files, and the mistakes that are refused."""
 
 import re
+from typing import get_args
 
 import pytest
 
@@ -8,7 +9,9 @@ from offbeat import ConfigError
 from offbeat.configs import reference
 from offbeat.configs.compose import compose, to_yaml
 from offbeat.configs.extras import require
-from offbeat.configs.keys import KEY_TYPES
+from offbeat.configs.keys import GROUPS, KEY_TYPES, check_value, may_change_on_resume
+from offbeat.configs.rules import BACKEND_RULES
+from offbeat.configs.sections.sync import TRANSPORTS
 from tests.support.running import ROOT
 
 BASE = ["model.path=m", "data.train=d.jsonl"]
@@ -185,6 +188,9 @@ def test_the_engine_on_the_command_line_beats_the_files(tmp_path):
         ("engine=sglang engine.args=--admin-api-key=k", "may not hold --admin-api-key"),
         ("engine=sglang engine.urls=localhost:1", "Give a URL"),
         ("engine=sglang engine.urls=http://127.0.0.1:1 engine.count=2", "no effect"),
+        ("backend=tinker train.share_prefixes=false", "so train.share_prefixes has no effect"),
+        ("backend=tinker train.recompute=true", "so train.recompute has no effect"),
+        ("serve.port=1", "serve.port is for `offbeat serve`"),
         ("method.ratio.anchor=behaviour", "counts the ratio twice"),
         ("method.correction.weight=none", "leaves stale samples uncorrected"),
     ],
@@ -219,12 +225,48 @@ def test_a_missing_package_is_asked_for_in_a_version_that_works():
         require("tinker", "X", "no_such_module")
 
 
-def test_every_key_is_documented_and_every_recipe_composes():
-    pages = [(ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "method-blocks")]
-    documented = set(re.findall(r"^\| `([\w.]+)`", pages[0], re.M))
-    documented |= set(re.findall(r"^\| `(method\.[\w.]+)`", pages[1], re.M))
-    assert documented - {"recipe", "benchmark", "method", "engine", "launcher"} == set(KEY_TYPES)
-    assert [*map(reference.filled, pages)] == pages, "Run `make docs`."
-    assert reference.filled("| `train.steps` |") == "| `train.steps` | 100 | Batches to train on |"
+def test_keys_that_may_change_on_resume():
+    sections = "parallel engine launcher run log checkpoint recovery"
+    single = """train.steps train.microbatch_tokens train.share_prefixes train.start_early
+    train.skip_flat_groups train.recompute train.offload_optimizer train.transformer_engine
+    train.plain_kernels train.fused_attention train.fp8 rollout.actors rollout.timeout_s
+    rollout.reward_timeout_s rollout.reward_workers rollout.max_failure_rate eval.every eval.engines
+    sandbox.warm sandbox.max_per_node sandbox.mounts judge.url model.url improve.at_once
+    improve.timeout_s"""
+    whole = {key for key in KEY_TYPES if key.partition(".")[0] in sections.split()}
+    assert set(filter(may_change_on_resume, KEY_TYPES)) == whole | set(single.split())
+
+
+def test_the_tables_of_backends_and_transports_match_the_schema():
+    assert {"megatron", *BACKEND_RULES} == set(get_args(KEY_TYPES["backend"]))
+    assert all(check_value("sync.transport", name) == name for name in TRANSPORTS)
+
+
+@pytest.fixture
+def pages():
+    return [(ROOT / f"docs/{name}.md").read_text() for name in ("configuration", "method-blocks")]
+
+
+def test_every_key_is_documented(pages):
+    documented = re.findall(r"^\| `([\w.]+)`", pages[0], re.M)
+    documented += re.findall(r"^\| `(method\.[\w.]+)`", pages[1], re.M)
+    assert sorted(documented) == sorted([*KEY_TYPES, *GROUPS])
+    assert reference.filled(pages) == pages, "Run `make docs`."
+    assert re.search(r"^\| `train.steps` \| 100 \| The number .* \| may change \|$", pages[0], re.M)
+    assert re.search(r"^\| `train.lr` \| 1e-6 \| The learning rate.* \| fixed \|$", pages[0], re.M)
+
+
+def test_a_new_key_gets_its_row_and_a_removed_key_loses_it(pages):
+    def without(keys):
+        return [re.sub(rf"^\| `({keys})` \|.*\n", "", page, flags=re.M) for page in pages]
+
+    assert reference.filled(without("train.seed|lora.targets|method.credit.lam")) == pages
+    assert reference.filled([pages[0] + "| `train.gone` | 1 | Gone |\n", pages[1]]) == pages
+    # A whole new section stays on the right page.
+    filled = reference.filled(without(r"engine\.\w+|method\.critic\.\w+"))
+    assert [sorted(page.splitlines()) for page in filled] == [sorted(p.splitlines()) for p in pages]
+
+
+def test_every_recipe_composes():
     recipes = list((ROOT / "configs/recipe").glob("*.yaml"))
     assert recipes and all(compose([f"recipe={path.stem}"]).model.path for path in recipes)
