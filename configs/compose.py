@@ -1,6 +1,7 @@
 """Builds a checked Config from Hydra's groups, a user's YAML file and the command line."""
 
 import contextlib
+import copy
 import functools
 import operator
 import re
@@ -62,7 +63,8 @@ def read_config(overrides: Sequence[str], config_file: Path | None, method: str 
     settings = [(key, value) for key, value in saved if key not in outdated] + typed
     *_, method = method, *(value for key, value in settings if key in _METHOD_CHOICE)
     settings = [(key, value) for key, value in settings if key not in _METHOD_CHOICE]
-    tree = _from_groups({key: value for key, value in settings if key in keys.GROUPS})
+    groups = {key: value for key, value in settings if key in keys.GROUPS}
+    tree = copy.deepcopy(_from_groups(**groups))
     settings = [*stack(named_presets(method or "")).items(), *settings]
     is_lr_given = "train.lr" in dict(settings) or _has_lora(tree)
     if (backend := BACKEND_RULES.get(str(dict(settings).get("backend")))) and not _has_lora(tree):
@@ -165,7 +167,8 @@ def our_hydra() -> Iterator[Any]:
         yield GlobalHydra.instance().hydra
 
 
-def _from_groups(choices: dict[str, str]) -> DictConfig:
+@functools.cache  # Hydra takes a tenth of a second, and a sweep composes once for each trial
+def _from_groups(**choices: str) -> DictConfig:
     for group, choice in choices.items():
         names = sorted(path.stem for path in (Path(__file__).parent / group).glob("*.yaml"))
         if choice not in names:

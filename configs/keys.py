@@ -18,13 +18,12 @@ from offbeat.configs.sections.marks import MayChange, MegatronOnly
 
 def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each dotted key with its type. A mark on a whole section is passed on to the type."""
+    mark: Any = MayChange if issubclass(section, MayChangeSection) else None
     for field in msgspec.structs.fields(section):
-        kind: Any = field.type
-        if isinstance(kind, type) and issubclass(kind, Section):
-            yield from _leaves(kind, f"{prefix}{field.name}.")
+        if isinstance(field.type, type) and issubclass(field.type, Section):
+            yield from _leaves(field.type, f"{prefix}{field.name}.")
         else:
-            may_change = issubclass(section, MayChangeSection)
-            yield prefix + field.name, MayChange[kind] if may_change else kind
+            yield prefix + field.name, mark[field.type] if mark else field.type
 
 
 def _has_mark(key: str, mark: Any) -> bool:

@@ -6,6 +6,7 @@ neighbour in the schema, and a removed key loses its row.
 """
 
 import ast
+import functools
 import inspect
 import itertools
 import operator
@@ -45,7 +46,8 @@ def _rewritten(row: re.Match[str]) -> str:
         return "" if "." in key else row[0]  # a removed key, or a row of some other table
     parent, _, name = key.rpartition(".")
     section = operator.attrgetter(parent)(Config()) if parent else Config()
-    meaning, _, default = _descriptions(type(section))[name].partition(" Default: ")
+    kind: type = type(section)
+    meaning, _, default = _descriptions(kind)[name].partition(" Default: ")
     default = default.removesuffix(".") or _shown(getattr(section, name))
     meaning = meaning.removesuffix(".")
     if _RESUME_COLUMN in row.string:
@@ -55,6 +57,7 @@ def _rewritten(row: re.Match[str]) -> str:
     return f"| `{key}` | {default} | {meaning} |\n"
 
 
+@functools.cache
 def _descriptions(section: type) -> dict[str, str]:
     """The text below each field of a section. Python drops it, so it is read from the source."""
     (definition,) = ast.parse(inspect.getsource(section)).body
