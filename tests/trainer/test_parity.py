@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.trainer.model.architecture import read_architecture
-from tests.support.running import ROOT, torchrun
+from tests.support.running import ROOT
 from tests.support.tiny import make_model
 from tests.trainer.parity.batch import flat, make_groups
 from tests.trainer.parity.cases import CASES, MODELS
@@ -56,7 +57,7 @@ class Bench:
             self.model(case.model)
         (self.folder / device).mkdir(exist_ok=True)
         arguments = [self.folder / "models", self.folder / device, device, *(c.name for c in cases)]
-        command = [*torchrun(ranks), "-m", "tests.trainer.parity.worker", *arguments]
+        command = [sys.executable, "-m", "tests.trainer.parity.worker", *arguments]
         env = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}  # which Transformer Engine would use
         if device == "cpu":  # with the interpreter already on, every case takes the tuned kernels
             env |= {"ALL_TUNED": env.get("TRITON_INTERPRET", ""), "TRITON_INTERPRET": "1"}

@@ -1,4 +1,4 @@
-"""Run under torchrun: the learner's side of each case with this many ranks.
+"""The learner's side of the parity cases, which all have the same number of ranks.
 
 Usage: worker.py MODELS_FOLDER OUT_FOLDER DEVICE CASE...
 For each case, a rank saves what it gathered and scored. test_parity.py judges that.
@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import get_args
 from unittest import mock
@@ -26,7 +27,8 @@ from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.sections.train import Kernel, TrainConfig
 from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence, experts_hash
-from offbeat.runtime.process_setup import long_lived
+from offbeat.runtime.process_setup import hidden, long_lived
+from offbeat.trainer.megatron import cpu
 from offbeat.trainer.megatron.weights.saved_tensors import UnreadableCheckpoint
 from offbeat.trainer.megatron.weights.saved_weights import saved_weights
 from offbeat.trainer.megatron.world import join_world, split_world
@@ -41,6 +43,7 @@ from tests.trainer.parity.batch import ADAM, ADAM_CLIP, ADAM_LR, TEMPERATURE, fl
 from tests.trainer.parity.cases import CASES
 
 SGD_LR = 1000.0  # large, so that the step gives the gradient to full precision
+PRELOADED = ("offbeat.trainer.megatron.learner", "offbeat.trainer.update", "torch._dynamo")
 
 
 def gathered(learner):
@@ -283,33 +286,49 @@ class Trial:
             return str(error)
 
 
-def main(models, out, device_type, *names):
-    store, rank, size = next(dist.rendezvous("env://"))
-    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
-    torch.set_num_threads(1)
-    with long_lived():
-        join_world(store, rank, size, device, 120)
-        from offbeat.trainer import packing
-        from offbeat.trainer.megatron import offload
-        from offbeat.trainer.megatron.layers import attention_plan
-        from offbeat.trainer.megatron.weights import state
+def shrink_limits(device_type):
+    """Make tiny inputs take several chunks, blocks and tiles."""
+    from offbeat.trainer import packing
+    from offbeat.trainer.megatron import offload
+    from offbeat.trainer.megatron.layers import attention_plan
+    from offbeat.trainer.megatron.weights import state
 
-    # Small limits, so that tiny inputs take several chunks, blocks and tiles.
     packing.LOGITS_BYTES[device_type], packing._BLOCK_TOKENS, attention_plan._TILE = 40000, 48, 32
     state._ROUND_ELEMENTS, offload._BUCKET_BYTES = 20000, 1 << 14
-    offload._HOST = "none"  # so that a rest moves a CPU's memory too
+    offload._HOST = "none"  # so that an offload moves a CPU's memory too
+
+
+def run_rank(rank, cases, models, out, device_type):
+    size = cases[0].ranks
+    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    join_world(dist.FileStore(str(out / f"store-{size}"), size), rank, size, device, 120)
+    shrink_limits(device_type)
     writers, checkpoints = dist.new_group(backend="gloo"), {}
-    for case in (case for case in CASES if case.name in names):
-        start, trial = time.monotonic(), Trial(case, Path(models), Path(out), device)
+    for case in cases:
+        start, trial = time.monotonic(), Trial(case, models, out, device)
         let_gloo_wait()
         results = dict(trial.basics())
         for check in (name for name in case.more.split() if name != "replay"):
             arguments = (writers, checkpoints) if check == "resume" else ()
             results.update(getattr(trial, check)(*arguments))
-        torch.save(results, Path(out) / f"{case.name}.{rank}.pt")
+        torch.save(results, out / f"{case.name}.{rank}.pt")
         if rank == 0:
             print(f"{case.name}: {time.monotonic() - start:.1f} s", flush=True)
     dist.barrier()
+    os._exit(0)
+
+
+def main(models, out, device_type, *names):
+    cases = [case for case in CASES if case.name in names]
+    torch.set_num_threads(1)
+    if device_type == "cpu":  # imports take most of a rank's start, so the ranks are forked after
+        with long_lived(), hidden("transformers"), warnings.catch_warnings(action="ignore"):
+            cpu.install()
+            for module in PRELOADED:
+                importlib.import_module(module)
+    arguments = (cases, Path(models), Path(out), device_type)
+    method = "fork" if device_type == "cpu" else "spawn"
+    torch.multiprocessing.start_processes(run_rank, arguments, cases[0].ranks, start_method=method)
     os._exit(0)
 
 
