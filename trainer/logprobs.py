@@ -101,9 +101,7 @@ def _chunks(pair_columns: np.ndarray, rows: int, columns: int, head: Head) -> li
     step = max(1, head.chunk_bytes // head.softmax.bytes_per_logit // rows)
     step -= step % _ALIGNMENT if step > _ALIGNMENT else 0
     spans = [(start, min(start + step, columns)) for start in range(0, columns, step)]
-    return [
-        _Chunk(slice(*span), slice(*pair_columns.searchsorted(span).tolist())) for span in spans
-    ]
+    return [_Chunk(slice(*s), slice(*pair_columns.searchsorted(s).tolist())) for s in spans]
 
 
 def _by_block(hidden: Tensor, blocks: list[Tensor]) -> tuple[Tensor, ...]:
@@ -125,9 +123,8 @@ def _floors(hidden: Tensor, blocks: list[Tensor], head: Head, dropped: int) -> T
     It is halfway to the next token, since a product of another shape may round differently.
     """
     floors = []
-    for rows in hidden.split(
-        max(1, head.chunk_bytes // Softmax.bytes_per_logit // head.vocab_size)
-    ):
+    step = max(1, head.chunk_bytes // Softmax.bytes_per_logit // head.vocab_size)
+    for rows in hidden.split(step):
         parts = [logits := _logits(rows, blocks, slice(None))]
         if head.ranks > 1:
             parts = [torch.empty_like(logits) for _ in range(head.ranks)]
@@ -165,9 +162,8 @@ class _Scores(torch.autograd.Function):
         shifts = own_peaks - peaks[:, None]
         shares = shifts.exp()
         sums = torch.stack([masses, weighted + shifts * masses, squares * shares]) * shares
-        sums, picked = head.reduce(torch.cat([sums.sum(2).flatten(), picked])).split(
-            [3 * len(hidden), len(picked)]
-        )
+        reduced = head.reduce(torch.cat([sums.sum(2).flatten(), picked]))
+        sums, picked = reduced.split([3 * len(hidden), len(picked)])
         totals, weighted, squares = sums.view(3, len(hidden))
         x, means = picked * scale - peaks[pairs.rows], weighted / totals
         ctx.pairs, ctx.head, ctx.scale = pairs, head, scale

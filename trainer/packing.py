@@ -132,20 +132,15 @@ class Packer:
         """Each pack's cost, by the place of its first sequence in the sorted list."""
         costs: dict[int, int] = {}
         first = rows = keys = 0
-        for place, ((_, span), (alone, more)) in enumerate(
-            zip(self._spans, self._costs, strict=True)
-        ):
+        for place, (_, span) in enumerate(self._spans):
+            alone, more = self._costs[place]
             if costs and span.start == span.stop:
                 continue
             rows, keys = rows + span.stop - span.start, keys + span.stop * self._copies_keys
             is_full = max(rows, keys / KEYS_PER_ROW) > max_tokens
             if not costs or is_full or costs[first] + more > budget:
-                first, rows, keys, costs[place] = (
-                    place,
-                    span.stop,
-                    span.stop * self._copies_keys,
-                    alone,
-                )
+                first, costs[place] = place, alone
+                rows, keys = span.stop, span.stop * self._copies_keys
             else:
                 costs[first] += more
         return costs

@@ -16,6 +16,7 @@ from offbeat.trainer.model.architecture import read_architecture
 
 _RECENT_STEPS = 20
 _ROUNDS = 8
+_PARTS = ("learner_s", "engines_s", "sync_s")
 
 
 def measured_times(folder: RunFolder) -> StepTimes | None:
@@ -43,20 +44,13 @@ def calibrate(
         return None
     if not (model_dir := described_model(folder, config)):
         raise DataError(f"Can't calibrate on {folder.path}: its model {config.model.path} is gone.")
-    config = replace(
-        config,
-        parallel=replace(config.parallel, dp=layout.dp),
-        engine=replace(config.engine, count=layout.engines),
-    )
+    config = replace(config, parallel=replace(config.parallel, dp=layout.dp))
+    config = replace(config, engine=replace(config.engine, count=layout.engines))
     work = workload.observed(config, folder, tool_s)
     setup = Setup(config, read_architecture(model_dir), hardware, work, layout.shares_gpus)
     slowness = Slowness()
     for _ in range(_ROUNDS):  # one part's speed changes how long the others are busy
         simulated = simulate(setup, slowness)
-        slowness *= Slowness(
-            *(
-                max(getattr(measured, part), 1e-3) / max(getattr(simulated, part), 1e-6)
-                for part in ("learner_s", "engines_s", "sync_s")
-            )
-        )
+        pairs = [(getattr(measured, part), getattr(simulated, part)) for part in _PARTS]
+        slowness *= Slowness(*(max(real, 1e-3) / max(ours, 1e-6) for real, ours in pairs))
     return slowness, setup

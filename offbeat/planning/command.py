@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ from offbeat.planning.costs import Setup, Slowness
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.search import Search
 from offbeat.planning.simulation import StepTimes, simulate
-from offbeat.planning.table import Option, Plan, Range
+from offbeat.planning.table import LayoutPlan, Option, Range
 from offbeat.trainer.memory.state import fullest_state
 from offbeat.trainer.model import model_files
 from offbeat.trainer.model.adapters import check_lora
@@ -54,9 +55,9 @@ class Lengths(Struct, frozen=True):
 
 def plan(
     overrides: Sequence[str], config_file: Path | None, hardware: Hardware, lengths: Lengths
-) -> Plan:
+) -> LayoutPlan:
     pinned = {key for override in overrides for key, _ in read_override(override)}
-    earlier = RunFolder(lengths.run) if lengths.run else None
+    earlier, tool_s = RunFolder(lengths.run) if lengths.run else None, lengths.tool_s
     if earlier:
         earlier.check_readable()
         config_file = config_file or (None if "recipe" in pinned else earlier.config)
@@ -64,15 +65,12 @@ def plan(
     model, teacher = _architecture(config.model.path or ""), config.method.teacher
     check_lora(model, config.lora)
     if earlier:
-        work = workload.observed(config, earlier, lengths.tool_s)
+        work = workload.observed(config, earlier, tool_s)
     else:
-        work = workload.assumed(
-            config, lengths.prompt_tokens, lengths.answer_tokens, lengths.tool_s
-        )
-    fit = calibrate(earlier, hardware, lengths.tool_s) if earlier else None
-    slowness, ends = (
-        (fit[0], _NARROW if fit[1].model == model else _WIDE) if fit else (Slowness(), _WIDE)
-    )
+        work = workload.assumed(config, lengths.prompt_tokens, lengths.answer_tokens, tool_s)
+    fit = calibrate(earlier, hardware, tool_s) if earlier else None
+    slowness = fit[0] if fit else Slowness()
+    ends = _NARROW if fit and fit[1].model == model else _WIDE
 
     if work.prompt_tokens >= (context := context_limit(config, model)) and not earlier:
         raise ConfigError(f"--prompt-tokens must be under the context of {context:,} tokens.")
@@ -82,16 +80,15 @@ def plan(
     found = Search(job, pinned, slowness).best(_SIMULATED) if hardware.device == "cuda" else []
     ranked = sorted(((simulate(s, slowness), s) for s in found), key=lambda pair: _order(*pair))
     placed = (pair for pair in ranked if _is_placeable(pair[1]))
-    shown = [pair for pair, _ in zip(placed, range(_SHOWN), strict=False)]
+    shown = [*itertools.islice(placed, _SHOWN)]
     if given and _layout(given) not in (_layout(setup) for _, setup in shown):
         shown = sorted([*shown, (simulate(given, slowness), given)], key=lambda pair: _order(*pair))
     if not shown:
         raise _nothing_fits(job, pinned)
-    options = [
-        _option(s, times, [slowness * end for end in ends], job, given) for times, s in shown
-    ]
+    bounds = [slowness * end for end in ends]
+    options = [_option(setup, times, bounds, job, given) for times, setup in shown]
     basis = [work.basis, _speed_basis(hardware, slowness if fit else None, earlier)]
-    return Plan(_title(job), options, basis, _notes(shown[0][1]))
+    return LayoutPlan(_title(job), options, basis, _notes(shown[0][1]))
 
 
 def _architecture(path: str) -> Architecture:
@@ -104,9 +101,7 @@ def _config(
     if hardware.device == "cuda" and not hardware.count:
         raise ConfigError("Say how many GPUs there are, as in --gpus 256.")
     named = {*pinned, *(key for key, _ in read_user_file(config_file))} if config_file else pinned
-    has_data = any(
-        key == "recipe" or key.startswith(("data.train", "data.replay")) for key in named
-    )
+    has_data = "recipe" in named or any(k.startswith(("data.train", "data.replay")) for k in named)
     wants_sglang = (hardware.count or 1) > 1 and not {"engine", "engine.kind"} & {*pinned}
     implied = ["data.train=unread"] * (not has_data) + ["engine=sglang"] * wants_sglang
     config = compose([*implied, *overrides], config_file)
@@ -235,14 +230,11 @@ def _speed_basis(hardware: Hardware, fitted: Slowness | None, earlier: RunFolder
             f"learner took {fitted.learner:.2g} times as long as the formulas say, its engines "
             f"{fitted.engines:.2g} and its sync {fitted.sync:.2g}."
         )
-    unfit = (
-        f" {earlier.path} is too short to give speeds, or ran on another device." if earlier else ""
-    )
-    peaks = (
-        "A guess at this CPU's speed"
-        if hardware.device == "cpu"
-        else "Shares of the maker's peak figures"
-    )
+    unfit, peaks = "", "Shares of the maker's peak figures"
+    if earlier:
+        unfit = f" {earlier.path} is too short to give speeds, or ran on another device."
+    if hardware.device == "cpu":
+        peaks = "A guess at this CPU's speed"
     return (
         f"{peaks}, not measured here. With --from, a short run on the same hardware replaces "
         f"them.{unfit}"
@@ -270,6 +262,6 @@ def _nothing_fits(job: Setup, pinned: Collection[str]) -> ConfigError:
     return ConfigError(
         f"No layout of {job.config.model.path} fits {job.hardware.count} x {job.hardware.name}"
         f"{with_kept}, for episodes of up to {job.longest:,} tokens. Add GPUs, {shorten}"
-        "set lora.rank, or let the learner and the engines take turns with "
+        "set lora.rank, or colocate the learner and the engines with "
         "engine.colocate=true staleness.max_lag=0."
     )

@@ -53,11 +53,8 @@ def describe_hardware(
             f"--gpu {name:.40} is unknown. Use {', '.join(sorted(GPUS))} or cpu. For another GPU, "
             "name the nearest and add --gpu-memory."
         )
-    for flag, value in (
-        ("--gpus", count),
-        ("--gpus-per-node", per_node),
-        ("--gpu-memory", memory_gb),
-    ):
+    flags = {"--gpus": count, "--gpus-per-node": per_node, "--gpu-memory": memory_gb}
+    for flag, value in flags.items():
         if value is not None and not 1 <= value <= MAX_GPUS:
             raise ConfigError(f"{flag} must be from 1 to {MAX_GPUS:,}, not {value}.")
     gpu = replace(GPUS[name], memory_gb=memory_gb or GPUS[name].memory_gb)

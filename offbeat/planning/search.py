@@ -30,13 +30,8 @@ class Search:
 
     def best(self, count: int) -> list[Setup]:
         """Each has another split of the GPUs, or another width of engine."""
-        engines = [*self._engines()]
-        found = [
-            setup
-            for learner in self._fastest_learners()
-            for engine in engines
-            if (setup := self._joined(learner, engine))
-        ]
+        pairs = itertools.product(self._fastest_learners(), self._engines())
+        found = filter(None, itertools.starmap(self._joined, pairs))
         return sorted(found, key=self._rough_step_s)[:count]
 
     def _options(self, key: str, options: Iterable[Any]) -> list[Any]:
@@ -79,7 +74,7 @@ class Search:
                         yield replace(shape, dp=dp)
 
     def _is_even(self, gpus: int) -> bool:
-        """The learner has whole nodes or a part of one, unless the user has settled that."""
+        """The learner has whole nodes or a part of one, unless the user has set its layout."""
         node = self._job.hardware.per_node
         is_round = gpus < node or (gpus % node == 0 and gpus // (gpus & -gpus) <= _ODD_FACTORS[-1])
         return gpus <= self._gpus and (is_round or any("parallel." in key for key in self._pinned))
@@ -129,12 +124,9 @@ class Search:
         samples, count = config.rollout.samples_per_prompt, config.engine.count or 1
         episodes = config.train.prompts_per_step * samples / (count - config.spare_engines)
         running = max(1, min(engines.most_requests, episodes))
-        bulk_s = (
-            episodes / running * work.answer_tokens * engines.decode_s(running, work.context_tokens)
-        )
-        tail_s = (work.longest_answer - work.answer_tokens) * engines.decode_s(
-            1, work.context_tokens
-        )
+        context, tail = work.context_tokens, work.longest_answer - work.answer_tokens
+        bulk_s = episodes / running * work.answer_tokens * engines.decode_s(running, context)
+        tail_s = tail * engines.decode_s(1, context)
         learner_s = LearnerCosts(setup, slowness.learner).whole_batch_s()
         one_by_one_s = (bulk_s + tail_s + work.tool_s + learner_s) / window
         return max(learner_s, bulk_s, one_by_one_s) + sync_s(setup) * slowness.sync

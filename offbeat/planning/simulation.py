@@ -34,7 +34,7 @@ class StepTimes:
 
 
 def simulate(setup: Setup, slowness: Slowness) -> StepTimes:
-    return _Run(setup, slowness).play()
+    return _SimulatedRun(setup, slowness).play()
 
 
 class _Engines:
@@ -90,15 +90,15 @@ class _Engines:
         self._prefill_s += tokens * self._per_engine * self._costs.prefill_token_s
 
 
-class _Run:
+class _SimulatedRun:
     def __init__(self, setup: Setup, slowness: Slowness) -> None:
         config, self._work = setup.config, setup.workload
         batch, samples = config.train.prompts_per_step, config.rollout.samples_per_prompt
-        self._config, self._seats = config, min(batch, max(4, _EPISODES // samples))
-        self._scale, self._lag = batch / self._seats, min(admission_lag(config), _MOST_LAG)
+        self._config, self._slots = config, min(batch, max(4, _EPISODES // samples))
+        self._scale, self._lag = batch / self._slots, min(admission_lag(config), _MOST_LAG)
         self._part = math.ceil(smallest_part(config, setup.dp) / self._scale - 1e-9)
         waits = config.staleness.overdue == "wait"
-        self._ledger = Ledger(1 << 30, self._seats, self._lag, waits=waits)
+        self._ledger = Ledger(1 << 30, self._slots, self._lag, waits=waits)
         self._learner = LearnerCosts(setup, slowness.learner)
         self._engines = _Engines(setup, slowness.engines, self._scale)
         self._sync_s = sync_s(setup) * slowness.sync
@@ -152,7 +152,7 @@ class _Run:
 
     def _review(self) -> None:
         count = self._ledger.seatable_count()
-        self._can_train = self._ledger.completes(count) or self._seats > self._part <= count
+        self._can_train = self._ledger.completes(count) or self._slots > self._part <= count
 
     def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -172,8 +172,8 @@ class _Run:
         for name in ("step", *left_s):
             self._spent_s[name] += seconds
         for name in left_s.keys() & self._left_s:
-            rest_s = left_s[name] - seconds / stretch
-            self._left_s[name] = rest_s if rest_s > _INSTANT_S else 0.0
+            after_s = left_s[name] - seconds / stretch
+            self._left_s[name] = after_s if after_s > _INSTANT_S else 0.0
         for group_id in self._engines.work(seconds / stretch) if "engines" in left_s else ():
             self._unfinished[group_id] -= 1
             if not self._unfinished[group_id]:

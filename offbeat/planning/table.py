@@ -37,7 +37,7 @@ class Option(Struct, frozen=True):
     engines_idle: Range
 
 
-class Plan(Struct, frozen=True):
+class LayoutPlan(Struct, frozen=True):
     job: str
     options: list[Option]  # the fastest first
     basis: list[str]
@@ -47,14 +47,13 @@ class Plan(Struct, frozen=True):
         names = [f"{n}{'*' * option.is_given}" for n, option in enumerate(self.options, 1)]
         header = ["", "Learner", "GPUs", "GB", "Engines", "GPUs", "GB", "Step, s", "Sync, s"]
         rows = [[*header, "Learner idle", "Engines idle"]]
-        rows += [[name, *_cells(option)] for name, option in zip(names, self.options, strict=True)]
+        numbered = [*zip(names, self.options, strict=True)]
+        rows += [[name, *_cells(option)] for name, option in numbered]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [self.job, "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
         own = " * is the job's own layout." * any(option.is_given for option in self.options)
         lines += ["", f"GB are on the fullest GPU, without an engine's cache.{own} Add to the job:"]
-        lines += [
-            f"{n:<{widths[0]}}  {o.overrides}" for n, o in zip(names, self.options, strict=True)
-        ]
+        lines += [f"{n:<{widths[0]}}  {o.overrides}" for n, o in numbered]
         lines += ["", "The estimates rest on:", *(_item(text, "- ") for text in self.basis)]
         return "\n".join([*lines, *(_item(note, "note    ") for note in self.notes)])
 
@@ -75,12 +74,6 @@ def _cells(option: Option) -> list[str]:
 
 
 def _item(text: str, mark: str) -> str:
-    indent = " " * len(mark)
-    return textwrap.fill(
-        text,
-        100,
-        initial_indent=mark,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    wrapper = textwrap.TextWrapper(100, mark, " " * len(mark))
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return wrapper.fill(text)

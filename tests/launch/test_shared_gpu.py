@@ -15,7 +15,7 @@ from offbeat.runtime.host import HostInfo
 from tests.support.published import architecture
 
 GB, BF16 = 10**9, 2
-IN_TURNS = "engine.colocate=true staleness.max_lag=0"
+COLOCATED = "engine.colocate=true staleness.max_lag=0"
 
 
 def on_gpus(gpus, folder, size, overrides):
@@ -28,7 +28,7 @@ def on_gpus(gpus, folder, size, overrides):
 @pytest.mark.parametrize(
     ("size", "overrides", "message", "cure"),
     [
-        ("8B", "parallel.tp=2", "74 GB before activations, and has 56 beside SGLang", IN_TURNS),
+        ("8B", "parallel.tp=2", "74 GB before activations, and has 56 beside SGLang", COLOCATED),
         (
             "32B",
             "lora.rank=8 parallel.tp=2 engine.tp=2",
@@ -46,7 +46,7 @@ def test_each_must_fit_its_own_part(tmp_path, size, overrides, message, cure):
 
 @pytest.mark.parametrize(
     ("overrides", "share"),
-    [("", 0.3), (IN_TURNS, 0.7), ("engine.args=[--mem-fraction-static,.45]", 0.45)],
+    [("", 0.3), (COLOCATED, 0.7), ("engine.args=[--mem-fraction-static,.45]", 0.45)],
 )
 def test_the_cache_is_counted_from_the_share_that_sglang_is_given(tmp_path, overrides, share):
     config, model, placement = on_gpus(1, tmp_path, "8B", f"lora.rank=8 {overrides}")

@@ -1,4 +1,4 @@
-"""Run by test_cuda_branch.py under torchrun: the learner's whole life on pretend GPUs.
+"""Run by test_cuda_branch.py under torchrun: training, offload and resume on pretend GPUs.
 
 Usage: cuda_branch_worker.py FOLDER FAMILY:OVERRIDES ...
 FOLDER holds a model for each family. Each rank writes what it saw there, as JSON.
@@ -69,7 +69,7 @@ def assert_records_are_exchanged_without_a_host_sync(model, parallel, position):
         assert all(rows.is_cuda and rows.tolist() == mine[:, n].tolist() for n, rows in got.items())
 
 
-def live_through(folder, config, checkpoint, host_group):
+def train_save_and_resume(folder, config, checkpoint, host_group):
     from offbeat.trainer.megatron.learner import Learner
 
     def start(checkpoint):
@@ -106,8 +106,8 @@ def live_through(folder, config, checkpoint, host_group):
         return update.finish(lr=0.01)
 
     stats = step(learner)
-    with pretend_gpu.host_syncs() as resting:
-        learner.rest()
+    with pretend_gpu.host_syncs() as offloading:
+        learner.offload()
         learner.wake()
     after = gather(learner)
     learner.state.snapshot(copy=True).write(checkpoint, host_group)
@@ -121,7 +121,7 @@ def live_through(folder, config, checkpoint, host_group):
         learner.optim_step(0.01, 9)
     return {
         "syncs in a step": stepping,
-        "syncs in a rest": resting,
+        "syncs in an offload": offloading,
         "logprobs": np.concatenate(logprobs).tolist(),
         "norms": stats.grad_norms + again.grad_norms,
         "gathered": [*after],
@@ -131,7 +131,7 @@ def live_through(folder, config, checkpoint, host_group):
 
 
 def run_method(folder, config, checkpoint, host_group):
-    """Two steps with all its models, and between them a rest and a resume."""
+    """Two steps with all its models, and between them an offload and a resume."""
     from offbeat.trainer.megatron.models import Models
     from offbeat.trainer.update import Update
 
@@ -237,7 +237,7 @@ def main(folder, *cases):
         base = ["model.path=-", "data.train=-", "train.transformer_engine=false"]
         config = compose([*base, *overrides.split()])
         with watching_microbatches() as watched:
-            seen[case] = (run_method if "method=" in case else live_through)(
+            seen[case] = (run_method if "method=" in case else train_save_and_resume)(
                 folder / family, config, folder / f"saved-{index}", host_group
             )
         seen[case] |= watched

@@ -27,8 +27,8 @@ def minibatch(sequences):
     samples = []
     for number, s in enumerate(sequences):
         versions = {"versions": np.zeros(len(s.tokens), np.int32)}
-        facts = SampleInfo(number, number, float(s.arrays["advantages"][0]))
-        samples.append(Sample(facts, [Sequence(s.tokens, s.arrays | versions)]))
+        info = SampleInfo(number, number, float(s.arrays["advantages"][0]))
+        samples.append(Sample(info, [Sequence(s.tokens, s.arrays | versions)]))
     return Minibatch(samples)
 
 

@@ -21,6 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from offbeat.configs.compose import compose, with_settings
 from offbeat.launch.placement.memory import training_room
 from offbeat.trainer.megatron import cpu
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.weights.mapping import Binding
 from offbeat.trainer.megatron.world import split_world
 from offbeat.trainer.memory.estimate import LearnerMemory
@@ -42,9 +43,8 @@ def trace(config, model, rank, size):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     split_world(config.parallel, seed=0, timeout_s=60)
     with torch.device("meta") as meta, mock.patch.object(torch.Tensor, "cuda", lambda x: x):
-        chunks = build_chunks(
-            model, config.train, config.parallel, config.lora, torch.bfloat16, meta
-        )
+        setup = RankSetup(model, config.train, config.parallel, torch.bfloat16, meta, config.lora)
+        chunks = build_chunks(setup)
     weights = StageWeights(chunks, model, config.lora)
     names = {address(tensor): binding.hf_names for tensor, binding in weights.trained}
     sent, given, sources = [], [], {}

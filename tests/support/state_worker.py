@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from offbeat.configs.compose import compose
 from offbeat.trainer.megatron import cpu
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.world import split_world
 from offbeat.trainer.model.architecture import read_architecture
 
@@ -43,9 +44,8 @@ def state(config, rank, size):
         mock.patch.object(torch.Tensor, "type", type_on_a_gpu),
         mock.patch.object(dist, "all_gather_object", gather_copies),
     ):
-        chunks = build_chunks(
-            model, config.train, config.parallel, config.lora, torch.bfloat16, meta
-        )
+        setup = RankSetup(model, config.train, config.parallel, torch.bfloat16, meta, config.lora)
+        chunks = build_chunks(setup)
         optimizer = Optimizer(chunks, config.train, overlaps=False)
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
     masters = sum(part.master.nbytes for part in optimizer.slices().values())

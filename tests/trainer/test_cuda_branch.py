@@ -72,7 +72,7 @@ def test_the_learner_trains_saves_and_resumes_on_pretend_gpus(tmp_path):
         ), case
         for seen in ranks:  # also with offload, no copy blocks
             assert [sync.split()[0] for sync in seen["syncs in a step"]] == ["tolist"], seen
-            assert all(sync.startswith("synchronize") for sync in seen["syncs in a rest"]), seen
+            assert all(sync.startswith("synchronize") for sync in seen["syncs in an offload"]), seen
         if "lora" not in case:
             gathered = [name for seen in ranks for name in seen["gathered"]]
             assert sorted(gathered) == sorted(tensor_shapes(read_architecture(folder))), case

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from offbeat.trainer.megatron import offload
-from offbeat.trainer.megatron.offload import MOMENTS, OffloadedAdamW, Parked
+from offbeat.trainer.megatron.offload import MOMENTS, HostCopy, OffloadedAdamW
 from tests.support.lazy_streams import LazyStreams
 
 BUCKET_BYTES = 4096
@@ -65,12 +65,15 @@ def test_rounding_buckets_to_powers_of_two_wastes_less_than_one_of_them():
     assert 0 <= pinned - 9 * 64 * 33 * 8 < BUCKET_BYTES
 
 
-def test_parked_tensors_and_their_views_come_back(monkeypatch):
+def test_offloaded_tensors_and_their_views_come_back(monkeypatch):
     monkeypatch.setattr(offload, "_HOST", "none")
     kept = [*random_tensors(0), torch.randn(3001).bfloat16(), torch.empty(0)]
     kept.append(kept[0][1:])
     wanted, gradient = [tensor.clone() for tensor in kept], torch.ones(5)
-    parked = Parked(kept, zeros=[gradient, gradient[2:]])
+    copy = HostCopy()
+    copy.restore()  # which has nothing to do yet
+    copy.offload(kept, zeros=[gradient, gradient[2:]])
     assert not any(tensor.untyped_storage().nbytes() for tensor in [*kept, gradient])
-    parked.bring_back()
+    copy.offload(kept)  # a second call keeps the first copy
+    copy.restore()
     assert all(map(torch.equal, kept, wanted)) and not gradient.any()

@@ -57,10 +57,8 @@ class _MergedCalls(torch.autograd.Function):
         own, *shared = ctx.calls
         grad_q, grad_k, grad_v = differentiate(own)
         if not own.keys.run:
-            grad_k, grad_v = (
-                own.keys.add(torch.zeros_like(whole), part)
-                for whole, part in ((k, grad_k), (v, grad_v))
-            )
+            grad_k = own.keys.add(torch.zeros_like(k), grad_k)
+            grad_v = own.keys.add(torch.zeros_like(v), grad_v)
         for call in shared:
             sides, totals = (call.queries, call.keys, call.keys), (grad_q, grad_k, grad_v)
             for rows, total, part in zip(sides, totals, differentiate(call), strict=True):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offbeat.trainer.kernels.varlen import Lengths
+from offbeat.trainer.kernels.varlen import SeqLengths
 from offbeat.trainer.packing import Pack
 from offbeat.trainer.uploads import upload
 
@@ -25,12 +25,12 @@ _Sequence = tuple[range, list[range]]  # of a call: its queries, and its keys
 
 
 @dataclass(frozen=True)
-class Rows:
+class CallRows:
     """The rows of a pack that one side of a call takes."""
 
     index: Tensor
     run: slice | None  # the same rows, if they lie side by side
-    lengths: Lengths
+    lengths: SeqLengths
 
     def of(self, tensor: Tensor) -> Tensor:
         return tensor[self.run] if self.run else tensor.index_select(0, self.index)
@@ -44,8 +44,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class FlashCall:
-    queries: Rows
-    keys: Rows
+    queries: CallRows
+    keys: CallRows
 
 
 def flash_calls(pack: Pack, device: torch.device) -> list[FlashCall]:
@@ -63,7 +63,7 @@ def flash_calls(pack: Pack, device: torch.device) -> list[FlashCall]:
     starts = [np.cumsum([0, *counts], dtype=np.int32) for counts in sizes]
     uploaded = upload([*indices, *starts], device)
     rows = [
-        Rows(uploaded[at], _run(index), Lengths(uploaded[len(sides) + at], max(sizes[at])))
+        CallRows(uploaded[at], _run(index), SeqLengths(uploaded[len(sides) + at], max(sizes[at])))
         for at, index in enumerate(indices)
     ]
     return [*map(FlashCall, rows[::2], rows[1::2])]

@@ -22,10 +22,8 @@ def stacked_view(tensors: Sequence[Tensor]) -> Tensor | None:
     first, size = tensors[0], tensors[0].numel()
     storage, start = first.untyped_storage(), first.storage_offset()
     for place, tensor in enumerate(tensors):
-        if (
-            tensor.untyped_storage() is not storage
-            or tensor.storage_offset() != start + place * size
-        ):
+        offset = tensor.storage_offset()
+        if tensor.untyped_storage() is not storage or offset != start + place * size:
             return None
     return first.detach().as_strided((len(tensors), *first.shape), (size, *first.stride()))
 

@@ -23,9 +23,8 @@ class Permutation:
         """With `kept`, only the first so many of the sorted copies are made."""
         order = experts.flatten().argsort(stable=True)
         ranks = torch.arange(len(order), device=order.device)
-        return cls(
-            order[:kept], torch.empty_like(order).scatter_(0, order, ranks).view(experts.shape)
-        )
+        places = torch.empty_like(order).scatter_(0, order, ranks)
+        return cls(order[:kept], places.view(experts.shape))
 
     def permute(self, tokens: Tensor) -> Tensor:
         """From [tokens, size] to [copies, size]."""
@@ -46,9 +45,8 @@ class _Move(torch.autograd.Function):
         if is_outward:
             return rows.index_select(0, permutation.order // each)
         out = rows.new_empty(tokens, size)
-        tiles.launch(
-            _add_copies, tokens, size, rows.contiguous(), permutation.places, out, len(rows), each
-        )
+        inputs = (rows.contiguous(), permutation.places)
+        tiles.launch(_add_copies, tokens, size, *inputs, out, len(rows), each)
         return out
 
     @staticmethod
@@ -72,7 +70,6 @@ def _add_copies(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for copy in tl.static_range(EACH):
         place = tl.load(places + row * EACH + copy, row < rows, 0)
-        total += tl.load(copies + place * columns + column, exists & (place < kept), 0).to(
-            tl.float32
-        )
+        values = tl.load(copies + place * columns + column, exists & (place < kept), 0)
+        total += values.to(tl.float32)
     tl.store(out + row * columns + column, total, exists)

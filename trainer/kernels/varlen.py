@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Lengths:
+class SeqLengths:
     """How a call's rows divide into sequences."""
 
     starts: Tensor  # int32, on the device: each one's first row, and then the end of the last
@@ -26,14 +26,18 @@ class Lengths:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, queries: Lengths, keys: Lengths, is_causal: bool, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: SeqLengths,
+    keys: SeqLengths,
+    is_causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. With `is_causal`, the last query sees all keys."""
     if q.device.type != "cpu":
-        sizes = _sizes(queries, keys)
-        return aten._flash_attention_forward(q, k, v, *sizes, 0.0, is_causal, False, scale=scale)[
-            :2
-        ]
+        inputs = (q, k, v, *_sizes(queries, keys))
+        return aten._flash_attention_forward(*inputs, 0.0, is_causal, False, scale=scale)[:2]
     parts = [
         aten._scaled_dot_product_flash_attention_for_cpu(
             *map(_heads_first, (q[mine], k[seen], v[seen])), attn_mask=mask, scale=scale
@@ -51,8 +55,8 @@ def backward(
     v: Tensor,
     out: Tensor,
     logsumexp: Tensor,
-    queries: Lengths,
-    keys: Lengths,
+    queries: SeqLengths,
+    keys: SeqLengths,
     is_causal: bool,
     scale: float,
 ) -> tuple[Tensor, ...]:
@@ -75,13 +79,13 @@ def backward(
     return tuple(map(_joined, zip(*parts, strict=True)))
 
 
-def _sizes(queries: Lengths, keys: Lengths) -> tuple[Tensor, Tensor, int, int]:
+def _sizes(queries: SeqLengths, keys: SeqLengths) -> tuple[Tensor, Tensor, int, int]:
     # With a longest query of 1, FlashAttention 2 decodes, and lays out its log-sum-exp otherwise.
     return queries.starts, keys.starts, max(2, queries.longest), keys.longest
 
 
 def _sequences(
-    queries: Lengths, keys: Lengths, is_causal: bool, dtype: torch.dtype
+    queries: SeqLengths, keys: SeqLengths, is_causal: bool, dtype: torch.dtype
 ) -> Iterator[tuple[slice, slice, Tensor | None]]:
     """A CPU's flash kernel takes one length at a time: its queries, its keys and their mask."""
     spans = (itertools.pairwise(lengths.starts.tolist()) for lengths in (queries, keys))

@@ -1,39 +1,23 @@
 """Build this rank's chunks of a model, with no values in them yet."""
 
-import torch
-from megatron.core import parallel_state
+from megatron.core.parallel_state import get_pipeline_model_parallel_rank
 
-from offbeat.configs.sections.lora import LoraConfig
-from offbeat.configs.sections.parallel import ParallelConfig
-from offbeat.configs.sections.train import TrainConfig
 from offbeat.trainer.megatron.kernel_admission import admitted_kernels
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
 from offbeat.trainer.megatron.layers.lora import add_adapters
 from offbeat.trainer.megatron.megatron_config import transformer_config, uses_transformer_engine
-from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.model.splits import stage_chunks
 
 
-def build_chunks(
-    model: Architecture,
-    train: TrainConfig,
-    parallel: ParallelConfig,
-    lora: LoraConfig,
-    dtype: torch.dtype,
-    device: torch.device,
-    is_critic: bool = False,
-) -> list[PolicyModel]:
-    with_engine = uses_transformer_engine(train, lora, device)
-    kernels = admitted_kernels(model, train, parallel, dtype, device, with_engine)
-    config = transformer_config(model, train, parallel, dtype, device, kernels)
-    mine = stage_chunks(model, parallel, parallel_state.get_pipeline_model_parallel_rank())
-    chunks = [
-        PolicyModel(
-            model, config, layers, kernels, turn if parallel.vpp > 1 else None, device, is_critic
-        )
-        for turn, layers in enumerate(mine)
-    ]
-    if lora.rank:
-        for chunk in chunks:
-            add_adapters(chunk, model, lora, train.seed)
+def build_chunks(setup: RankSetup, is_critic: bool = False) -> list[PolicyModel]:
+    """One chunk for each of this rank's virtual pipeline stages, with LoRA adapters if set."""
+    model, kernels = setup.model, admitted_kernels(setup, uses_transformer_engine(setup))
+    config, stage = transformer_config(setup, kernels), get_pipeline_model_parallel_rank()
+    chunks = []
+    for index, layers in enumerate(stage_chunks(model, setup.parallel, stage)):
+        vp_stage = index if setup.parallel.vpp > 1 else None
+        chunks.append(PolicyModel(setup, config, layers, kernels, vp_stage, is_critic))
+        if setup.lora.rank:
+            add_adapters(chunks[-1], model, setup.lora, setup.train.seed)
     return chunks

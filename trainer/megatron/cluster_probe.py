@@ -52,13 +52,8 @@ def train_at_length(models: Models, config: Config, vocab_size: int, tokens: int
     capacity = config.train.microbatch_tokens or MICROBATCH_TOKENS[device.type]
     count = config.parallel.pp * max(1, capacity // tokens)
     random = np.random.default_rng(parallel_state.get_data_parallel_rank())
-    sequences = [
-        Sequence(
-            random.integers(vocab_size, size=tokens, dtype=np.int32),
-            {"loss_mask": np.arange(tokens) > 0},
-        )
-        for _ in range(count)
-    ]
+    texts = (random.integers(vocab_size, size=tokens, dtype=np.int32) for _ in range(count))
+    sequences = [Sequence(text, {"loss_mask": np.arange(tokens) > 0}) for text in texts]
     for learner in _learners(models):
         learner.forward_backward(sequences, lambda _, scores: -scores[:, 0].sum(), Scoring(), True)
         if not np.isfinite(norm := learner.optim_step(lr, count * tokens)):

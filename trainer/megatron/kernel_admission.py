@@ -9,24 +9,20 @@ import torch
 import torch.distributed as dist
 from torch.nn import attention
 
-from offbeat.configs.sections.parallel import ParallelConfig
-from offbeat.configs.sections.train import Kernel, TrainConfig
+from offbeat.configs.sections.train import Kernel
 from offbeat.trainer.kernels.choice import Kernels, describe, suitable_kernels
-from offbeat.trainer.megatron.kernel_checks import CHECKS, Trial
-from offbeat.trainer.model.architecture import Architecture
+from offbeat.trainer.megatron.kernel_checks import CHECKS, CheckSetup
+from offbeat.trainer.megatron.rank_setup import RankSetup
 
 log = logging.getLogger("offbeat.learner")
 
 
-def admitted_kernels(
-    model: Architecture,
-    train: TrainConfig,
-    parallel: ParallelConfig,
-    dtype: torch.dtype,
-    device: torch.device,
-    with_engine: bool,
-) -> Kernels:
-    """All ranks call this, and get the same. The plain path does the job of a kernel that fails."""
+def admitted_kernels(setup: RankSetup, with_engine: bool) -> Kernels:
+    """Check the kernels that suit the job, and keep those that pass on every rank.
+
+    All ranks call this. The plain path does the job of a kernel that fails.
+    """
+    model, train, parallel, dtype, device, _ = setup
     is_bfloat16 = dtype == torch.bfloat16
     tuned = suitable_kernels(model, train, parallel, device.type, is_bfloat16, with_engine)
     has_deepep = importlib.util.find_spec("deep_ep") is not None
@@ -34,11 +30,11 @@ def admitted_kernels(
         tuned -= {"deepep"}
     flash, failures = "flash", dict[str, str]()
     if tuned and device.type != "meta":  # which has no values to compare
-        trial = Trial(model, dtype, device, parallel.ep)
+        check = CheckSetup(model, dtype, device, parallel.ep)
         if "attention" in tuned:
-            flash, failures = _flash_implementation(trial)
+            flash, failures = _flash_implementation(check)
         names = [name for name in get_args(Kernel) if name in tuned]
-        reasons = [_failure(name, trial) for name in names]
+        reasons = [_failure(name, check) for name in names]
         verdicts = _on_all_ranks([not reason for reason in reasons], device)
         for name, reason, has_passed in zip(names, reasons, verdicts, strict=True):
             if not has_passed:
@@ -59,16 +55,16 @@ def _on_all_ranks(flags: list[bool], device: torch.device) -> list[bool]:
     return shared.bool().tolist()
 
 
-def _flash_implementation(trial: Trial) -> tuple[str, dict[str, str]]:
+def _flash_implementation(check: CheckSetup) -> tuple[str, dict[str, str]]:
     """Switch to FlashAttention 3 if it is there and right. Gives what is in use, and failures."""
-    if trial.device.type == "cpu":
+    if check.device.type == "cpu":
         return "flash", {}
     is_installed = importlib.util.find_spec("flash_attn_interface") is not None
-    if not is_installed or torch.cuda.get_device_capability(trial.device)[0] != 9:  # Hopper only
+    if not is_installed or torch.cuda.get_device_capability(check.device)[0] != 9:  # Hopper only
         return "FlashAttention 2", {}
     try:
         attention.activate_flash_attention_impl("FA3")
-        CHECKS["attention"](trial)
+        CHECKS["attention"](check)
     except Exception as error:
         attention.restore_flash_attention_impl()
         return "FlashAttention 2", {"FlashAttention 3": _logged("FlashAttention 3", error)}
@@ -76,9 +72,9 @@ def _flash_implementation(trial: Trial) -> tuple[str, dict[str, str]]:
 
 
 @functools.cache  # a policy, a critic and a reference have the same shapes
-def _failure(name: Kernel, trial: Trial) -> str | None:
+def _failure(name: Kernel, check: CheckSetup) -> str | None:
     try:
-        CHECKS[name](trial)
+        CHECKS[name](check)
     except Exception as error:  # a kernel may also fail to import, to compile or to launch
         return _logged(name, error)
     return None

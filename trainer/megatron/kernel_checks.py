@@ -34,7 +34,7 @@ class Mismatch(Exception):
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckSetup:
     """What a check takes from the job."""
 
     model: Architecture
@@ -75,9 +75,9 @@ def _narrowed(size: int) -> int:
     return min(size, _WIDEST + 128 + size % 128)
 
 
-def check_attention(trial: Trial) -> None:
+def check_attention(setup: CheckSetup) -> None:
     """On a tree with two groups, two levels, a short shared opening and an answer of one token."""
-    model, prompt = trial.model, [0] * 140
+    model, prompt = setup.model, [0] * 140
     texts = [
         *([*prompt, 1, 1, answer, *[0] * length] for answer, length in enumerate((1, 30, 150))),
         *([*prompt, 2, *[0] * 40, answer, *[0] * 9] for answer in range(2)),
@@ -89,7 +89,7 @@ def check_attention(trial: Trial) -> None:
     (pack,) = Packer(sequences, share=True).packs(max_tokens=4096)
     rows, sharing = len(pack.tokens), min(4, model.num_attention_heads // model.num_key_value_heads)
     size, value_size = model.head_dim, model.attention.value_size(model)
-    inputs = trial.random((rows, 2 * sharing, size), (rows, 2, size), (rows, 2, value_size))
+    inputs = setup.random((rows, 2 * sharing, size), (rows, 2, size), (rows, 2, value_size))
 
     def by_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend_by_flash(q, k, v, AttentionPlan(pack, q.device, q.dtype), size**-0.5)
@@ -103,7 +103,7 @@ def check_attention(trial: Trial) -> None:
         compare(by_blocks, by_blocks, inputs)
 
 
-def check_logprobs(trial: Trial) -> None:
+def check_logprobs(setup: CheckSetup) -> None:
     """In two chunks, with padding, repeated rows and candidates. Both sides get the same logits."""
     from offbeat.trainer.kernels.softmax import TritonSoftmax
 
@@ -118,15 +118,15 @@ def check_logprobs(trial: Trial) -> None:
 
     for scoring in (Scoring(0.7), Scoring(0.7, has_spread=True, drop=0.5)):
         sides = (functools.partial(scores, kind(), scoring) for kind in (TritonSoftmax, Softmax))
-        inputs = trial.random((6, 32), (vocab_size + 3, 32), scale=0.7)
-        compare(next(sides), next(sides), inputs, trial.dtype)
+        inputs = setup.random((6, 32), (vocab_size + 3, 32), scale=0.7)
+        compare(next(sides), next(sides), inputs, setup.dtype)
 
 
-def check_swiglu(trial: Trial) -> None:
+def check_swiglu(setup: CheckSetup) -> None:
     from offbeat.trainer.kernels.swiglu import swiglu
 
-    width = _narrowed(trial.model.intermediate_size)
-    compare(swiglu, _plain_swiglu, trial.random((5, 1, 2 * width), scale=2))
+    width = _narrowed(setup.model.intermediate_size)
+    compare(swiglu, _plain_swiglu, setup.random((5, 1, 2 * width), scale=2))
 
 
 def _plain_swiglu(projected: Tensor) -> Tensor:
@@ -134,12 +134,12 @@ def _plain_swiglu(projected: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def check_rotary(trial: Trial) -> None:
+def check_rotary(setup: CheckSetup) -> None:
     """On a slice of a wider projection, as a layer's keys are."""
     from offbeat.trainer.kernels.rotary import rotate
 
-    size = trial.model.head_dim
-    vectors, angles = trial.random((_ROWS, 3, 2 * size), (_ROWS, size // 2), scale=2)
+    size = setup.model.head_dim
+    vectors, angles = setup.random((_ROWS, 3, 2 * size), (_ROWS, size // 2), scale=2)
     cos, sin = angles.float().cos(), angles.float().sin()
 
     def plain(vectors: Tensor) -> Tensor:
@@ -149,19 +149,17 @@ def check_rotary(trial: Trial) -> None:
     compare(lambda vectors: rotate(vectors[..., size:], cos, sin), plain, [vectors])
 
 
-def check_experts(trial: Trial) -> None:
+def check_experts(setup: CheckSetup) -> None:
     """From the sort to the sum, with four experts, of which the second gets no token."""
     from offbeat.trainer.kernels.grouped_linear import grouped_linear
     from offbeat.trainer.kernels.permutation import Permutation
     from offbeat.trainer.kernels.swiglu import swiglu
 
-    assert trial.model.experts
-    size, width = _narrowed(trial.model.hidden_size), _narrowed(trial.model.experts.width)
+    assert setup.model.experts
+    size, width = _narrowed(setup.model.hidden_size), _narrowed(setup.model.experts.width)
     choices = np.random.default_rng(0).permuted(np.tile([0, 2, 3], (_ROWS, 1)), axis=1)[:, :2]
-    experts, counts = (
-        torch.tensor(array, device=trial.device)
-        for array in (choices, np.bincount(choices.ravel()))
-    )
+    experts = torch.tensor(choices, device=setup.device)
+    counts = torch.tensor(np.bincount(choices.ravel()), device=setup.device)
 
     def tuned(tokens: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
         permutation = Permutation.by_expert(experts)
@@ -174,19 +172,16 @@ def check_experts(trial: Trial) -> None:
         shares = weights.new_zeros(_ROWS, 4).scatter(1, experts, weights)
         return (by_expert * shares.T[..., None]).sum(0)
 
-    matrices = trial.random((4, 2 * width, size), (4, size, width), scale=size**-0.5)
-    compare(tuned, plain, [*trial.random((_ROWS, size), (_ROWS, 2)), *matrices])
+    matrices = setup.random((4, 2 * width, size), (4, size, width), scale=size**-0.5)
+    compare(tuned, plain, [*setup.random((_ROWS, size), (_ROWS, 2)), *matrices])
 
 
-def check_deepep(trial: Trial) -> None:
+def check_deepep(setup: CheckSetup) -> None:
     """A round trip over the job's own ranks, in which expert n multiplies a token by n + 1."""
     from offbeat.trainer.megatron.layers.dispatchers import DeepEPDispatcher
 
-    size, experts, groups = (
-        trial.model.hidden_size,
-        trial.model.experts,
-        get_default_pg_collection(),
-    )
+    size, experts = setup.model.hidden_size, setup.model.experts
+    groups = get_default_pg_collection()
     assert experts
     config = TransformerConfig(
         num_layers=1,
@@ -197,20 +192,18 @@ def check_deepep(trial: Trial) -> None:
         moe_router_topk=experts.per_token,
         moe_router_pre_softmax=True,
     )
-    share, rank = experts.count // trial.expert_ranks, groups.ep.rank()
-    mine = range(rank * share, (rank + 1) * share)
+    share, rank = experts.count // setup.expert_ranks, groups.ep.rank()
+    mine = slice(rank * share, (rank + 1) * share)
     dispatcher = DeepEPDispatcher(config, groups)
-    tokens, scores = trial.random((_ROWS + rank, 1, size), (_ROWS + rank, experts.count))
+    tokens, scores = setup.random((_ROWS + rank, 1, size), (_ROWS + rank, experts.count))
     top = scores.float().topk(experts.per_token).indices
     chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, top, True)
-    factors = torch.arange(1.0, experts.count + 1, device=trial.device)
+    factors = torch.arange(1.0, experts.count + 1, device=setup.device)
 
     def tuned(tokens: Tensor, scores: Tensor) -> Tensor:
         sent = dispatcher.dispatch_preprocess(tokens, chosen, scores.float().sigmoid() * chosen)
         rows, counts, weights = dispatcher.dispatch_postprocess(*dispatcher.token_dispatch(*sent))
-        weights = weights * factors[mine.start : mine.stop].repeat_interleave(
-            counts.to(rows.device)
-        )
+        weights = weights * factors[mine].repeat_interleave(counts.to(rows.device))
         rows = dispatcher.combine_preprocess((rows * weights[:, None]).to(rows.dtype))
         return dispatcher.combine_postprocess(dispatcher.token_combine(rows))
 
@@ -220,7 +213,7 @@ def check_deepep(trial: Trial) -> None:
     compare(tuned, plain, [tokens, scores])
 
 
-CHECKS: dict[Kernel, Callable[[Trial], None]] = {
+CHECKS: dict[Kernel, Callable[[CheckSetup], None]] = {
     "attention": check_attention,
     "logprobs": check_logprobs,
     "swiglu": check_swiglu,

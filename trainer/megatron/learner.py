@@ -20,8 +20,9 @@ from offbeat.rollout.records import Sequence
 from offbeat.trainer.flops import peak_flops, training_flops
 from offbeat.trainer.megatron.build import build_chunks
 from offbeat.trainer.megatron.layers.lora import switched_off
-from offbeat.trainer.megatron.offload import Parked
+from offbeat.trainer.megatron.offload import HostCopy
 from offbeat.trainer.megatron.optimizer import Optimizer
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.schedule import Loss, Schedule
 from offbeat.trainer.megatron.weights.state import TrainingState
 from offbeat.trainer.megatron.weights.transfer import StageWeights
@@ -42,22 +43,23 @@ class Learner:
         lora: LoraConfig | None = None,
         is_critic: bool = False,
     ) -> None:
-        """`parallel` is the layout that the world was split by."""
+        """`parallel` must be the layout that `split_world` was given."""
         parallel, lora = parallel or ParallelConfig(), lora or LoraConfig()
+        setup = RankSetup(model, train, parallel, dtype, device, lora)
         self.device = device
         self._flops = functools.partial(training_flops, model, frozen=lora.rank > 0)
         self.peak_flops = peak_flops(device, dtype)
-        self._chunks = build_chunks(model, train, parallel, lora, dtype, device, is_critic)
+        self._chunks = build_chunks(setup, is_critic)
         self.has_scores, self.kernels = self._chunks[-1].post_process, self._chunks[0].kernels
         self.weights = StageWeights(self._chunks, model, lora)
         if checkpoint is None or lora.rank:
             self.weights.load(folder)
         self._optimizer = Optimizer(self._chunks, train, parallel.overlap_grad_reduce)
-        self.schedule = Schedule(self._optimizer.chunks, model, train, parallel, device)
+        self.schedule = Schedule(self._optimizer.chunks, setup)
         self.state = TrainingState(self.weights.trained, self._optimizer)
         if checkpoint:
             self.state.load(checkpoint)
-        self._parked: Parked | None = None
+        self._host_copy = HostCopy()
 
     def forward(
         self,
@@ -116,17 +118,15 @@ class Learner:
         """The weights that train, and this rank's masters and moments."""
         return [weight for weight, _ in self.weights.trained] + self._optimizer.tensors()
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         """Between steps, leave the GPU's memory to an engine. Nothing else works until `wake`."""
-        if self._parked:
+        if self._host_copy.is_offloaded:
             return
         weights = [weight for chunk in self._chunks for _, weight in chunk.named_weights()]
         grads = [vars(weight)["main_grad"] for weight in weights if weight.requires_grad]
         for module in (module for chunk in self._chunks for module in chunk.modules()):
             getattr(module, "_fp8_workspaces", {}).clear()  # Transformer Engine's copies of weights
-        self._parked = Parked([*weights, *self._optimizer.tensors()], zeros=grads)
+        self._host_copy.offload([*weights, *self._optimizer.tensors()], zeros=grads)
 
     def wake(self) -> None:
-        if self._parked:
-            self._parked.bring_back()
-            self._parked = None
+        self._host_copy.restore()

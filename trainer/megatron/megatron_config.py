@@ -8,29 +8,23 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
-from offbeat.configs.sections.train import Recompute, TrainConfig
+from offbeat.configs.sections.train import Recompute
 from offbeat.trainer.kernels.choice import Kernels
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.splits import chunk_layers
 
 
-def uses_transformer_engine(train: TrainConfig, lora: LoraConfig, device: torch.device) -> bool:
-    """Its layers hide the normalised input that an adapter needs."""
-    if device.type != "cuda" or lora.rank or train.transformer_engine is False:
+def uses_transformer_engine(setup: RankSetup) -> bool:
+    """Whether to build Transformer Engine's layers. They hide the normalised input from LoRA."""
+    if setup.device.type != "cuda" or setup.lora.rank or setup.train.transformer_engine is False:
         return False
     return importlib.util.find_spec("transformer_engine") is not None
 
 
-def transformer_config(
-    model: Architecture,
-    train: TrainConfig,
-    parallel: ParallelConfig,
-    dtype: torch.dtype,
-    device: torch.device,
-    kernels: Kernels,
-) -> TransformerConfig:
+def transformer_config(setup: RankSetup, kernels: Kernels) -> TransformerConfig:
+    model, train, parallel, dtype, device, _ = setup
     options = _shape(model) | _layout(model, parallel) | _recompute(model, train.recompute)
     if kernels.transformer_engine:
         options |= {"apply_rope_fusion": True, "bias_activation_fusion": True}
@@ -38,10 +32,8 @@ def transformer_config(
     # With this, an MLP hands the gate and the up projection to its `activation_func` together.
     options["use_te_activation_func"] = "swiglu" in kernels.tuned
     if train.fp8:
-        options |= {
-            "fp8": "e4m3" if train.fp8 == "blockwise" else "hybrid",
-            "fp8_recipe": train.fp8,
-        }
+        options["fp8"] = "e4m3" if train.fp8 == "blockwise" else "hybrid"
+        options["fp8_recipe"] = train.fp8
     return TransformerConfig(
         **options,
         params_dtype=dtype,

@@ -8,7 +8,8 @@ from torch import Tensor
 from offbeat.configs.schema import Config
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.megatron.learner import Learner
-from offbeat.trainer.megatron.reference import Reference
+from offbeat.trainer.megatron.rank_setup import RankSetup
+from offbeat.trainer.megatron.reference import ReferenceModel
 from offbeat.trainer.megatron.weights.state import Snapshot
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.scoring import Scoring
@@ -31,20 +32,21 @@ class Models:
         method = self._method = config.method
         self.policy = learner(checkpoint, is_critic=False)
         self.critic: Learner | None = None
-        self.reference: Reference | None = None
+        self.reference: ReferenceModel | None = None
         self._states = {".": self.policy.state}  # by folder of a checkpoint
         if method.has_critic:
             self.critic = learner(checkpoint and checkpoint / "critic", is_critic=True)
             self._states["critic"] = self.critic.state
         if method.has_reference and not config.lora.rank:  # under adapters, it is there already
-            self.reference = Reference(folder, model, config, dtype, device)
+            setup = RankSetup(model, config.train, config.parallel, dtype, device)
+            self.reference = ReferenceModel(folder, setup, method.reference.kind == "bema")
             if state := self.reference.state:
                 self._states["reference"] = state
                 if checkpoint:
                     state.load(checkpoint / "reference")
 
     @property
-    def _all(self) -> list[Learner | Reference]:
+    def _all(self) -> list[Learner | ReferenceModel]:
         return [model for model in (self.policy, self.critic, self.reference) if model]
 
     def reference_scores(self, sequences: list[Sequence], scoring: Scoring) -> Tensor:
@@ -62,7 +64,7 @@ class Models:
 
     def rest(self) -> None:
         for model in self._all:
-            model.rest()
+            model.offload()
 
     def wake(self) -> None:
         for model in self._all:

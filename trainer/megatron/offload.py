@@ -92,9 +92,8 @@ class OffloadedAdamW(torch.optim.AdamW):
         if self._buckets:
             self._downloaded.synchronize()
         for bucket in self._buckets:
-            for piece, (kind, row) in itertools.product(
-                bucket.pieces, zip(MOMENTS, bucket.host, strict=True)
-            ):
+            rows = zip(MOMENTS, bucket.host, strict=True)
+            for piece, (kind, row) in itertools.product(bucket.pieces, rows):
                 found[self._parameters[piece.tensor][0]][kind].append(row[piece.in_bucket])
         return found
 
@@ -138,10 +137,15 @@ class OffloadedAdamW(torch.optim.AdamW):
             )
 
 
-class Parked:
-    """Tensors whose device memory is freed. They and all their views come back in place."""
+class HostCopy:
+    """Frees tensors' device memory, and later brings them and all their views back in place."""
 
-    def __init__(self, kept: Iterable[Tensor], zeros: Iterable[Tensor]) -> None:
+    is_offloaded = False
+
+    def offload(self, kept: Iterable[Tensor], zeros: Iterable[Tensor] = ()) -> None:
+        """Copy `kept` to the host, unless that is done. `zeros` need no copy, and return as 0."""
+        if self.is_offloaded:
+            return
         saved = _device_storages(kept)
         self._kept = [*saved.values()]
         self._zeros = [s for address, s in _device_storages(zeros).items() if address not in saved]
@@ -155,16 +159,19 @@ class Parked:
         for storage, _ in self._sizes:
             storage.resize_(0)
         torch.cuda.empty_cache()
+        self.is_offloaded = True
 
-    def bring_back(self) -> None:
-        """torch keeps the pinned buckets until these copies end, and then for the next rest."""
+    def restore(self) -> None:
+        """Copy the tensors back. torch keeps the pinned buckets for these copies, and for reuse."""
+        if not self.is_offloaded:
+            return
         for storage, size in self._sizes:
             storage.resize_(size)
         for storage in self._zeros:
             _bytes(storage).zero_()
         for on_host, on_device in self._pairs([*map(_bytes, self._kept)]):
             on_device.copy_(on_host, non_blocking=True)
-        self._sizes, self._zeros, self._buckets = [], [], []
+        self.is_offloaded, self._buckets = False, []
 
     def _pairs(self, tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [

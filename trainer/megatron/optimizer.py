@@ -9,12 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core import distributed, parallel_state, tensor_parallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
@@ -33,7 +28,7 @@ class Slice:
     moments: dict[str, list[Tensor]]  # each flattened, in pieces. Empty before the first update
 
 
-class _Accumulating(DistributedDataParallel):
+class _Accumulating(distributed.DistributedDataParallel):
     """A chunk whose Transformer Engine layers add their weights' gradients straight to `main_grad`.
 
     That is switched on layer by layer. Megatron's `gradient_accumulation_fusion` would also reach
@@ -76,7 +71,7 @@ class Optimizer:
         # The distributed optimizer insists on Adam, and with one replica it only adds copies.
         self.is_distributed = bool(self.moments) and replicas > 1
         self.overlaps, self._is_reducing = overlaps and replicas > 1, False
-        ddp = DistributedDataParallelConfig(
+        ddp = distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=self.is_distributed,
             overlap_grad_reduce=self.overlaps,
@@ -122,7 +117,7 @@ class Optimizer:
         if self.overlaps and not self._is_reducing:
             for chunk in self.chunks:
                 chunk.start_grad_sync()
-        finalize_model_grads(self.chunks)
+        distributed.finalize_model_grads(self.chunks)
         self._megatron.prepare_grads()
         total, square = torch.stack([self._total(tokens), self._squared_norm()]).tolist()
         norm, limit = math.sqrt(square) / (total or 1), self._train.max_grad_norm
@@ -178,9 +173,8 @@ class Optimizer:
                 for parameter, (group, place) in part.model_param_group_index_map.items():
                     master = rule.param_groups[group]["params"][place]
                     span = part._get_model_param_range_map(parameter)["param"]
-                    slices[parameter] = Slice(
-                        master, slice(span.start, span.end), moments.get(master, {})
-                    )
+                    own = slice(span.start, span.end)
+                    slices[parameter] = Slice(master, own, moments.get(master, {}))
                 continue
             masters = set(part.get_parameters())
             for parameter in (p for chunk in self.chunks for p in chunk.parameters()):

@@ -11,17 +11,15 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor
 
-from offbeat.configs.sections.parallel import ParallelConfig
-from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence
 from offbeat.trainer.flops import prefix_flops
 from offbeat.trainer.logprobs import Head, token_scores
 from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
-from offbeat.trainer.megatron.layers.gpt import Plan, PolicyModel
-from offbeat.trainer.megatron.layers.router import Choices, ExpertLoad, Routing
+from offbeat.trainer.megatron.layers.gpt import LayerInputs, PolicyModel
+from offbeat.trainer.megatron.layers.router import Choices, ExpertLoad, RouterInputs
 from offbeat.trainer.megatron.pipeline import KnownShapes
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.routing_records import RecordExchange
-from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.packing import FILLER, LOGITS_BYTES, MICROBATCH_TOKENS, Pack, Packer
 from offbeat.trainer.scoring import CANDIDATES, Scoring
 from offbeat.trainer.softmax import Softmax
@@ -34,15 +32,8 @@ _FP8_ROWS = 128  # on each rank, a multiple of this suits every recipe
 
 
 class Schedule:
-    def __init__(
-        self,
-        chunks: list[Any],
-        model: Architecture,
-        train: TrainConfig,
-        parallel: ParallelConfig,
-        device: torch.device,
-    ) -> None:
-        """`chunks` are wrapped for data parallelism, unless they are frozen."""
+    def __init__(self, chunks: list[Any], setup: RankSetup) -> None:
+        model, train, parallel, _, device, _ = setup
         self.train = train
         self._chunks, self._model, self._parallel, self._device = chunks, model, parallel, device
         self._config = chunks[0].config
@@ -67,9 +58,8 @@ class Schedule:
         """Fillers make up the number, where ranks must run more than they have."""
         train, stages = self.train, self._parallel.pp
         copies_keys = "attention" not in self._kernels.tuned or any(self._model.windows)
-        packer = Packer(
-            sequences, train.share_prefixes, train.replay_routing, self._cost, copies_keys
-        )
+        share, replay = train.share_prefixes, train.replay_routing
+        packer = Packer(sequences, share, replay, self._cost, copies_keys)
         # By default a shared prefix comes on top, or a long prompt would leave no room to share it.
         default = MICROBATCH_TOKENS[self._kind] + packer.longest_shared
         capacity = train.microbatch_tokens or default
@@ -141,7 +131,7 @@ class Schedule:
             routing = self._routing(batch, length, chunk, None if forward_only else self.load)
             routing.choices = choices.get(id(batch)) if choices else None
             attention = AttentionPlan(batch, self._device, dtype, chains_only=is_fused)
-            plan = Plan(attention=attention, routing=routing)
+            plan = LayerInputs(attention=attention, routing=routing)
 
             def on_last_stage(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
                 scores = self._scores(batch, hidden, mine, chunk, scoring)
@@ -172,14 +162,14 @@ class Schedule:
 
     def _routing(
         self, batch: Pack, length: int, chunk: PolicyModel, load: ExpertLoad | None
-    ) -> Routing:
+    ) -> RouterInputs:
         # A model with experts has sequence parallelism wherever it has tensor parallelism.
         rank = self._cp.rank() * self._tp.size() + self._tp.rank()
         mine, recorded = _share(length, rank, self._token_ranks), {}
         if batch.experts is not None and chunk.expert_layers:
             recorded = self._records.my_rows(batch.experts, length, chunk.expert_layers)
         real_tokens = max(0, sum(batch.branches) - mine.start)
-        return Routing(recorded, mine.start, real_tokens, load if batch.members else None)
+        return RouterInputs(recorded, mine.start, real_tokens, load if batch.members else None)
 
     def _scores(
         self, batch: Pack, hidden: Tensor, mine: slice, chunk: PolicyModel, scoring: Scoring

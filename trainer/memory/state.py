@@ -54,9 +54,9 @@ def stage_states(
     replicas = parallel.cp * dp if is_adam else 1  # which share out the optimizer's state
     expert_replicas = parallel.tp * replicas // parallel.ep if is_adam else 1
     targets = tuple(adapter_targets(model, config.lora)) if rank else ()
-    layout = (tuple(chunk_layers(model, parallel)), parallel.pp, parallel.tp, parallel.ep)
-    states = []
-    for dense, experts, adapters in _held(model, *layout, targets):
+    chunks = tuple(chunk_layers(model, parallel))
+    splits, states = (parallel.tp, parallel.pp, parallel.ep), []
+    for dense, experts, adapters in _held(model, chunks, splits, targets):
         weights = (dense + experts + adapters * rank) * weight_bytes
         dense, experts = (adapters * rank, 0) if rank else (dense, experts)  # that train
         optimised = _shard(dense, replicas) + _shard(experts, expert_replicas)
@@ -74,14 +74,10 @@ def _shard(parameters: int, replicas: int) -> int:
 
 @functools.cache
 def _held(
-    model: Architecture,
-    chunks: tuple[int, ...],
-    pp: int,
-    tp: int,
-    ep: int,
-    targets: tuple[str, ...],
+    model: Architecture, chunks: tuple[int, ...], splits: tuple[int, ...], targets: tuple[str, ...]
 ) -> list[tuple[int, int, int]]:
     """By stage, a rank's parameters: dense ones, experts, and adapters of rank 1."""
+    tp, pp, ep = splits
     stages: list[Counter[str]] = [Counter() for _ in range(pp)]
     embedding = math.ceil(model.vocab_size / tp) * model.hidden_size
     stages[0]["dense"] += embedding

@@ -17,18 +17,9 @@ from offbeat.trainer.model.layers.mlp import ROUTING_BIAS
 BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ["model*.safetensors"]
-_KEPT_FILES = (
-    "tokenizer*",
-    "vocab.*",
-    "tekken.json",
-    "merges.txt",
-    "*.jinja",
-    "*.tiktoken",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "generation_config.json",
-)
+_VOCABULARY_FILES = ("tokenizer*", "vocab.*", "tekken.json", "merges.txt", "*.tiktoken")
+_TOKEN_FILES = ("added_tokens.json", "special_tokens_map.json")
+_CHAT_FILES = ("*.jinja", "chat_template.json", "generation_config.json")
 
 
 def fetch(path: str, patterns: list[str], prefers_cache: bool = False) -> Path:
@@ -125,4 +116,5 @@ def copy_tokenizer(folder: Path, source: Path) -> None:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return sorted({p for pattern in _KEPT_FILES for p in folder.glob(pattern) if p.is_file()})
+    patterns = _VOCABULARY_FILES + _TOKEN_FILES + _CHAT_FILES
+    return sorted({p for pattern in patterns for p in folder.glob(pattern) if p.is_file()})

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.sections.train import TrainConfig
 from offbeat.runtime.process_setup import hidden, long_lived
@@ -18,6 +17,7 @@ from offbeat.trainer.kernels import flash_attention, grouped_linear, permutation
 from offbeat.trainer.kernels.flash_plan import flash_calls
 from offbeat.trainer.kernels.softmax import TritonSoftmax
 from offbeat.trainer.logprobs import Head, token_scores
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.world import join_world, split_world
 from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.softmax import Softmax
@@ -124,9 +124,8 @@ class Operators(TorchDispatchMode):
 
 
 def test_a_layers_128_experts_take_two_products_and_no_copy_of_a_weight(model):
-    (chunk,) = build_chunks(
-        model, TrainConfig(transformer_engine=False), ParallelConfig(), LoraConfig(), DTYPE, DEVICE
-    )
+    train = TrainConfig(transformer_engine=False)
+    (chunk,) = build_chunks(RankSetup(model, train, ParallelConfig(), DTYPE, DEVICE))
     counts = torch.ones(128, dtype=torch.int64, device=DEVICE)
     inputs = (randn(128, 64), counts, randn(128, dtype=torch.float32))
     with Operators() as seen:
@@ -184,9 +183,8 @@ def test_a_wrong_kernel_is_left_out_and_named(model, monkeypatch, name, owner, f
     def admitted():
         kernel_admission._failure.cache_clear()
         train = TrainConfig(plain_kernels=tuple(others))
-        return kernel_admission.admitted_kernels(
-            model, train, ParallelConfig(), DTYPE, DEVICE, False
-        )
+        setup = RankSetup(model, train, ParallelConfig(), DTYPE, DEVICE)
+        return kernel_admission.admitted_kernels(setup, with_engine=False)
 
     assert admitted().tuned == {name}
     monkeypatch.setattr(owner, function, fault(getattr(owner, function)))

@@ -224,7 +224,7 @@ class Trial:
         return (direct.bytes_read() - before) / sum(f.stat().st_size for f in folder.iterdir())
 
     def resume(self, writers, earlier):
-        """Save after one update, and make the next one unbroken, resumed and after a rest."""
+        """Save after one update, and make the next one unbroken, resumed and after an offload."""
         for dtype in [torch.float32] + [torch.bfloat16] * ("bf16" in self.case.more):
             folder = self.out / f"{self.case.name}-{dtype}"
             unbroken = self.learner(dtype, **ADAM)
@@ -246,7 +246,7 @@ class Trial:
             for name, source in sources.items():
                 resumed = self.learner(dtype, source, **ADAM)
                 yield f"read {name} {dtype}", self.bytes_read(resumed, source)
-                resumed.rest()
+                resumed.offload()
                 assert not any(w.untyped_storage().nbytes() for w, _ in resumed.weights.trained)
                 resumed.wake()
                 self.step(resumed, [self.groups[2:]], ADAM_LR)

@@ -1,5 +1,6 @@
 """Attention over a pack: each token sees its ancestors in the prefix tree, and itself."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from offbeat.trainer.kernels.choice import ALIGNMENT
 from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan, BlockPlan
 
 _MAX_KEYS_PER_QUERY = 2  # that the backward pass keeps, counting each head
+_recomputed = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class TreeAttention(torch.nn.Module):
@@ -64,9 +66,7 @@ class TreeAttention(torch.nn.Module):
         inputs = (q, k, v, plan.blocks)
         if sum(plan.blocks.key_sizes) * k.shape[1] > _MAX_KEYS_PER_QUERY * len(q) * q.shape[1]:
             # Each block has a copy of its ancestors. Make many copies again, rather than keep them.
-            return checkpoint(
-                self._by_blocks, *inputs, use_reentrant=False, preserve_rng_state=False
-            )
+            return _recomputed(self._by_blocks, *inputs)
         return self._by_blocks(*inputs)
 
     def _by_blocks(self, query: Tensor, key: Tensor, value: Tensor, plan: BlockPlan) -> Tensor:
@@ -108,7 +108,8 @@ def attend_by_flash(q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, scale:
     """Takes and gives [tokens, heads, head size]."""
     from offbeat.trainer.kernels.flash_attention import flash_attention
 
-    out = flash_attention(*_of_one_size(q, k, v, ALIGNMENT), plan.flash, scale)
+    query, key, value = _of_one_size(q, k, v, ALIGNMENT)
+    out = flash_attention(query, key, value, plan.flash, scale)
     return out if out.shape[2] == v.shape[2] else out[..., : v.shape[2]]
 
 
@@ -145,14 +146,11 @@ def _with_copies(key: Tensor, value: Tensor, plan: BlockPlan) -> tuple[Tensor, T
     return key.index_select(0, plan.key_rows), value.index_select(0, plan.key_rows)
 
 
-def _of_one_size(
-    q: Tensor, k: Tensor, v: Tensor, multiple: int = 1
-) -> tuple[Tensor, Tensor, Tensor]:
+def _of_one_size(q: Tensor, k: Tensor, v: Tensor, multiple: int = 1) -> list[Tensor]:
     """Pads the heads with zeros."""
     size = max(k.shape[2], v.shape[2])
     size += -size % multiple
-    q, k, v = (F.pad(x, (0, size - x.shape[2])) if x.shape[2] < size else x for x in (q, k, v))
-    return q, k, v
+    return [F.pad(x, (0, size - x.shape[2])) if x.shape[2] < size else x for x in (q, k, v)]
 
 
 def _first(rows: Tensor, count: int) -> Tensor:

@@ -19,7 +19,7 @@ _MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask whose rows 
 
 
 @dataclass(frozen=True)
-class Call:
+class SdpaCall:
     queries: int  # the next so many of its block
     keys: slice  # of its block's
     mask: Any  # to add to the scores, or one of torch's causal biases
@@ -50,7 +50,7 @@ class BlockPlan:
     def __init__(self, pack: Pack, device: torch.device, dtype: torch.dtype, chains_only: bool):
         self._blocks, self._positions = list(pack.blocks(merge=not chains_only)), pack.positions
         self._device, self._dtype, self._tokens = device, dtype, len(pack.tokens)
-        self._calls: dict[int | None, list[list[Call]]] = {}
+        self._calls: dict[int | None, list[list[SdpaCall]]] = {}
         self.query_sizes = [block.queries for block in self._blocks]
         self.key_sizes = [len(block.keys) for block in self._blocks]
         rows = np.concatenate([block.keys for block in self._blocks])
@@ -58,7 +58,7 @@ class BlockPlan:
         key_rows, self.query_starts, self.key_starts = upload([rows, *starts], device)
         self.key_rows = key_rows if len(rows) > self._tokens else None
 
-    def calls(self, window: int | None) -> list[list[Call]]:
+    def calls(self, window: int | None) -> list[list[SdpaCall]]:
         """By block."""
         if window not in self._calls:
             reach = min(window or self._tokens, max(self.key_sizes))
@@ -66,18 +66,18 @@ class BlockPlan:
             self._calls[window] = [self._block_calls(block, band) for block in self._blocks]
         return self._calls[window]
 
-    def _block_calls(self, block: Block, band: "_Band") -> list[Call]:
+    def _block_calls(self, block: Block, band: "_Band") -> list[SdpaCall]:
         queries, keys = block.queries, len(block.keys)
         if block.visible is not None:
             at = self._positions[block.keys]
             visible = block.visible & (at[-queries:, None] - at < band.window)
             mask = _mask(upload([visible], self._device)[0], self._dtype)
-            return [Call(queries, slice(None), mask)]
+            return [SdpaCall(queries, slice(None), mask)]
         # Only CUDA's kernels know a causal chain that follows its ancestors.
         if keys <= band.window and (queries == keys or self._device.type == "cuda"):
             causal = causal_lower_right(0, 0)  # with sizes, it would allocate their product
             causal.seq_len_q, causal.seq_len_kv = queries, keys
-            return [Call(queries, slice(None), causal)]
+            return [SdpaCall(queries, slice(None), causal)]
         first = keys - queries
         edges = [first, *range(first - first % _TILE + _TILE, keys, _TILE), keys]
         return [band.call(start, stop) for start, stop in itertools.pairwise(edges)]
@@ -91,7 +91,7 @@ class _Band:
         self._reach = -(-(window - 1) // _TILE) * _TILE  # keys before a tile's first position
         self._mask: Tensor | None = None
 
-    def call(self, start: int, stop: int) -> Call:
+    def call(self, start: int, stop: int) -> SdpaCall:
         """For the queries at these positions, which are within one tile."""
         if self._mask is None:
             keys = torch.arange(-self._reach, _TILE, device=self._device)
@@ -100,7 +100,7 @@ class _Band:
         tile = start - start % _TILE
         origin = tile - self._reach
         mask = self._mask[start - tile : stop - tile, max(0, -origin) : stop - origin]
-        return Call(stop - start, slice(max(0, origin), stop), mask)
+        return SdpaCall(stop - start, slice(max(0, origin), stop), mask)
 
 
 def _mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

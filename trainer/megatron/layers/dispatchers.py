@@ -14,6 +14,8 @@ from torch import Tensor
 from offbeat.trainer.kernels.permutation import Permutation
 
 _ON_OWN_STREAM = {"async_finish": True, "allocate_on_comm_stream": True}  # as Megatron has it
+_Weighted = tuple[Tensor, Tensor]  # rows, and the router's weight for each
+_Counted = tuple[Tensor, Tensor, Tensor]  # rows, how many each expert has, and their weights
 
 
 class SortingDispatcher(MoETokenDispatcher):
@@ -22,16 +24,14 @@ class SortingDispatcher(MoETokenDispatcher):
     With expert parallelism the host waits once, since an all-to-all needs its sizes there.
     """
 
-    def dispatch_preprocess(
-        self, hidden: Tensor, chosen: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def dispatch_preprocess(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> _Weighted:
         """`chosen` and `weights` are [tokens, experts]."""
         experts = _indices(chosen, self.config.moe_router_topk)
         self._counts, self._outward = chosen.sum(0), Permutation.by_expert(experts)
         weights = weights.gather(1, experts).flatten().index_select(0, self._outward.order)
         return self._outward.permute(hidden.squeeze(1)), weights
 
-    def token_dispatch(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def token_dispatch(self, rows: Tensor, weights: Tensor) -> _Weighted:
         if self.ep_size == 1:
             return rows, weights
         sent = self._counts.view(self.ep_size, -1)
@@ -44,7 +44,7 @@ class SortingDispatcher(MoETokenDispatcher):
         )
         return rows, weights
 
-    def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> _Counted:
         """Rows arrive sorted by the rank that sent them, and only then by expert."""
         if self.ep_size == 1:
             return rows, self._counts, weights
@@ -68,22 +68,18 @@ class SortingDispatcher(MoETokenDispatcher):
 class DeepEPDispatcher(MoETokenDispatcher):
     """Sends a token once to each node and rank. The host waits once, while DeepEP counts."""
 
-    def dispatch_preprocess(
-        self, hidden: Tensor, chosen: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def dispatch_preprocess(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> _Weighted:
         self._experts = _indices(chosen, self.config.moe_router_topk)
         return hidden.squeeze(1).contiguous(), weights.gather(1, self._experts)
 
-    def token_dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def token_dispatch(self, tokens: Tensor, weights: Tensor) -> _Weighted:
         count, group = self.config.num_moe_experts, self.ep_group
         tokens, self._experts, weights, self._counts, self._handle = fused_a2a.fused_dispatch(
             tokens, self._experts, weights, count, group, **_ON_OWN_STREAM
         )
         return tokens, weights
 
-    def dispatch_postprocess(
-        self, tokens: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def dispatch_postprocess(self, tokens: Tensor, weights: Tensor) -> _Counted:
         """DeepEP numbers this rank's experts from 0 and all others -1, and counts on the host."""
         others_last = self._experts.masked_fill(self._experts < 0, len(self._counts))
         self._inward = Permutation.by_expert(others_last, int(self._counts.sum()))

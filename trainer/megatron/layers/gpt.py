@@ -19,17 +19,18 @@ from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.megatron.layers.attention import FusedTreeAttention, TreeAttention
 from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
 from offbeat.trainer.megatron.layers.replicated import Norm
-from offbeat.trainer.megatron.layers.router import Router, Routing
+from offbeat.trainer.megatron.layers.router import ReplayRouter, RouterInputs
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.model import rope
 from offbeat.trainer.model.architecture import Architecture
 
 
 @dataclass
-class Plan(PackedSeqParams):
+class LayerInputs(PackedSeqParams):
     """Megatron hands this to every layer. Its own packed formats stay switched off."""
 
     attention: AttentionPlan | None = None
-    routing: Routing | None = None
+    routing: RouterInputs | None = None
     rotation: tuple[Tensor, Tensor] | None = None  # cosines and sines, for our rotary kernel
 
 
@@ -38,15 +39,15 @@ class PolicyModel(GPTModel):
 
     def __init__(
         self,
-        model: Architecture,
+        setup: RankSetup,
         config: TransformerConfig,
         layers: range,
         kernels: Kernels,
         vp_stage: int | None,
-        device: torch.device,
         is_critic: bool = False,
     ) -> None:
         """A critic has a `value_head` in place of the output layer."""
+        model, device = setup.model, setup.device
         specs = [_module_spec(model, config, index, kernels) for index in layers]
         super().__init__(
             config,
@@ -64,13 +65,12 @@ class PolicyModel(GPTModel):
         if is_critic and self.post_process:
             del self.output_layer
             # Each tensor-parallel rank applies it to all tokens, so its gradient needs no sum.
-            self.value_head = nn.Parameter(
-                torch.zeros(model.hidden_size, dtype=config.params_dtype)
-            )
+            zeros = torch.zeros(model.hidden_size, dtype=config.params_dtype)
+            self.value_head = nn.Parameter(zeros)
         self.expert_layers = [index for index in layers if model.experts_in(index)]
         for index, layer in zip(layers, self.decoder.layers, strict=True):
             if experts := model.experts_in(index):
-                Router(config, experts, index).attach(layer)
+                ReplayRouter(config, experts, index).attach(layer)
                 _tune_experts(layer.mlp, kernels, device)
         if "swiglu" in kernels.tuned:
             from offbeat.trainer.kernels.swiglu import swiglu
@@ -80,7 +80,7 @@ class PolicyModel(GPTModel):
         self.to(device)
         self._frequencies = rope.frequencies(model).to(device)
 
-    def forward(self, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, plan: LayerInputs) -> Tensor:
         """Takes [tokens] twice, and gives hidden states: [tokens, 1, hidden size]."""
         hidden = None
         if self.pre_process:

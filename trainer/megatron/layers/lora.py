@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.trainer.megatron.layers import replicated
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
-from offbeat.trainer.megatron.weights.layouts import Layout, Vocabulary
+from offbeat.trainer.megatron.weights.layouts import ShardLayout, Vocabulary
 from offbeat.trainer.megatron.weights.mapping import VALUE_HEAD, Binding, bind, key_of
 from offbeat.trainer.model.adapters import adapter_name, adapter_targets
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 
 
-class Adapter(nn.Module):
+class LinearAdapter(nn.Module):
     """Each projection of a fused layer has its own A, as in PEFT, and its own rows of B."""
 
     def __init__(
@@ -55,7 +55,7 @@ class HeadAdapter:
         self.B = nn.Parameter(torch.zeros(len(weight), lora.rank, device=weight.device))
         self.bindings = [
             Binding(f"output_layer.adapter.{factor}", layout, [adapter_name(name, factor)])
-            for factor, layout in (("A", Layout()), ("B", Vocabulary()))
+            for factor, layout in (("A", ShardLayout()), ("B", Vocabulary()))
         ]
         self._scale = lora.alpha / lora.rank
 
@@ -75,7 +75,7 @@ def add_adapters(chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed
 
 def make_adapters(
     chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed: int
-) -> Iterator[tuple[nn.Module, Adapter, tuple[Binding, Binding]]]:
+) -> Iterator[tuple[nn.Module, LinearAdapter, tuple[Binding, Binding]]]:
     """Each with its layer and the bindings of A and B. Their values don't depend on the layout."""
     targets, shapes = adapter_targets(model, lora), tensor_shapes(model)
     group = parallel_state.get_tensor_model_parallel_group()
@@ -93,18 +93,15 @@ def make_adapters(
         a, b = (bind(key.replace(".weight", f".adapter.{f}"), model, targets) for f in "AB")
         starts = [_random_a(name, lora.rank, shapes[name][1], seed) for name in names]
         scales = torch.diag(torch.tensor(chosen) * lora.alpha / lora.rank)
-        rows = [
-            scale.expand(shapes[name][0], -1) for name, scale in zip(names, scales, strict=True)
-        ]
-        adapter = Adapter(
-            chunk.config, mine(a, starts), mine(b, rows).to(weight.device), b.is_split
-        )
+        rows = [s.expand(shapes[n][0], -1) for n, s in zip(names, scales, strict=True)]
+        row_scales = mine(b, rows).to(weight.device)
+        adapter = LinearAdapter(chunk.config, mine(a, starts), row_scales, b.is_split)
         yield chunk.get_submodule(name.removesuffix(".weight")), adapter.to(weight.device), (a, b)
 
 
 @contextlib.contextmanager
 def switched_off(chunks: Sequence[nn.Module]) -> Iterator[None]:
-    adapters = [m for chunk in chunks for m in chunk.modules() if isinstance(m, Adapter)]
+    adapters = [m for chunk in chunks for m in chunk.modules() if isinstance(m, LinearAdapter)]
     if not adapters:
         raise ValueError("Only a learner with LoRA still holds its starting weights.")
     try:

@@ -66,7 +66,7 @@ class Choices:
 
 
 @dataclass
-class Routing:
+class RouterInputs:
     """What one microbatch gives the routers, for the tokens on this rank."""
 
     recorded: dict[int, Tensor]  # by layer: [tokens, experts of each], -1 where there is no record
@@ -77,10 +77,10 @@ class Routing:
     counted: set[int] = field(default_factory=set)  # layers, since recompute runs them twice
 
 
-class Router(nn.Module):
+class ReplayRouter(nn.Module):
     """Stands where Megatron's does. It has no auxiliary loss, and its bias stays as loaded."""
 
-    routing: Routing
+    routing: RouterInputs
     choice_bias: Tensor
 
     def __init__(self, config: TransformerConfig, experts: Experts, layer: int) -> None:
@@ -143,9 +143,8 @@ class Router(nn.Module):
         if routing.load and self._layer not in routing.counted:
             routing.counted.add(self._layer)
             kinds = torch.stack([torch.ones_like(replayed), replayed, (chosen != own).any(-1)], 1)
-            routing.load.counts[self._layer] += torch.cat([chosen, kinds], 1)[
-                : routing.real_tokens
-            ].sum(0)
+            flags = torch.cat([chosen, kinds], 1)[: routing.real_tokens]
+            routing.load.counts[self._layer] += flags.sum(0)
 
 
 def _flags(indices: Tensor, count: int) -> Tensor:

@@ -18,27 +18,17 @@ def _importance_sampling(p: Tensor, logprobs: Tensor, advantages: Tensor) -> Ten
     return -(p - logprobs).exp() * advantages
 
 
-def _ppo(
-    p: Tensor,
-    logprobs: Tensor,
-    advantages: Tensor,
-    clip_low_threshold: float,
-    clip_high_threshold: float,
-) -> Tensor:
+def _clip(ratio: Tensor, clip_low_threshold: float, clip_high_threshold: float) -> Tensor:
+    return ratio.clamp(clip_low_threshold, clip_high_threshold)
+
+
+def _ppo(p: Tensor, logprobs: Tensor, advantages: Tensor, **clips: float) -> Tensor:
     ratio = (p - logprobs).exp()
-    clipped = ratio.clamp(clip_low_threshold, clip_high_threshold)
-    return -torch.minimum(ratio * advantages, clipped * advantages)
+    return -torch.minimum(ratio * advantages, _clip(ratio, **clips) * advantages)
 
 
-def _cispo(
-    p: Tensor,
-    logprobs: Tensor,
-    advantages: Tensor,
-    clip_low_threshold: float,
-    clip_high_threshold: float,
-) -> Tensor:
-    weight = (p.detach() - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold)
-    return -weight * p * advantages
+def _cispo(p: Tensor, logprobs: Tensor, advantages: Tensor, **clips: float) -> Tensor:
+    return -_clip((p.detach() - logprobs).exp(), **clips) * p * advantages
 
 
 def _dro(p: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor:

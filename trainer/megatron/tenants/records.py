@@ -29,7 +29,7 @@ class LossChoice(Struct, frozen=True):
     settings: dict[str, float]
 
 
-class Signature(Struct, frozen=True):
+class LossSignature(Struct, frozen=True):
     inputs: tuple[str, ...]
     defaults: dict[str, float | None] = {}  # a setting with None must be given
 
@@ -40,12 +40,12 @@ def _clipped(low: float, high: float) -> dict[str, float | None]:
 
 _SAMPLED = ("logprobs", "advantages")
 SIGNATURES = {
-    "cross_entropy": Signature(("weights",)),
-    "importance_sampling": Signature(_SAMPLED),
-    "ppo": Signature(_SAMPLED, _clipped(0.8, 1.2)),
-    "cispo": Signature(_SAMPLED, _clipped(0, 4)),
-    "dro": Signature(_SAMPLED, {"beta": None}),
-    "gspo": Signature((*_SAMPLED, "sequence_ratio_mask"), _clipped(1 - 3e-4, 1 + 4e-4)),
+    "cross_entropy": LossSignature(("weights",)),
+    "importance_sampling": LossSignature(_SAMPLED),
+    "ppo": LossSignature(_SAMPLED, _clipped(0.8, 1.2)),
+    "cispo": LossSignature(_SAMPLED, _clipped(0, 4)),
+    "dro": LossSignature(_SAMPLED, {"beta": None}),
+    "gspo": LossSignature((*_SAMPLED, "sequence_ratio_mask"), _clipped(1 - 3e-4, 1 + 4e-4)),
 }
 
 

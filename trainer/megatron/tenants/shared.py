@@ -8,15 +8,13 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from offbeat.configs.schema import Config
-from offbeat.configs.sections.lora import LoraConfig
 from offbeat.rollout import records
 from offbeat.rollout.records import Sequence
-from offbeat.trainer.megatron.build import build_chunks
-from offbeat.trainer.megatron.schedule import Schedule
+from offbeat.trainer.megatron.rank_setup import RankSetup
+from offbeat.trainer.megatron.reference import ReferenceModel
 from offbeat.trainer.megatron.tenants.losses import summed_loss
 from offbeat.trainer.megatron.tenants.records import AdapterSpec, Datum, LossChoice, Scored
 from offbeat.trainer.megatron.tenants.tenant import Tenant
-from offbeat.trainer.megatron.weights.transfer import StageWeights
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.scoring import CANDIDATES, Scoring
 
@@ -32,12 +30,9 @@ class SharedModel:
     ) -> None:
         self._model, self._device = model, device
         train = replace(config.train, transformer_engine=False)  # adapters need Megatron's layers
-        self._chunks = build_chunks(model, train, config.parallel, LoraConfig(), dtype, device)
+        frozen = ReferenceModel(folder, RankSetup(model, train, config.parallel, dtype, device))
+        self._chunks, self._schedule = frozen.chunks, frozen.schedule
         self.kernels = self._chunks[0].kernels
-        for chunk in self._chunks:
-            chunk.requires_grad_(False)
-        StageWeights(self._chunks, model, LoraConfig()).load(folder)
-        self._schedule = Schedule(self._chunks, model, train, config.parallel, device)
 
     def new_tenant(self, spec: AdapterSpec) -> Tenant:
         return Tenant(self._chunks, self._model, spec, self._device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
-from offbeat.trainer.megatron.layers.lora import Adapter, HeadAdapter, make_adapters
+from offbeat.trainer.megatron.layers.lora import HeadAdapter, LinearAdapter, make_adapters
 from offbeat.trainer.megatron.offload import MOMENTS
 from offbeat.trainer.megatron.tenants.records import (
     OPTIMIZER_FILE,
@@ -39,7 +39,7 @@ class Tenant:
     ) -> None:
         self._model, self._last, self._device = model, chunks[-1], device
         self._tp = parallel_state.get_tensor_model_parallel_group()
-        self._adapters: list[tuple[nn.Module, Adapter]] = []
+        self._adapters: list[tuple[nn.Module, LinearAdapter]] = []
         self._factors: list[tuple[Tensor, Binding]] = []
         self._on_own_tokens: list[Tensor] = []  # of a tensor-parallel rank, so their gradients add
         lora = LoraConfig(spec.rank, spec.alpha, spec.projections)

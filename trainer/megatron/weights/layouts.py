@@ -22,7 +22,7 @@ def _span(length: int, index: int, count: int) -> slice:
     return slice(min(index * width, length), min((index + 1) * width, length))
 
 
-class Layout:
+class ShardLayout:
     """Every rank holds all of it. Several parts of equal size follow one another."""
 
     dim: int | None = None  # the dimension that is split
@@ -35,7 +35,7 @@ class Layout:
         return shards[0].chunk(parts)
 
 
-class Columns(Layout):
+class Columns(ShardLayout):
     dim = 1
 
     def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:
@@ -45,7 +45,7 @@ class Columns(Layout):
         return [shards.transpose(0, 1).flatten(1)]
 
 
-class Rows(Layout):
+class Rows(ShardLayout):
     """Each rank holds its rows of each part in turn, such as a gate's and an up projection's."""
 
     dim = 0
@@ -60,7 +60,7 @@ class Rows(Layout):
         return (part.flatten(0, 1) for part in shards.chunk(parts, dim=1))
 
 
-class Vocabulary(Layout):
+class Vocabulary(ShardLayout):
     """Rows, with zero rows added so that they divide evenly."""
 
     dim = 0
@@ -74,7 +74,7 @@ class Vocabulary(Layout):
         return [shards.flatten(0, 1)[: model.vocab_size]]
 
 
-class GroupedQKV(Layout):
+class GroupedQKV(ShardLayout):
     """Rows go by key-value group: its query heads, its key, its value. Ranks may split a group."""
 
     dim = 0

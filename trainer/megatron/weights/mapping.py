@@ -10,17 +10,23 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from offbeat.trainer.megatron.weights.layouts import Columns, GroupedQKV, Layout, Rows, Vocabulary
+from offbeat.trainer.megatron.weights.layouts import (
+    Columns,
+    GroupedQKV,
+    Rows,
+    ShardLayout,
+    Vocabulary,
+)
 from offbeat.trainer.model.adapters import adapter_name
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.layers.mlp import PROJECTIONS, ROUTING_BIAS, Experts
 from offbeat.trainer.model.layers.spec import AttentionSpec
 
-Rules = dict[str, tuple[Layout, list[str]]]
+Rules = dict[str, tuple[ShardLayout, list[str]]]
 
 VALUE_HEAD = "value_head"  # of a critic. It starts at zero, and is never sent
 
-_WHOLE, _COLUMNS, _ROWS, _GATE_UP = Layout(), Columns(), Rows(), Rows(parts=2)
+_WHOLE, _COLUMNS, _ROWS, _GATE_UP = ShardLayout(), Columns(), Rows(), Rows(parts=2)
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(.+)")
@@ -77,7 +83,7 @@ def _expert_rules(experts: Experts, index: str) -> Rules:
 @dataclass(frozen=True)
 class Binding:
     key: str
-    layout: Layout
+    layout: ShardLayout
     hf_names: list[str | None]  # None for a part of an adapter that is not a target
     is_expert: bool = False  # whole on one expert-parallel rank, and not split any further
     is_copy: bool = False  # the last stage's copy of tied embeddings: loaded, but never sent

@@ -50,7 +50,7 @@ def reading() -> Iterator[None]:
         raise UnreadableCheckpoint(first_cause(error)) from None
 
 
-class Part(NamedTuple):
+class ChunkPart(NamedTuple):
     """A box that was read of a stored chunk. The CRC-32 of a chunk is the XOR of its parts'."""
 
     chunk: tuple[str, str, int]  # the tensor's key, and the chunk's file and place in that
@@ -61,7 +61,7 @@ class Part(NamedTuple):
     crc: int
 
 
-def check_parts(parts: Iterable[Part]) -> None:
+def check_parts(parts: Iterable[ChunkPart]) -> None:
     """Check each chunk that these parts cover. Two ranks may have read the same part."""
     by_chunk = defaultdict(set)
     for part in parts:
@@ -94,7 +94,7 @@ class SavedTensors:
             raise UnreadableCheckpoint(f"it has no tensor {key}")
         return tuple(self._entries[key].size)
 
-    def read(self, key: str, corner: Sequence[int], into: Tensor) -> list[Part]:
+    def read(self, key: str, corner: Sequence[int], into: Tensor) -> list[ChunkPart]:
         """Fill `into` with the box at `corner`. Any part beyond the tensor's end is left alone.
 
         Whole chunks are checked at once. It gives the parts of the others, for `check_parts`.
@@ -135,7 +135,7 @@ class _Archive(io.RawIOBase):
 
     def read_box(
         self, name: tuple[str, str, int], shape: Sequence[int], corner: np.ndarray, box: Tensor
-    ) -> Part:
+    ) -> ChunkPart:
         """`shape` is the chunk's. It takes one read for each run of adjacent values."""
         values_at, stored_crc = self._find_values(nbytes := math.prod(shape) * box.itemsize)
         last_cut = max((dim for dim, size in enumerate(shape) if box.shape[dim] < size), default=0)
@@ -149,7 +149,9 @@ class _Archive(io.RawIOBase):
                 if not (count := self._file.readinto(run)):
                     raise EOFError("a file was cut short while it was read")
                 run = run[count:]
-        return Part(name, nbytes, stored_crc, places[0], box.nbytes, _crc(places, runs, nbytes))
+        return ChunkPart(
+            name, nbytes, stored_crc, places[0], box.nbytes, _crc(places, runs, nbytes)
+        )
 
     def _find_values(self, nbytes: int) -> tuple[int, int]:
         """Where they start, and their stored CRC-32."""

@@ -1,7 +1,7 @@
 """A learner's weights and optimizer state, as a Megatron distributed checkpoint.
 
 Megatron's plain and distributed optimizers save in formats that the other can't load. So we save
-one format for both: float32 weights under the keys of model/mapping.py, and Adam's moments
+one format for both: float32 weights under the keys of mapping.py, and Adam's moments
 sharded as the weights are. It loads under any layout and dtype.
 """
 
@@ -31,15 +31,13 @@ from torch import Tensor
 
 from offbeat.configs.errors import RunError
 from offbeat.trainer.megatron.optimizer import Optimizer, Slice
+from offbeat.trainer.megatron.weights import saved_tensors
 from offbeat.trainer.megatron.weights.layouts import Vocabulary
 from offbeat.trainer.megatron.weights.mapping import Binding
 from offbeat.trainer.megatron.weights.saved_tensors import (
-    Part,
+    ChunkPart,
     SavedTensors,
     UnreadableCheckpoint,
-    check_parts,
-    first_cause,
-    reading,
 )
 from offbeat.trainer.megatron.weights.saved_weights import OPTIMIZER_PREFIX
 
@@ -72,7 +70,7 @@ class Snapshot:
                 (folder / "common.pt").write_bytes(common.getvalue())
                 save_config(CheckpointingConfig("torch_dist", 1), str(folder))
         except (dcp.CheckpointException, OSError) as error:
-            cause = str(first_cause(error))
+            cause = str(saved_tensors.first_cause(error))
             # This is all that torch says of a write that fails within a tensor.
             if "unexpected pos" in cause and shutil.disk_usage(folder).free < 2**20:
                 cause = os.strerror(errno.ENOSPC)
@@ -129,7 +127,7 @@ class TrainingState:
         elements = sum(weight.numel() for weight, _ in self._weights)
         rounds = torch.tensor(-(-elements // _ROUND_ELEMENTS), device=device)
         dist.all_reduce(rounds, dist.ReduceOp.MAX)
-        parts: list[Part] = []
+        parts: list[ChunkPart] = []
         for turn in range(count := int(rounds)):
             shares = self._shares(self._weights[turn::count])
             items = [(share, kind) for share in shares for kind in self._kinds(share.weight)]
@@ -150,7 +148,7 @@ class TrainingState:
                         piece.copy_(values)
         of_all: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(of_all, parts)
-        check_parts(itertools.chain(*of_all))
+        saved_tensors.check_parts(itertools.chain(*of_all))
 
     def _shares(self, weights: list[tuple[Tensor, Binding]]) -> Iterator[_Share]:
         """Each weight goes to the replica that has the fewest elements so far."""
@@ -166,7 +164,9 @@ class TrainingState:
                 load[owner] += weight.numel()
             yield _Share(weight, binding, groups[binding.is_expert], owner)
 
-    def _read(self, saved: SavedTensors, share: _Share, kind: str, parts: list[Part]) -> Tensor:
+    def _read(
+        self, saved: SavedTensors, share: _Share, kind: str, parts: list[ChunkPart]
+    ) -> Tensor:
         """It adds to `parts` what can be checked only together with other ranks' reads."""
         values = torch.zeros(share.weight.shape)  # a vocabulary's padding may not be stored
         for shard in self._shards(share.binding, kind, values):
@@ -231,7 +231,7 @@ def _pieces(part: Slice, kind: str, whole: Tensor) -> Iterator[tuple[Tensor, Ten
 def _open(folder: Path) -> tuple[SavedTensors, int]:
     """A checkpoint's index and its count of updates, which the first rank reads for all."""
     opened: list[Any] = [None, None]
-    with _failing_together(), reading():
+    with _failing_together(), saved_tensors.reading():
         if dist.get_rank() == 0:
             opened = [SavedTensors(folder), torch.load(folder / "common.pt")["updates"]]
     dist.broadcast_object_list(opened, src=0)

@@ -2,8 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,7 @@ from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.trainer.model.source import SourceWeights
 
 
-@dataclass(frozen=True)
-class _Outgoing:
+class _Outgoing(NamedTuple):
     binding: Binding
     tensor: Tensor  # for another rank's expert, the one that has its place on this rank
     holders: list[int]  # the global ranks that its shards come from. Empty in further replicas
@@ -74,17 +73,13 @@ class StageWeights:
 
     def own_shards(self) -> list[OwnShard]:
         """Over all ranks, these hold each trained element once. They are the live weights."""
-        return [
-            OwnShard(
-                out.tensor.detach(),
-                out.binding,
-                {name: self._shapes[name] for name in out.binding.hf_names if name},
-                self._model,
-                self._place(out.binding),
-            )
-            for out in self._outgoing
-            if dist.get_rank() in out.holders
-        ]
+        shards = []
+        for binding, tensor, holders in self._outgoing:
+            if dist.get_rank() in holders:
+                shapes = {name: self._shapes[name] for name in binding.hf_names if name}
+                place = self._place(binding)
+                shards.append(OwnShard(tensor.detach(), binding, shapes, self._model, place))
+        return shards
 
     def gather(
         self,
