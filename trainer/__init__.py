@@ -1,1 +1,1 @@
-"""The Megatron learner: model families, batching and objectives."""
+"""The learner: model descriptions, batching, objectives, and the backends that compute updates."""

@@ -1,4 +1,4 @@
-"""The two sides of model FLOPs utilisation: what a pack needs, and what a device can do."""
+"""The two sides of model FLOPs utilisation (MFU): a pack's FLOPs, and a device's peak."""
 
 import time
 from collections import Counter
@@ -17,7 +17,7 @@ _MEASURE_S = 0.1
 
 
 def training_flops(model: Architecture, pack: Pack, frozen: bool = False) -> int:
-    """Of the whole model's forward and backward pass. A filler has none.
+    """The FLOPs of the whole model's forward and backward pass. A filler pack has none.
 
     Each row counts once, however many sequences share it, and nothing that is computed again
     counts. `frozen` weights, as under LoRA, need no gradient, and the adapters are left out.
@@ -49,7 +49,7 @@ def prefix_flops(model: Architecture, frozen: bool = False) -> Callable[[int], i
 
 
 def _flops(model: Architecture, products: int, pairs: int, frozen: bool) -> int:
-    """Takes the multiplications by a weight, and the pairs of a query and a key in all layers."""
+    """The FLOPs for `products` multiplications by a weight, and `pairs` of a query and a key."""
     # A multiplication and an addition, going forward and for each factor's gradient.
     return (4 if frozen else 6) * products + 6 * pairs * model.attention.pair_products(model)
 

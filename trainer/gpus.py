@@ -6,6 +6,8 @@ GB = 10**9
 
 
 class Gpu(Struct, frozen=True):
+    """One GPU model's peak compute, memory and bandwidth."""
+
     label: str  # a part of the name that CUDA gives it
     tflops: float  # dense, in bfloat16
     memory_gb: float

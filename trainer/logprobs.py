@@ -69,7 +69,7 @@ def token_scores(
     head: Head,
     scoring: Scoring,
 ) -> Tensor:
-    """A row of float32 scores, with the columns that scoring.py names, for each of `rows`.
+    """Compute float32 scores, with the columns that scoring.py names, for each of `rows`.
 
     `hidden` is [tokens, hidden size], and `rows` may name a token several times. Each has a row of
     `targets`: the token that came, and then any candidates. `blocks` are this rank's rows of the

@@ -32,6 +32,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Pack:
+    """One microbatch: its sequences as a prefix tree, with one row for each computed token."""
+
     tokens: np.ndarray  # [rows]
     positions: np.ndarray  # [rows]
     members: list[int]  # indices of the packed sequences
@@ -43,7 +45,7 @@ class Pack:
     candidates: np.ndarray | None = None  # [targets, k]: further tokens to score at those rows
 
     def blocks(self, merge: bool = True) -> Iterator[Block]:
-        """Without `merge`, each is one causal chain."""
+        """Divide the rows into attention calls. Without `merge`, each is one causal chain."""
         short: list[tuple[np.ndarray, int]] = []
         for path, added in zip(self.paths, self.branches, strict=True):
             if short and sum(count for _, count in short) + added > _BLOCK_TOKENS * merge:
@@ -71,10 +73,11 @@ def _block(branches: list[tuple[np.ndarray, int]]) -> Block:
 
 
 class Packer:
-    """Sorts sequences once, to cut them into any number of packs. One with no loss is left out.
+    """Sorts sequences once, to cut them into any number of packs.
 
-    To `replay` is to keep the recorded experts, and to share only tokens that also agree in those.
-    `cost` gives the work for the first so many tokens of a sequence, which the packs even out.
+    A sequence with no loss is left out. With `replay`, packs keep the recorded experts, and share
+    only tokens that also agree in those. `cost` gives the work for the first so many tokens of a
+    sequence, which the packs even out.
     """
 
     def __init__(
@@ -99,9 +102,9 @@ class Packer:
         self.longest_shared = max(shared)
 
     def best_count(self, max_tokens: int, stages: int) -> int:
-        """The fewest that fit, or up to one for each pipeline stage if that ends sooner.
+        """The fewest packs that fit, or up to one for each pipeline stage if that ends sooner.
 
-        It may not, since each further pack repeats a prompt.
+        It may not end sooner, since each further pack repeats a prompt.
         """
         fewest = len(self._cuts(max_tokens))
         if not 0 < fewest < stages:
@@ -113,7 +116,7 @@ class Packer:
         return min(range(fewest, stages + 1), key=duration)
 
     def packs(self, max_tokens: int, count: int = 1) -> list[Pack]:
-        """The fewest that fit, but `count` if possible, with the dearest as cheap as can be.
+        """Cut the fewest packs that fit, or `count` if possible, with the most even costs.
 
         A sequence above `max_tokens` gets a pack of its own. The dearest come first, so replicas
         that wait for one another in each microbatch have about as much to do.
@@ -161,7 +164,7 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def _tree(sequences: list[Sequence], spans: dict[int, slice], replay: bool) -> Pack:
-    """A member's span is what it doesn't share with the one before it, in this pack or another."""
+    """Build a pack. A member's span is what it doesn't share with the sequence sorted before it."""
     first = next(iter(spans))
     spans = spans | {first: slice(0, spans[first].stop)}
     branches = [span.stop - span.start for span in spans.values()]

@@ -14,7 +14,7 @@ LEFT_OUT = -1e30  # a logit. It is finite, so that 0 times it is 0
 
 @dataclass(frozen=True)
 class GradientTerms:
-    """For each row. A logit's gradient is mass · (constant + slope · x), unless it is a target."""
+    """Each row's terms: a non-target logit's gradient is mass · (constant + slope · x)."""
 
     peaks: Tensor
     constants: Tensor
@@ -22,10 +22,12 @@ class GradientTerms:
 
 
 class Softmax:
+    """The plain torch passes, which any device can run."""
+
     bytes_per_logit = 10  # the most that a pass holds, with logits in bfloat16
 
     def sums(self, logits: Tensor, scale: float, floors: Tensor | None) -> Tensor:
-        """[rows, parts, 4]. For each part of a row: its peak, Σ mass, Σ mass·x and Σ mass²."""
+        """Each part of a row's peak, Σ mass, Σ mass·x and Σ mass², as [rows, parts, 4]."""
         x = _without_dropped(logits.to(torch.float32, copy=True).mul_(scale), logits, floors)
         peaks = x.amax(1)
         masses = x.sub_(peaks[:, None]).exp()
@@ -35,7 +37,7 @@ class Softmax:
     def gradient(
         self, logits: Tensor, scale: float, floors: Tensor | None, terms: GradientTerms
     ) -> Tensor:
-        """Of the logits, which it may overwrite."""
+        """The gradient of the logits. It may overwrite them."""
         x = torch.add(-terms.peaks[:, None], logits, alpha=scale)
         factors = terms.constants[:, None]
         if terms.slopes is not None:

@@ -31,7 +31,7 @@ class _Shard(NamedTuple):
 
 
 class Checksums:
-    """Hashes the parameters whose turn it is: one in `every`, so all within that many turns."""
+    """Hashes one parameter in `every`. Successive values of `turn` cover them all."""
 
     def __init__(
         self, layout: EngineLayout, model: EngineModelInfo, turn: int = 0, every: int = 1
@@ -45,7 +45,7 @@ class Checksums:
         return (zlib.crc32(self._held_as(name).encode()) + self._turn) % self._every == 0
 
     def add(self, name: str, tensor: Tensor) -> None:
-        """The parts of a fused parameter must come in the order of `tensor_shapes`."""
+        """Hash a tensor if it is due. Fused parts must come in the order of `tensor_shapes`."""
         if not self.is_due(name):
             return
         held_as = self._held_as(name)

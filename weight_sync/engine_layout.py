@@ -22,6 +22,8 @@ class EngineModelInfo(Struct, frozen=True):
 
 
 class EngineLayout(Struct, frozen=True):
+    """How one engine splits and pads parameters, as its server info reports."""
+
     tp: int
     ep: int = 1  # each of so many equal parts of the ranks holds some of the experts
     mlp_multiple: int = 1  # an MLP's width is padded with zeros to a multiple of this

@@ -24,6 +24,7 @@ def context_limit(config: Config, model: Architecture) -> int:
 
 
 def replayed_routing(config: Config, model: Architecture) -> Routing | None:
+    """The shape of the expert choices that engines must report, if the learner replays them."""
     experts, method = model.experts, config.method
     is_wanted = config.train.replay_routing and method.routing != "old" and not method.is_supervised
     if not (experts and is_wanted) or config.backend == "tinker":
@@ -32,7 +33,7 @@ def replayed_routing(config: Config, model: Architecture) -> Routing | None:
 
 
 def length_keys(config: Config) -> str:
-    """Those that bound an episode's length."""
+    """The config keys that bound an episode's length, for an error message."""
     return "rollout.max_context_tokens" if config.has_agent else _ONE_TURN_KEYS
 
 

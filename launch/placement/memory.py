@@ -1,4 +1,4 @@
-"""The memory that a layout needs on each GPU, and the room that its roles have there."""
+"""The room that the learner and the engines have on a GPU, and the refusal of what can't fit."""
 
 import math
 import re
@@ -51,7 +51,7 @@ def check_memory(
 
 
 def sglang_share(config: Config, shares_gpus: bool) -> float:
-    """Of a GPU. The last of the user's flags wins, as it does in SGLang."""
+    """The share of a GPU that SGLang takes. The last of the user's flags wins, as in SGLang."""
     if given := re.findall(rf"{SHARE_FLAG}[= ](\d*\.?\d+)(?!\S)", " ".join(config.engine.args)):
         return float(given[-1])
     if config.engine.colocate:
@@ -60,7 +60,7 @@ def sglang_share(config: Config, shares_gpus: bool) -> float:
 
 
 def learner_room(config: Config, shares_gpus: bool, gpu_bytes: float) -> float:
-    """SGLang starts first and keeps its share, unless the two take turns."""
+    """The bytes left to the learner. SGLang starts first and keeps its share, unless colocated."""
     if shares_gpus and config.engine.kind == "sglang" and not config.engine.colocate:
         return (1 - sglang_share(config, shares_gpus)) * gpu_bytes
     return gpu_bytes
@@ -73,7 +73,7 @@ def engine_bytes(config: Config, model: Architecture, weight_bytes: int) -> floa
 def cache_bytes(
     config: Config, model: Architecture, weight_bytes: int, gpu_bytes: float, learner: float = 0
 ) -> float:
-    """On an engine's GPU. If it is the learner's too, that needs `learner` bytes of it."""
+    """The KV cache's bytes on an engine's GPU, of which a learner may need `learner` bytes."""
     weights = engine_bytes(config, model, weight_bytes)
     if config.engine.kind == "embedded":
         return _EMBEDDED_SHARE * (gpu_bytes - learner - weights)

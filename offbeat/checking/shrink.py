@@ -1,4 +1,4 @@
-"""A random model of a few million weights, with another's family, features and tokenizer."""
+"""Write a tiny random model with the family, features and tokenizer of the user's own."""
 
 import json
 import math

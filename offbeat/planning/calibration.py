@@ -20,7 +20,7 @@ _PARTS = ("learner_s", "engines_s", "sync_s")
 
 
 def measured_times(folder: RunFolder) -> StepTimes | None:
-    """Without the first step, which warms up, and the last ones, beside which nothing samples."""
+    """A run's mean times, without its warm-up step and the last ones, when nothing samples."""
     config = saved_config(folder)
     last = config.train.steps - config.staleness.max_lag
     lines = [line for line in read_metrics(folder) if 1 < line["step"] <= last]
@@ -38,7 +38,7 @@ def measured_times(folder: RunFolder) -> StepTimes | None:
 def calibrate(
     folder: RunFolder, hardware: Hardware, tool_s: float
 ) -> tuple[Slowness, Setup] | None:
-    """Also gives the run's own setup. None if it is too short, or ran on another kind of device."""
+    """Fit speeds to a run, and give its layout too. None if it is too short or on another device."""
     config, layout, measured = saved_config(folder), read_layout(folder), measured_times(folder)
     if not (layout and measured and layout.device == hardware.device):
         return None

@@ -1,4 +1,4 @@
-"""Read the job and its lengths, search for layouts, and simulate the best."""
+"""The `offbeat plan` command: read the job, search for layouts, and simulate the best."""
 
 import contextlib
 import dataclasses
@@ -41,6 +41,8 @@ _NARROW = Slowness(0.8, 0.8, 0.8), Slowness(1.25, 1.25, 1.25)
 
 
 class Lengths(Struct, frozen=True):
+    """What the command's flags say of episodes: their lengths, or a run to take them from."""
+
     prompt_tokens: float | None = None
     answer_tokens: float | None = None
     tool_s: float = 0.0
@@ -135,7 +137,7 @@ def _as_given(job: Setup) -> Setup | None:
 
 
 def _order(times: StepTimes, setup: Setup) -> tuple[int, int]:
-    """Among layouts within 2% or so, the one with the fewest GPUs."""
+    """The sort key: step time, and among layouts within about 2% of each other, fewer GPUs."""
     return round(math.log(times.step_s, 1.02)), _gpus(setup)
 
 

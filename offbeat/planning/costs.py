@@ -85,7 +85,7 @@ class Setup:
 
     @property
     def longest(self) -> int:
-        """Prompts vary too, so twice their mean. Tools may fill an agent's whole context."""
+        """The longest episode: twice the mean prompt and a full reply, or an agent's context."""
         config, most = self.config, context_limit(self.config, self.model)
         longest = 2 * self.workload.prompt_tokens + config.rollout.max_new_tokens
         return most if config.has_agent else int(min(longest, most))
@@ -106,7 +106,7 @@ class Setup:
 
     @cached_property
     def recompute(self) -> Recompute:
-        """What a launch on this hardware would choose."""
+        """The recompute that a launch on this hardware would choose."""
         room = self._room if self.hardware.device == "cuda" else math.inf
         return choose_recompute(self._memory, room)
 
@@ -120,13 +120,13 @@ class Setup:
 
     @cached_property
     def cache_tokens(self) -> float:
-        """Of one engine."""
+        """The tokens that fit in one engine's KV cache."""
         config, model, size = self.config, self.model, self.weight_bytes
         beside = self.learner_bytes * self.shares_gpus
         return memory.cache_tokens(config, model, size, self.hardware.gpu_bytes, beside)
 
     def has_room_for(self, episodes: int) -> bool:
-        """Of the longest, in each engine's cache."""
+        """Whether each engine's cache holds so many of the longest episodes."""
         config, teacher, free = self.config, self.teacher, self.hardware.gpu_bytes
         if teacher and memory.cache_tokens(config, teacher, self.weight_bytes, free) < self.longest:
             return False
@@ -134,7 +134,7 @@ class Setup:
 
     @cached_property
     def kernels(self) -> frozenset[Kernel]:
-        """The tuned ones that suit the job. DeepEP is taken to be installed."""
+        """The tuned kernels that suit the job. DeepEP is taken to be installed."""
         config, device, is_bfloat16 = self.config, self.hardware.device, self.weight_bytes == 2
         return suitable_kernels(
             self.model, config.train, config.parallel, device, is_bfloat16, with_engine=False
@@ -151,7 +151,7 @@ class Setup:
 
     @cached_property
     def forward_s(self) -> float:
-        """For the products of one token, on one GPU, without the output layer."""
+        """The time of one token's products on one GPU, without the output layer."""
         routed = _routed_weights(self.model, active_only=True)
         dense = active_weights(self.model) - routed
         return 2 * (dense / _PRODUCTS + routed / _EXPERT_PRODUCTS) / self.flops
@@ -173,6 +173,8 @@ def _routed_weights(model: Architecture, active_only: bool) -> int:
 
 
 class LearnerCosts:
+    """The seconds that the learner's passes and optimizer step take at one layout."""
+
     def __init__(self, setup: Setup, slowness: float = 1.0) -> None:
         config, work, device = setup.config, setup.workload, setup.hardware.device
         parallel, train, method = config.parallel, config.train, config.method
@@ -202,7 +204,7 @@ class LearnerCosts:
         self._microbatch_s = launches * _TRAINING_S[device] + traffic / setup.memory_bytes_per_s
 
     def accumulate_s(self, groups: float, sampled_tokens: float) -> float:
-        """For so many groups that are not skipped, with so many sampled tokens in each."""
+        """The time to train on so many groups, with `sampled_tokens` in each."""
         setup, work, config = self._setup, self._setup.workload, self._setup.config
         parallel, samples = config.parallel, config.rollout.samples_per_prompt
         rounds = config.train.minibatches
@@ -236,7 +238,7 @@ class LearnerCosts:
         return self.accumulate_s(config.train.prompts_per_step, sampled) + self.optimizer_s()
 
     def _messages_s(self) -> float:
-        """For one token of a replica, going forward through all layers."""
+        """The communication time of one token's forward pass through all layers."""
         setup, model, parallel = self._setup, self._setup.model, self._setup.config.parallel
         tp, cp, layers = parallel.tp, parallel.cp, model.num_hidden_layers
 
@@ -253,7 +255,7 @@ class LearnerCosts:
         return seconds
 
     def _dispatch_s(self, per_token: int) -> float:
-        """To take one byte of a token to its experts, which are taken to be chosen at random."""
+        """The time to take one byte of a token to its experts, if they are chosen at random."""
         setup, ep = self._setup, self._setup.config.parallel.ep
 
         def copies(places: int) -> float:
@@ -266,7 +268,7 @@ class LearnerCosts:
         return slower / _LINKS
 
     def _output_layer_s(self, backward: int, scorings: int) -> float:
-        """For one scored token. The last stage alone has this work."""
+        """The output layer's time for one scored token. The last stage alone has this work."""
         setup, parallel = self._setup, self._setup.config.parallel
         ranks, vocab_size = parallel.tp * parallel.cp, setup.model.vocab_size
         # The backward pass computes the logits again, but for the chunk that it has kept.
@@ -277,7 +279,7 @@ class LearnerCosts:
         return ((1 + again + backward + scorings) * setup.logits_s + moving_s) / ranks
 
     def _launches_of_a_layer(self) -> float:
-        """Over those of a dense layer."""
+        """A layer's kernel launches, as a multiple of a dense layer's."""
         setup, experts = self._setup, self._setup.model.experts
         if not experts:
             return 1
@@ -286,6 +288,8 @@ class LearnerCosts:
 
 
 class EngineCosts:
+    """The seconds that one engine takes to prefill and to decode."""
+
     def __init__(self, setup: Setup, slowness: float = 1.0) -> None:
         config, model, hardware = setup.config, setup.model, setup.hardware
         tp, size, layers = config.engine.tp, setup.weight_bytes, model.num_hidden_layers
@@ -307,7 +311,7 @@ class EngineCosts:
             self.most_requests = min(self.most_requests, _EMBEDDED_CPU_REQUESTS)
 
     def decode_s(self, requests: float, context: float) -> float:
-        """For one more token for each of an engine's requests."""
+        """The time to add one token to each of an engine's requests."""
         weights_s = self._fixed_s + self._experts_s * (1 - self._unchosen**requests)
         return weights_s + requests * (self._request_s + context * self._cached_token_s)
 

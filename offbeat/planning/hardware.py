@@ -16,6 +16,8 @@ _CORE_TFLOPS, _CORE_GB_PER_S = 0.06, 6  # in float32. Only a calibration makes t
 
 
 class Hardware(Struct, frozen=True):
+    """A number of GPUs of one kind, in equal nodes, or else this machine's CPU."""
+
     name: str
     gpu: Gpu
     count: int | None = None
@@ -35,7 +37,7 @@ class Hardware(Struct, frozen=True):
         return [Machine(size, _CORES_OF_A_NODE, self.gpu_bytes) for size in sizes]
 
     def bytes_per_s(self, ranks: int) -> float:
-        """For each of a group of so many neighbouring GPUs."""
+        """The bandwidth of each GPU in a group of so many neighbouring ones."""
         is_local = ranks <= self.per_node
         return (self.gpu.link_gb_per_s if is_local else self.gpu.network_gb_per_s) * GB
 
@@ -43,7 +45,7 @@ class Hardware(Struct, frozen=True):
 def describe_hardware(
     name: str, count: int | None = None, per_node: int = 8, memory_gb: float | None = None
 ) -> Hardware:
-    """From the flags of the same meaning."""
+    """Check and combine `--gpu`, `--gpus`, `--gpus-per-node` and `--gpu-memory`."""
     name = name.lower()
     if name == "cpu":
         cores = usable_cores()

@@ -23,13 +23,14 @@ _MOST_SPLITS = 16  # which reach down to a sixteenth of the most replicas
 
 
 class Search:
+    """Tries layouts of the learner and the engines. `pinned` keys keep the job's values."""
+
     def __init__(self, job: Setup, pinned: Collection[str], slowness: Slowness) -> None:
-        """The keys that are `pinned` keep the job's values."""
         self._job, self._pinned, self._slowness = job, pinned, slowness
         self._gpus = job.hardware.count or 1
 
     def best(self, count: int) -> list[Setup]:
-        """Each has another split of the GPUs, or another width of engine."""
+        """The fastest layouts. Each has another split of the GPUs, or another width of engine."""
         pairs = itertools.product(self._fastest_learners(), self._engines())
         found = filter(None, itertools.starmap(self._joined, pairs))
         return sorted(found, key=self._rough_step_s)[:count]
@@ -40,7 +41,7 @@ class Search:
         return [own] if key in self._pinned and own is not None else [*options]
 
     def _fastest_learners(self) -> list[Setup]:
-        """For each number of GPUs."""
+        """The fastest learner layout for each number of GPUs."""
         best: dict[int, tuple[float, Setup]] = {}
         for parallel in self._layouts():
             for setup in self._fitted(parallel):
@@ -74,7 +75,7 @@ class Search:
                         yield replace(shape, dp=dp)
 
     def _is_even(self, gpus: int) -> bool:
-        """The learner has whole nodes or a part of one, unless the user has set its layout."""
+        """Whether the learner has whole nodes or a part of one, or the user has set its layout."""
         node = self._job.hardware.per_node
         is_round = gpus < node or (gpus % node == 0 and gpus // (gpus & -gpus) <= _ODD_FACTORS[-1])
         return gpus <= self._gpus and (is_round or any("parallel." in key for key in self._pinned))

@@ -1,4 +1,4 @@
-"""Play a few steps on a simulated clock. The controller's own ledger admits and seats the groups.
+"""Play a few steps on a simulated clock. The controller's own ledger admits and batches groups.
 
 A large batch is played as a slice of itself, on the same slice of its GPUs. The engines count as
 one evenly loaded pool.
@@ -25,7 +25,7 @@ _INSTANT_S = 1e-9
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Means over the steps after the pipeline has filled."""
+    """A step's length and each part's busy time, as means after the pipeline has filled."""
 
     step_s: float
     learner_s: float
@@ -38,7 +38,7 @@ def simulate(setup: Setup, slowness: Slowness) -> StepTimes:
 
 
 class _Engines:
-    """Each running episode gains a token at a time, so one count of tokens is the clock of all."""
+    """All engines as one pool. Episodes gain a token at a time, so one count is their clock."""
 
     def __init__(self, setup: Setup, slowness: float, scale: float) -> None:
         self._costs, self._work = EngineCosts(setup, slowness), setup.workload
@@ -54,7 +54,7 @@ class _Engines:
         self._fill()
 
     def retract(self) -> None:
-        """New weights void the cache."""
+        """Prefill all running episodes again, since new weights void the cache."""
         self._prefill(self._tokens * len(self._running) - self._starts)
 
     def until_next_s(self) -> float:
@@ -63,7 +63,7 @@ class _Engines:
         return self._prefill_s + (self._running[0][0] - self._tokens) * self._decode_s()
 
     def work(self, seconds: float) -> list[int]:
-        """Gives the group of each episode that ends."""
+        """Sample for so long, and give the group of each episode that ends."""
         self._tokens += max(0, seconds - self._prefill_s) / self._decode_s()
         self._prefill_s, ended = max(0, self._prefill_s - seconds), []
         while self._running and self._running[0][0] <= self._tokens + 1e-6:
@@ -122,7 +122,7 @@ class _SimulatedRun:
         return StepTimes(*(seconds / steps for seconds in self._spent_s.values()))
 
     def _step(self, step: int) -> None:
-        """As launch/loop.py has it."""
+        """Play one step, in the order of launch/loop.py."""
         ledger, is_complete = self._ledger, False
         self._version, self._left_s["sync"] = step - 1, self._sync_s
         self._until(lambda: not (self._sync_blocks and self._left_s["sync"]))
@@ -159,7 +159,7 @@ class _SimulatedRun:
             self._advance()
 
     def _advance(self) -> None:
-        """To the next event."""
+        """Move the clock to the next event."""
         left_s = {name: seconds for name, seconds in self._left_s.items() if seconds}
         is_paused = "sync" in left_s and not self._config.lora.rank
         if not is_paused and (engines_s := self._engines.until_next_s()) < math.inf:

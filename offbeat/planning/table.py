@@ -1,4 +1,4 @@
-"""A plan, as data and as text."""
+"""The result of `offbeat plan`, as records for `--json` and as a table."""
 
 import textwrap
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Range(Struct, frozen=True):
+    """An estimate with its bounds."""
+
     low: float
     likely: float
     high: float
@@ -19,6 +21,8 @@ class Range(Struct, frozen=True):
 
 
 class Option(Struct, frozen=True):
+    """One layout, with its overrides, memory and estimated times."""
+
     overrides: str
     is_given: bool  # it is the job's own layout
     learner: str
@@ -38,6 +42,8 @@ class Option(Struct, frozen=True):
 
 
 class LayoutPlan(Struct, frozen=True):
+    """The best layouts for a job, and what their estimates rest on."""
+
     job: str
     options: list[Option]  # the fastest first
     basis: list[str]

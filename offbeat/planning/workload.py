@@ -21,6 +21,8 @@ _RECENT_STEPS, _MOST_EPISODES = 20, 4096
 
 @dataclass(frozen=True)
 class Workload:
+    """The lengths and outcomes of a job's episodes, which the planner simulates."""
+
     prompt_tokens: float  # of an episode, all that is not sampled
     groups: list[list[int]]  # typical ones: the sampled tokens of each episode
     basis: str
@@ -35,7 +37,7 @@ class Workload:
 
     @functools.cached_property
     def context_tokens(self) -> float:
-        """That a sampled token sees, on average."""
+        """The mean number of tokens that a sampled token attends to."""
         lengths = [*itertools.chain(*self.groups)]
         return self.prompt_tokens + sum(n * n for n in lengths) / (2 * sum(lengths))
 
@@ -47,7 +49,7 @@ class Workload:
 def assumed(
     config: Config, prompt_tokens: float | None, answer_tokens: float | None, tool_s: float
 ) -> Workload:
-    """Lognormal lengths, cut at the limit, with this mean after the cut."""
+    """Draw lognormal lengths, cut at the limit, with a mean of `answer_tokens` after the cut."""
     limit, samples = config.rollout.max_new_tokens, config.rollout.samples_per_prompt
     if answer_tokens is not None and not 1 <= answer_tokens <= limit:
         raise ConfigError(
@@ -71,7 +73,7 @@ def assumed(
 
 
 def observed(config: Config, folder: RunFolder, tool_s: float) -> Workload:
-    """An episode that the run had cut is taken to go on to this job's limit."""
+    """Take the lengths of an earlier run. An episode that it cut goes on to this job's limit."""
     limit, samples = config.rollout.max_new_tokens, config.rollout.samples_per_prompt
     lines = read_metrics(folder)[-_RECENT_STEPS:]
     files = [episode_log.step_file(folder.episodes, line["step"]) for line in reversed(lines)]

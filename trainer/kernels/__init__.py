@@ -1,1 +1,1 @@
-"""The kernels that stand in for plain torch code on a GPU, and the checks that admit them."""
+"""Tuned GPU kernels that replace plain torch code. megatron/kernel_admission.py admits them."""

@@ -13,7 +13,7 @@ ALIGNMENT = 8  # flash attention and grouped products take sizes that are multip
 
 @dataclass(frozen=True)
 class Kernels:
-    """What a learner computes with."""
+    """The kernels and libraries that a learner computes with."""
 
     tuned: frozenset[Kernel] = frozenset()
     transformer_engine: bool = False
@@ -30,7 +30,7 @@ def suitable_kernels(
     is_bfloat16: bool,
     with_engine: bool,
 ) -> frozenset[Kernel]:
-    """Those that apply to the job, before any is checked. Transformer Engine brings some itself."""
+    """The tuned kernels that apply to a job. `with_engine` means Transformer Engine's layers."""
     is_cpu, experts = device == "cpu", model.experts
     if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         return frozenset()
@@ -51,7 +51,7 @@ def suitable_kernels(
 def describe(
     tuned: frozenset[Kernel], model: Architecture, train: TrainConfig, with_engine: bool, flash: str
 ) -> dict[str, str]:
-    """What does each kernel's job. `flash` names the implementation of flash attention."""
+    """Name what does each kernel's job. `flash` is the implementation of flash attention."""
     otherwise = "Transformer Engine" if with_engine else "plain"
     attention = "cuDNN" if train.fused_attention else "plain"
     rotary = otherwise if model.attention.HAS_FUSED_ROPE else "plain"

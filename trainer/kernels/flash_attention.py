@@ -14,13 +14,15 @@ from offbeat.trainer.kernels.tiles import tile
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, calls: list[FlashCall], scale: float
 ) -> Tensor:
-    """Takes and gives [rows, heads, head size]. Keys and values may have fewer heads."""
+    """Attend over [rows, heads, head size]. Keys and values may have fewer heads."""
     return _MergedCalls.apply(query, key, value, calls, scale)
 
 
 class _MergedCalls(torch.autograd.Function):
-    """A flash kernel's backward pass ignores the gradient of its log-sum-exp, so autograd can't
-    follow a merge. Given the merged output and log-sum-exp, it yields its keys' exact share.
+    """Merges the flash calls' outputs, and differentiates each call by hand.
+
+    A flash kernel's backward pass ignores the gradient of its log-sum-exp, so autograd can't follow
+    a merge. Given the merged output and log-sum-exp, it yields its keys' exact share.
     """
 
     @staticmethod

@@ -44,12 +44,14 @@ class CallRows:
 
 @dataclass(frozen=True)
 class FlashCall:
+    """One variable-length flash attention call."""
+
     queries: CallRows
     keys: CallRows
 
 
 def flash_calls(pack: Pack, device: torch.device) -> list[FlashCall]:
-    """The causal call, and then one for each level. No call has a query twice."""
+    """Plan the causal call, and then one for each level. No call has a query twice."""
     sides = [
         side
         for call in _levels(pack)

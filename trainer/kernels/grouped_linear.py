@@ -18,7 +18,7 @@ def grouped_linear(rows: Tensor, counts: Tensor, weights: Sequence[Tensor]) -> T
 
 
 def stacked_view(tensors: Sequence[Tensor]) -> Tensor | None:
-    """The tensors as one, if each starts in memory where the one before it ends."""
+    """View the tensors as one stack, if each starts in memory where the one before it ends."""
     first, size = tensors[0], tensors[0].numel()
     storage, start = first.untyped_storage(), first.storage_offset()
     for place, tensor in enumerate(tensors):
@@ -29,7 +29,7 @@ def stacked_view(tensors: Sequence[Tensor]) -> Tensor | None:
 
 
 def _stacked(weights: Sequence[Tensor]) -> Tensor:
-    """The distributed optimizer moves them into its own buffer, and may pad between two."""
+    """Stack the weights. It takes a copy if the distributed optimizer has padded between them."""
     view = stacked_view(weights)
     return torch.stack([*weights]) if view is None else view
 

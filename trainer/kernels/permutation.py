@@ -13,30 +13,30 @@ from offbeat.trainer.kernels.tiles import tile
 
 @dataclass(frozen=True)
 class Permutation:
-    """Each token has a copy for each of its experts, and the copies are sorted by expert."""
+    """Makes a copy of each token for each of its experts, sorted by expert."""
 
     order: Tensor  # [copies]: where each sorted copy was in the flattened [tokens, experts of each]
     places: Tensor  # [tokens, experts of each]: where each copy went
 
     @classmethod
     def by_expert(cls, experts: Tensor, kept: int | None = None) -> "Permutation":
-        """With `kept`, only the first so many of the sorted copies are made."""
+        """Sort by `experts`, which is [tokens, k]. With `kept`, only so many copies are made."""
         order = experts.flatten().argsort(stable=True)
         ranks = torch.arange(len(order), device=order.device)
         places = torch.empty_like(order).scatter_(0, order, ranks)
         return cls(order[:kept], places.view(experts.shape))
 
     def permute(self, tokens: Tensor) -> Tensor:
-        """From [tokens, size] to [copies, size]."""
+        """Copy [tokens, size] to the sorted [copies, size]."""
         return _Move.apply(tokens, self, True)
 
     def unpermute(self, copies: Tensor) -> Tensor:
-        """From [copies, size] to each token's sum, which is taken in float32."""
+        """Add up each token's rows of [copies, size], in float32."""
         return _Move.apply(copies, self, False)
 
 
 class _Move(torch.autograd.Function):
-    """Each direction is the other's backward pass."""
+    """Permutes or unpermutes. Each direction is the other's backward pass."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, permutation: Permutation, is_outward: bool) -> Tensor:

@@ -12,6 +12,8 @@ _LEFT_OUT = tl.constexpr(LEFT_OUT)
 
 
 class TritonSoftmax(Softmax):
+    """`Softmax` in Triton, which makes no float32 copy of the logits."""
+
     bytes_per_logit = 2
 
     def sums(self, logits: Tensor, scale: float, floors: Tensor | None) -> Tensor:

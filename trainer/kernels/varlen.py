@@ -34,7 +34,7 @@ def forward(
     is_causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. With `is_causal`, the last query sees all keys."""
+    """Give the output and the log-sum-exp. With `is_causal`, the last query sees all keys."""
     if q.device.type != "cpu":
         inputs = (q, k, v, *_sizes(queries, keys))
         return aten._flash_attention_forward(*inputs, 0.0, is_causal, False, scale=scale)[:2]
@@ -87,7 +87,7 @@ def _sizes(queries: SeqLengths, keys: SeqLengths) -> tuple[Tensor, Tensor, int, 
 def _sequences(
     queries: SeqLengths, keys: SeqLengths, is_causal: bool, dtype: torch.dtype
 ) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """A CPU's flash kernel takes one length at a time: its queries, its keys and their mask."""
+    """Each sequence's queries, keys and mask. A CPU's flash kernel takes one at a time."""
     spans = (itertools.pairwise(lengths.starts.tolist()) for lengths in (queries, keys))
     for (start, stop), (first, end) in zip(*spans, strict=True):
         mask = None

@@ -20,7 +20,7 @@ _ELEMENTS = {"cpu": 1 << 20, "cuda": 64 << 20}
 
 
 def test_collectives(device: torch.device) -> dict[str, float]:
-    """By kind of group, the bytes a second of an all-reduce, counted as NCCL's bus bandwidth."""
+    """Time an all-reduce in each kind of group, as NCCL's bus bandwidth in bytes a second."""
     groups = {
         "all ranks": dist.group.WORLD,
         "tp": parallel_state.get_tensor_model_parallel_group(),
@@ -47,7 +47,7 @@ def test_collectives(device: torch.device) -> dict[str, float]:
 
 
 def train_at_length(models: Models, config: Config, vocab_size: int, tokens: int, lr: float) -> int:
-    """One update on random sequences that fill the pipeline. Gives a GPU's peak bytes, or 0."""
+    """Update once on random sequences that fill the pipeline. Gives a GPU's peak bytes, or 0."""
     device = models.policy.device
     capacity = config.train.microbatch_tokens or MICROBATCH_TOKENS[device.type]
     count = config.parallel.pp * max(1, capacity // tokens)
@@ -63,7 +63,7 @@ def train_at_length(models: Models, config: Config, vocab_size: int, tokens: int
 
 
 def fingerprint(models: Models) -> list[float]:
-    """Of this rank's part of all that a checkpoint must bring back."""
+    """The norms of this rank's part of all that a checkpoint must bring back."""
     return [
         torch.linalg.vector_norm(tensor.detach(), 1, dtype=torch.float64).item()
         for learner in _learners(models)

@@ -18,7 +18,7 @@ _FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange")
 
 
 class _Stream:
-    """All work on a CPU is done at once, so there is nothing to wait for."""
+    """A CUDA stream that does nothing, since a CPU does all work at once."""
 
     def __getattr__(self, name: str) -> Callable[..., "_Stream"]:
         return lambda *args, **kwargs: self

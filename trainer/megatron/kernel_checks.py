@@ -35,7 +35,7 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class CheckSetup:
-    """What a check takes from the job."""
+    """The job's model, dtype and device, from which a check makes its inputs."""
 
     model: Architecture
     dtype: torch.dtype
@@ -76,7 +76,7 @@ def _narrowed(size: int) -> int:
 
 
 def check_attention(setup: CheckSetup) -> None:
-    """On a tree with two groups, two levels, a short shared opening and an answer of one token."""
+    """Check a tree with two groups, two levels, a short shared opening and a one-token answer."""
     model, prompt = setup.model, [0] * 140
     texts = [
         *([*prompt, 1, 1, answer, *[0] * length] for answer, length in enumerate((1, 30, 150))),
@@ -104,7 +104,7 @@ def check_attention(setup: CheckSetup) -> None:
 
 
 def check_logprobs(setup: CheckSetup) -> None:
-    """In two chunks, with padding, repeated rows and candidates. Both sides get the same logits."""
+    """Check two chunks of the same logits, with padding, repeated rows and candidates."""
     from offbeat.trainer.kernels.softmax import TritonSoftmax
 
     chunk, vocab_size, rng = _WIDEST + 128, _WIDEST + 175, np.random.default_rng(0)
@@ -135,7 +135,7 @@ def _plain_swiglu(projected: Tensor) -> Tensor:
 
 
 def check_rotary(setup: CheckSetup) -> None:
-    """On a slice of a wider projection, as a layer's keys are."""
+    """Check a slice of a wider projection, as a layer's keys are."""
     from offbeat.trainer.kernels.rotary import rotate
 
     size = setup.model.head_dim
@@ -150,7 +150,7 @@ def check_rotary(setup: CheckSetup) -> None:
 
 
 def check_experts(setup: CheckSetup) -> None:
-    """From the sort to the sum, with four experts, of which the second gets no token."""
+    """Check from the sort to the sum, with four experts, of which the second gets no token."""
     from offbeat.trainer.kernels.grouped_linear import grouped_linear
     from offbeat.trainer.kernels.permutation import Permutation
     from offbeat.trainer.kernels.swiglu import swiglu
@@ -177,7 +177,7 @@ def check_experts(setup: CheckSetup) -> None:
 
 
 def check_deepep(setup: CheckSetup) -> None:
-    """A round trip over the job's own ranks, in which expert n multiplies a token by n + 1."""
+    """Check a round trip over the job's ranks, in which expert n multiplies a token by n + 1."""
     from offbeat.trainer.megatron.layers.dispatchers import DeepEPDispatcher
 
     size, experts = setup.model.hidden_size, setup.model.experts

@@ -1,4 +1,4 @@
-"""One rank of the Megatron learner, and its three verbs.
+"""One rank of the Megatron learner.
 
 All ranks make the same calls in the same order. The ranks of one data-parallel replica pass the
 same sequences, and a replica may pass none.
@@ -31,6 +31,8 @@ from offbeat.trainer.scoring import Scoring
 
 
 class Learner:
+    """Trains this rank's part of a model, by `forward`, `forward_backward` and `optim_step`."""
+
     def __init__(
         self,
         folder: Path,
@@ -68,7 +70,7 @@ class Learner:
         as_reference: bool = False,
         keeps_experts: bool = False,
     ) -> Tensor:
-        """See `Schedule.score`. With LoRA, `as_reference` scores with the starting model."""
+        """Score as `Schedule.score` does. With LoRA, `as_reference` uses the starting model."""
         with switched_off(self._chunks) if as_reference else contextlib.nullcontext():
             return self.schedule.score(sequences, scoring, keeps_experts)
 
@@ -96,7 +98,7 @@ class Learner:
         return self._optimizer.step(lr, share)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """The rows of all data-parallel replicas, joined."""
+        """Join the rows of all data-parallel replicas."""
         group = parallel_state.get_data_parallel_group()
         if group.size() == 1:
             return rows
@@ -111,7 +113,7 @@ class Learner:
         return torch.cat([part[:n] for part, n in zip(parts, sizes, strict=True)]).to(rows.device)
 
     def expert_load(self) -> dict[str, float]:
-        """Over all ranks, and all calls of `forward_backward` since this was last asked."""
+        """The `moe/*` metrics over all ranks, for the training since this was last called."""
         return self.schedule.load.collect() if self.schedule.load else {}
 
     def trained_state(self) -> list[Tensor]:

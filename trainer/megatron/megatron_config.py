@@ -1,4 +1,4 @@
-"""A model and a layout, in Megatron's terms."""
+"""Translate a model and its parallel layout into Megatron's `TransformerConfig`."""
 
 import importlib.util
 from typing import Any
@@ -79,7 +79,7 @@ def _shape(model: Architecture) -> dict[str, Any]:
 
 
 def _recompute(model: Architecture, recompute: Recompute) -> dict[str, Any]:
-    """The launch replaces `auto` by its choice. A learner that is built without it keeps all."""
+    """Megatron's recompute options. A launch resolves `auto`, which otherwise means none."""
     if recompute in (False, "auto"):
         return {}
     if recompute == "selective":  # flash attention keeps no scores, so its own would save little

@@ -1,4 +1,4 @@
-"""One learner rank's models: the policy, and a reference and a critic if the method has them."""
+"""All the models that one learner rank holds."""
 
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from offbeat.trainer.scoring import Scoring
 
 
 class Models:
+    """The policy, and a reference and a critic if the method has them."""
+
     def __init__(
         self,
         folder: Path,

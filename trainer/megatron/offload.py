@@ -171,7 +171,8 @@ class HostCopy:
             _bytes(storage).zero_()
         for on_host, on_device in self._pairs([*map(_bytes, self._kept)]):
             on_device.copy_(on_host, non_blocking=True)
-        self.is_offloaded, self._buckets = False, []
+        self._sizes, self._kept, self._zeros, self._buckets = [], [], [], []
+        self.is_offloaded = False
 
     def _pairs(self, tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [

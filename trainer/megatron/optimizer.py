@@ -58,7 +58,7 @@ class _Accumulating(distributed.DistributedDataParallel):
 
 
 class Optimizer:
-    """Make it once the weights are loaded, since it copies them."""
+    """Accumulates gradients and applies them. It copies the weights, so load those first."""
 
     def __init__(self, chunks: Sequence[PolicyModel], train: TrainConfig, overlaps: bool) -> None:
         self.updates = 0
@@ -95,7 +95,7 @@ class Optimizer:
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
-        """Around a schedule. With overlap, the last one's last microbatch starts the reduction."""
+        """Wrap a schedule. With overlap, a step's very last microbatch starts the reduction."""
         self._is_reducing = is_last and self.overlaps
         self._config.no_sync_func = self._holding_back if self._is_reducing else None
         with contextlib.nullcontext() if self._is_reducing else self._holding_back():
@@ -146,7 +146,7 @@ class Optimizer:
         return total
 
     def _squared_norm(self) -> Tensor:
-        """Of the whole model's gradient. Megatron's own may read each parameter's on the host."""
+        """The whole gradient's squared norm. Megatron's may read each parameter's on the host."""
         squares = []
         for part in self._megatron.chained_optimizers:  # an empty one joins the sum too
             grads = [
@@ -162,7 +162,7 @@ class Optimizer:
         return torch.stack(squares).sum()
 
     def slices(self) -> dict[Tensor, Slice]:
-        """By parameter. With the distributed optimizer, a rank has no part in most.
+        """This rank's slice of each parameter. With the distributed optimizer, most have none.
 
         Moments in host memory are up to date on return, and until the next `step`.
         """
@@ -212,7 +212,7 @@ def _moments(rule: torch.optim.Optimizer) -> dict[Tensor, dict[str, list[Tensor]
 
 
 def _update_rule(groups: list[dict[str, Any]], train: TrainConfig) -> torch.optim.Optimizer:
-    """torch's own, so that its state is the same whether or not Transformer Engine is there."""
+    """Make a torch optimizer, so that its state is the same with or without Transformer Engine."""
     # Megatron's multiplier is 0 for norms and biases.
     empty = [{"params": [], "weight_decay": train.weight_decay * g["wd_mult"]} for g in groups]
     if train.optimizer == "sgd":

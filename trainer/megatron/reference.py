@@ -1,4 +1,4 @@
-"""The model that a KL term pulls towards: the starting one, or an average that follows."""
+"""The reference model of a KL term: the starting weights, or a moving average of the policy."""
 
 import dataclasses
 from pathlib import Path
@@ -15,7 +15,7 @@ from offbeat.trainer.megatron.weights.transfer import StageWeights
 
 
 class ReferenceModel:
-    """It has the learner's layout, and neither gradients nor an optimizer."""
+    """A model with the learner's layout, and neither gradients nor an optimizer."""
 
     def __init__(self, folder: Path, setup: RankSetup, is_averaged: bool = False) -> None:
         """With `is_averaged`, it keeps the state that `follow` needs."""
@@ -39,6 +39,7 @@ class ReferenceModel:
 
     @torch.no_grad()
     def follow(self, policy: list[Tensor], step: int) -> None:
+        """Move towards the policy by a bias-corrected exponential moving average (BEMA)."""
         rate, lead = (10 + step) ** -0.5, (10 + step) ** -0.2
         states = zip(self._weights, self._start, self._average, policy, strict=True)
         for weight, start, average, theirs in states:

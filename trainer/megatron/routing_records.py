@@ -30,7 +30,7 @@ class RecordExchange:
         self._held_by_rank = record_layers(model, parallel, stage)
 
     def my_rows(self, experts: np.ndarray, length: int, layers: list[int]) -> dict[int, Tensor]:
-        """For each of `layers`: [this rank's rows, experts per token]. The whole stage calls this.
+        """Give [this rank's rows, experts per token] for each layer. The whole stage calls this.
 
         `experts` is [rows, layers, experts per token], with the layers that this rank fetched or
         all of the model's. It is padded to `length` rows. The host waits for nothing.
@@ -55,7 +55,7 @@ class RecordExchange:
         return dict(zip(itertools.chain(*senders), itertools.chain(*by_sender), strict=True))
 
     def _all_to_all(self, sent: Tensor, received_sizes: list[int]) -> Tensor:
-        """Each rank gets an equal part of `sent`. It travels as bytes, since NCCL has no int16."""
+        """Send each rank an equal part of `sent`, as bytes, since NCCL has no int16."""
         ranks, received = len(received_sizes), sent.new_empty(sum(received_sizes))
         # A rank may hold none of the layers, and numpy's empty arrays have no stride to view by.
         sent = sent if len(sent) else sent.new_empty(0)

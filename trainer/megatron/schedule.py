@@ -32,6 +32,8 @@ _FP8_ROWS = 128  # on each rank, a multiple of this suits every recipe
 
 
 class Schedule:
+    """Packs and runs microbatches. `chunks` are wrapped in Megatron's DDP, unless frozen."""
+
     def __init__(self, chunks: list[Any], setup: RankSetup) -> None:
         model, train, parallel, _, device, _ = setup
         self.train = train
@@ -55,7 +57,7 @@ class Schedule:
         self._head = Head(model.vocab_size, self._tp, LOGITS_BYTES[self._kind], softmax)
 
     def packs(self, sequences: list[Sequence], at_least: int = 0) -> list[Pack]:
-        """Fillers make up the number, where ranks must run more than they have."""
+        """Cut microbatches. Fillers pad the count where ranks must run more than they have."""
         train, stages = self.train, self._parallel.pp
         copies_keys = "attention" not in self._kernels.tuned or any(self._model.windows)
         share, replay = train.share_prefixes, train.replay_routing
@@ -79,7 +81,7 @@ class Schedule:
     def score(
         self, sequences: list[Sequence], scoring: Scoring, keeps_experts: bool = False
     ) -> Tensor:
-        """The scores of the tokens with loss, in order, on the host. Earlier stages get 0.
+        """Score the tokens with loss, in order, onto the host. Earlier pipeline stages get 0.
 
         With `keeps_experts`, each sequence gets the experts that it took as an array.
         """
@@ -174,7 +176,7 @@ class Schedule:
     def _scores(
         self, batch: Pack, hidden: Tensor, mine: slice, chunk: PolicyModel, scoring: Scoring
     ) -> Tensor:
-        """Of all the microbatch's tokens with loss, so that a loss may span a sequence."""
+        """Score all of a microbatch's tokens with loss, so that a loss may span a sequence."""
         rows, targets = batch.scored_rows, batch.targets[:, None]
         if batch.candidates is not None:
             targets = np.concatenate([targets, batch.candidates], 1)

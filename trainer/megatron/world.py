@@ -28,7 +28,7 @@ def join_world(
 
 
 def split_world(parallel: ParallelConfig, seed: int, timeout_s: float) -> tuple[int, int, int, int]:
-    """Gives this process's tensor-, pipeline-, data- and context-parallel rank."""
+    """Make the groups, and give this rank's tensor-, pipeline-, data- and context-parallel rank."""
     from megatron.core import parallel_state, tensor_parallel
 
     parallel_state.destroy_model_parallel()

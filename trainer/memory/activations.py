@@ -29,7 +29,7 @@ def recomputed_layers(recompute: Recompute, layers: int) -> int:
 def activations(
     config: Config, model: Architecture, longest: int, element_bytes: int, expert_load: float = 1
 ) -> "Activations":
-    """Count for the fullest microbatch of sequences with up to `longest` tokens."""
+    """Count the fullest microbatch's activations, for sequences of up to `longest` tokens."""
     p, train = config.parallel, config.train
     tuned = suitable_kernels(model, train, p, "cuda", element_bytes == 2, with_engine=False)
     if model.window_below(longest):
@@ -103,6 +103,6 @@ def _output_layer(vocab_size: int, batch: Microbatch) -> float:
 
 @functools.cache
 def _has_experts(model: Architecture, chunks: tuple[int, ...]) -> list[tuple[bool, ...]]:
-    """For each layer of each chunk."""
+    """Whether each layer of each chunk has experts."""
     flags = (bool(model.experts_in(layer)) for layer in range(model.num_hidden_layers))
     return [tuple(itertools.islice(flags, count)) for count in chunks]

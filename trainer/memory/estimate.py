@@ -1,4 +1,4 @@
-"""The peak memory of a learner GPU."""
+"""Estimate a learner GPU's peak memory, from its state, activations and sync buffers."""
 
 import functools
 
@@ -34,7 +34,7 @@ class LearnerMemory:
         self._between_steps = max(staging, _sync_bytes(config, model, weight_bytes))
 
     def peaks(self, recompute: Recompute) -> list[float]:
-        """Of each stage's live tensors, if all experts get equal numbers of tokens."""
+        """Each stage's peak of live tensors, if all experts get equal numbers of tokens."""
         stages = zip(self._kept, self._activations().by_stage(recompute), strict=True)
         return [kept + max(passing, self._between_steps) for kept, passing in stages]
 
@@ -51,7 +51,7 @@ class LearnerMemory:
 
 
 def _sync_bytes(config: Config, model: Architecture, weight_bytes: int) -> float:
-    """On a stage's first rank: shards that have arrived, their joined copy, and a bucket in flight.
+    """A sync's bytes on a stage's first rank: shards, their joined copy, and a bucket in flight.
 
     A tensor that is larger than a bucket goes whole. The vocabulary's shards need no joining.
     """

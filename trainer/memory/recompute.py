@@ -12,7 +12,7 @@ from offbeat.trainer.model.splits import chunk_layers
 
 
 def choose_recompute(memory: LearnerMemory, room: float) -> Recompute:
-    """`train.recompute`, or for `auto` the cheapest choice that needs at most `room` bytes.
+    """Give `train.recompute`, or for `auto` the cheapest choice that fits in `room` bytes.
 
     If none does, every layer is recomputed.
     """
@@ -50,7 +50,7 @@ def mlp_share(model: Architecture, keys: float) -> float:
 
 
 def describe_recompute(recompute: Recompute) -> str:
-    """For a list of a learner's options. It is empty if nothing is recomputed."""
+    """Name the choice for a list of a learner's options. It is empty for no recompute."""
     if isinstance(recompute, bool):
         return "recompute" * recompute
     if isinstance(recompute, int):

@@ -16,7 +16,7 @@ from offbeat.trainer.model.splits import chunk_layers
 
 
 class RankState(Struct, frozen=True):
-    """In bytes, of one rank."""
+    """The bytes that one rank holds for one model between steps."""
 
     weights: int
     gradients: int
@@ -28,12 +28,12 @@ class RankState(Struct, frozen=True):
 
 
 def learner_bytes(config: Config, model: Architecture, dp: int, weight_bytes: int) -> int:
-    """What stays on the fullest GPU between steps."""
+    """The bytes that stay on the fullest GPU between steps."""
     return resident_bytes(config, fullest_state(config, model, dp, weight_bytes))
 
 
 def fullest_state(config: Config, model: Architecture, dp: int, weight_bytes: int) -> RankState:
-    """Of the policy, on a rank of the stage that has the most."""
+    """The policy's state on a rank of the pipeline stage that has the most."""
     return max(stage_states(config, model, dp, weight_bytes), key=lambda state: state.total)
 
 
@@ -46,7 +46,7 @@ def resident_bytes(config: Config, policy: RankState) -> int:
 def stage_states(
     config: Config, model: Architecture, dp: int, weight_bytes: int
 ) -> list[RankState]:
-    """The policy's, by pipeline stage."""
+    """The policy's state on one rank of each pipeline stage."""
     parallel, train, rank = config.parallel, config.train, config.lora.rank
     is_adam = train.optimizer == "adamw"
     moments = 2 * (is_adam and not train.offload_optimizer)
@@ -67,7 +67,7 @@ def stage_states(
 
 
 def _shard(parameters: int, replicas: int) -> int:
-    """Megatron pads a buffer before it splits it."""
+    """One replica's share of a buffer, which Megatron pads before it splits it."""
     unit = math.lcm(replicas, 128) if replicas > 1 else 1
     return -(-parameters // unit) * unit // replicas
 
@@ -76,7 +76,7 @@ def _shard(parameters: int, replicas: int) -> int:
 def _held(
     model: Architecture, chunks: tuple[int, ...], splits: tuple[int, ...], targets: tuple[str, ...]
 ) -> list[tuple[int, int, int]]:
-    """By stage, a rank's parameters: dense ones, experts, and adapters of rank 1."""
+    """Count a rank's parameters in each stage: dense ones, experts, and adapters of rank 1."""
     tp, pp, ep = splits
     stages: list[Counter[str]] = [Counter() for _ in range(pp)]
     embedding = math.ceil(model.vocab_size / tp) * model.hidden_size

@@ -16,7 +16,7 @@ _LENGTH_BYTES = 8  # a safetensors file is the length of its JSON header, the he
 def finish_adapter_folder(
     folder: Path, files: dict[str, str], model: Architecture, lora: LoraConfig, base_path: str
 ) -> None:
-    """`files` names each tensor's shard. PEFT reads one file only, so the shards become one."""
+    """Join the shards that `files` names, as PEFT reads one file, and add the adapter's config."""
     shards = [folder / name for name in sorted(set(files.values()))]
     held = join_shards(shards, folder / "adapter_model.safetensors")
     wanted = adapter_shapes(model, lora)
@@ -33,7 +33,7 @@ def read_header(file: BinaryIO) -> dict[str, Any]:
 
 
 def join_shards(shards: list[Path], target: Path) -> dict[str, list[int]]:
-    """Gives the shapes. No tensor is held in memory."""
+    """Join safetensors files without loading a tensor, delete them, and give the shapes."""
     tensors: dict[str, Any] = {}
     data_starts, offset = [], 0
     for shard in shards:

@@ -59,5 +59,5 @@ def adapter_config(model: Architecture, lora: LoraConfig, base_path: str) -> dic
 
 
 def _adaptable(model: Architecture) -> tuple[str, ...]:
-    """In a model with experts, PEFT and SGLang would take an MLP's names to mean theirs too."""
+    """The projections that LoRA may target. PEFT and SGLang would apply MLP names to experts."""
     return ATTENTION if model.experts else ATTENTION + MLP

@@ -78,7 +78,7 @@ class Architecture(Dimensions, frozen=True, kw_only=True):
         return self.attention.kind == "latent"
 
     def as_trained(self) -> "Architecture":
-        """Without what only the starting files have."""
+        """The architecture of an export, which has no FP8 weights and no multi-token head."""
         return msgspec.structs.replace(self, fp8_block=None, prediction_layers=0)
 
 

@@ -42,13 +42,13 @@ def parameter_count(model: Architecture) -> int:
 
 @functools.cache
 def active_weights(model: Architecture) -> int:
-    """In the matrices that one token passes through, without the output layer."""
+    """The matrix weights that one token is multiplied by, without the output layer's."""
     mlps = map(model.mlp_in, range(model.num_hidden_layers))
     return sum(model.attention.active_weights(model) + mlp.active_weights(model) for mlp in mlps)
 
 
 def locate_tensors(folder: Path, model: Architecture) -> dict[str, Path]:
-    """Reads headers only. Any tensor that is missing, extra or misshapen is an error."""
+    """Find each tensor's file from the headers. A missing, extra or misshapen one is an error."""
     wanted, headers = tensor_shapes(model), _headers(folder)
     for name, (path, shape, dtype) in headers.items():
         if name not in wanted or dtype in _PLAIN_TYPES:
@@ -67,7 +67,7 @@ def locate_tensors(folder: Path, model: Architecture) -> dict[str, Path]:
 
 
 def skipped_tensors(folder: Path, model: Architecture) -> list[str]:
-    """Those that the files hold, and that are neither trained, synced nor exported."""
+    """The tensors that the files hold, and that are neither trained, synced nor exported."""
     return [name for name in _headers(folder) if _is_skipped(name, model)]
 
 

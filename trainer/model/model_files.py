@@ -23,10 +23,10 @@ _CHAT_FILES = ("*.jinja", "chat_template.json", "generation_config.json")
 
 
 def fetch(path: str, patterns: list[str], prefers_cache: bool = False) -> Path:
-    """The folder that `model.path` names. A hub model's matching files are downloaded.
+    """Give the folder that `model.path` names, after downloading a hub model's matching files.
 
-    A download moves the cache to the hub's latest revision. So who won't fetch the weights too
-    must prefer the cache, or an offline job would find that revision without them.
+    A download moves the cache to the hub's latest revision. So a caller that won't fetch the
+    weights too must prefer the cache, or an offline job would find that revision without them.
     """
     folder = user_path(path)
     if folder.is_dir():
@@ -49,7 +49,7 @@ def fetch(path: str, patterns: list[str], prefers_cache: bool = False) -> Path:
 
 
 def _lists_no_commit(name: str) -> bool:
-    """Some mirrors list only a branch's files, and snapshot_download asks for a commit's."""
+    """Whether the hub is a mirror that lists only branches. snapshot_download lists a commit."""
     from huggingface_hub import list_repo_tree, model_info
 
     try:
@@ -100,7 +100,7 @@ def finish_folder(
 
 
 def copy_description(folder: Path, source: Path, dtype: str) -> None:
-    """Copy all of a model but its weights, as the learner holds it."""
+    """Copy a model's tokenizer and config, with the config changed to fit the learner's weights."""
     config = json.loads((source / "config.json").read_bytes())
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     config.pop("quantization_config", None)

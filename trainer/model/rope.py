@@ -1,4 +1,4 @@
-"""Rotary position embedding: its frequencies, and the scales that YaRN adds."""
+"""The frequencies of rotary position embedding (RoPE), with Llama 3's or YaRN's scaling."""
 
 import math
 
@@ -10,7 +10,7 @@ from offbeat.trainer.model.layers.dimensions import Rope
 
 
 def frequencies(model: Architecture) -> Tensor:
-    """Scaling stretches slow waves by the factor, keeps fast ones, and blends those between."""
+    """Each pair's frequency. Scaling stretches slow waves, keeps fast ones and blends between."""
     rope, size = model.rope, model.attention.rotary_size(model)
     pairs = torch.arange(size // 2, dtype=torch.float32, device="cpu")
     plain = 1.0 / rope.rope_theta ** (2 * pairs / size)

@@ -13,12 +13,14 @@ from offbeat.trainer.model.checkpoint import SCALE_SUFFIX, locate_tensors
 
 
 class SourceWeights:
+    """The starting model's tensors. FP8 ones are dequantised as they are read."""
+
     def __init__(self, folder: Path, model: Architecture) -> None:
         self._paths, self._block = locate_tensors(folder, model), model.fp8_block
         self._open = functools.lru_cache(4)(lambda path: safe_open(path, "pt"))
 
     def part(self, name: str) -> Any:
-        """Nothing is read until it is sliced."""
+        """A lazy tensor, of which nothing is read until it is sliced."""
         stored = self._open(self._paths[name]).get_slice(name)
         if self._block and name + SCALE_SUFFIX in self._paths:
             return _Dequantised(stored, self.part(name + SCALE_SUFFIX)[:], self._block)

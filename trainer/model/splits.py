@@ -22,7 +22,7 @@ def check_learner(model: Architecture, parallel: ParallelConfig) -> None:
 
 
 def check_engine(model: Architecture, engine: EngineConfig) -> None:
-    """SGLang splits a model as the learner does, but also splits each expert."""
+    """Refuse a split that SGLang can't make. Unlike the learner, it also splits each expert."""
 
     def obstacle(tp: int) -> str | None:
         if model.experts and model.experts.width % max(1, tp // engine.ep):

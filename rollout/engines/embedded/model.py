@@ -23,10 +23,12 @@ _GPU_CACHE_SHARE = 0.25  # of the free memory, since a learner may share the GPU
 
 
 class CachedModel:
+    """A transformers model, with a KV cache that has one slot for each token."""
+
     def __init__(
         self, folder: Path, dtype: str, device: str, cache_tokens: int | None, dummy: bool = False
     ) -> None:
-        """With `dummy`, the weights are random until a sync."""
+        """Load the model. With `dummy`, the weights are random until a sync."""
         self.device, self.dtype = torch.device(device), getattr(torch, dtype)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
         options = {"dtype": self.dtype, "attn_implementation": IMPLEMENTATION}
@@ -75,7 +77,7 @@ class CachedModel:
         self._choices[self._step.written, layer] = out[-1].to(torch.int16)
 
     def routed_experts(self, slots: list[int]) -> np.ndarray:
-        """What was chosen when these slots were filled: [slots, layers, experts per token]."""
+        """The experts chosen when these slots were filled: [slots, layers, experts per token]."""
         return self._choices[slots].cpu().numpy()
 
     @torch.no_grad()
@@ -89,7 +91,7 @@ class CachedModel:
 
     @torch.no_grad()
     def logprobs(self, runs: list[Run], counts: list[int]) -> Iterator[Iterator[Tensor]]:
-        """For each run, in chunks of rows: the log-probs after so many of its last tokens."""
+        """Yield the log-probs after each run's last `counts` tokens, in chunks of rows."""
         hidden, ends = self._hidden(runs)
         for run, end, count in zip(runs, ends, counts, strict=True):
             chunks = hidden[end - count : end].split(_SCORED_ROWS)

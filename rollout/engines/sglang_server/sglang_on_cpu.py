@@ -65,7 +65,7 @@ def _unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _seeded_noise(seeds: Any, positions: Any, columns: Any) -> Any:
-    """In place of a hash kernel: 32 bits for each column, fixed by a row's seed and position."""
+    """Replace SGLang's hash kernel: 32 bits for each column, fixed by a row's seed and position."""
     torch, numpy = __import__("torch"), __import__("numpy")
     rows = zip(seeds.tolist(), positions.tolist(), strict=True)
     noise = [numpy.random.default_rng(row).integers(2**32, size=len(columns)) for row in rows]
@@ -80,7 +80,7 @@ def _serves_latent_attention() -> bool:
 
 
 def _prefill_in_latent_space() -> None:
-    """By default a first prefill expands the keys, which the plain torch backend can't cache."""
+    """Keep a first prefill from expanding the keys, which the plain torch backend can't cache."""
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 
     latent = handlers.AttnForwardMethod.MLA
@@ -88,7 +88,7 @@ def _prefill_in_latent_space() -> None:
 
 
 def _fork_workers() -> None:
-    """SGLang spawns them for CUDA's sake, and each then spends most of its start on imports."""
+    """Fork SGLang's workers. It spawns them for CUDA's sake, and each then repeats the imports."""
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
 

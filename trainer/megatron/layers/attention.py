@@ -18,7 +18,7 @@ _recomputed = functools.partial(checkpoint, use_reentrant=False, preserve_rng_st
 
 
 class TreeAttention(torch.nn.Module):
-    """Stands where Megatron's core attention does, whose local version refuses packing.
+    """Replaces Megatron's core attention, whose local version refuses packing.
 
     Context-parallel ranks hold runs of the pack's tokens. Here they trade them for a share of the
     heads, so each attends over the whole tree and all have equal work.
@@ -74,7 +74,7 @@ class TreeAttention(torch.nn.Module):
 
 
 class FusedTreeAttention(TreeAttention):
-    """All blocks in one call of cuDNN's kernel, through Transformer Engine."""
+    """Attends to all blocks in one call of cuDNN's kernel, through Transformer Engine."""
 
     _fused: Any
 
@@ -105,7 +105,7 @@ class FusedTreeAttention(TreeAttention):
 
 
 def attend_by_flash(q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, scale: float) -> Tensor:
-    """Takes and gives [tokens, heads, head size]."""
+    """Attend with flash attention. Inputs and output are [tokens, heads, head size]."""
     from offbeat.trainer.kernels.flash_attention import flash_attention
 
     query, key, value = _of_one_size(q, k, v, ALIGNMENT)
@@ -116,7 +116,7 @@ def attend_by_flash(q: Tensor, k: Tensor, v: Tensor, plan: AttentionPlan, scale:
 def attend_by_blocks(
     q: Tensor, k: Tensor, v: Tensor, plan: BlockPlan, window: int | None, scale: float
 ) -> Tensor:
-    """The same with torch's SDPA, which takes any dtype and a sliding window."""
+    """Attend with torch's SDPA, which takes any dtype and a sliding window."""
     value_size = v.shape[2]
     # With unequal head sizes, torch would fall back on a kernel that holds all the scores.
     query, key, value = _of_one_size(q, *_with_copies(k, v, plan))
@@ -147,7 +147,7 @@ def _with_copies(key: Tensor, value: Tensor, plan: BlockPlan) -> tuple[Tensor, T
 
 
 def _of_one_size(q: Tensor, k: Tensor, v: Tensor, multiple: int = 1) -> list[Tensor]:
-    """Pads the heads with zeros."""
+    """Pad the heads with zeros to one size."""
     size = max(k.shape[2], v.shape[2])
     size += -size % multiple
     return [F.pad(x, (0, size - x.shape[2])) if x.shape[2] < size else x for x in (q, k, v)]

@@ -20,13 +20,15 @@ _MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask whose rows 
 
 @dataclass(frozen=True)
 class SdpaCall:
+    """One call of torch's scaled dot-product attention."""
+
     queries: int  # the next so many of its block
     keys: slice  # of its block's
     mask: Any  # to add to the scores, or one of torch's causal biases
 
 
 class AttentionPlan:
-    """For all layers of a microbatch. Each way to attend is planned when a layer first asks."""
+    """The attention calls that all layers of a microbatch share, each planned on first use."""
 
     def __init__(
         self, pack: Pack, device: torch.device, dtype: torch.dtype, chains_only: bool = False
@@ -59,7 +61,7 @@ class BlockPlan:
         self.key_rows = key_rows if len(rows) > self._tokens else None
 
     def calls(self, window: int | None) -> list[list[SdpaCall]]:
-        """By block."""
+        """Each block's calls, for layers with this sliding window."""
         if window not in self._calls:
             reach = min(window or self._tokens, max(self.key_sizes))
             band = _Band(reach, self._device, self._dtype)
@@ -84,7 +86,7 @@ class BlockPlan:
 
 
 class _Band:
-    """Every tile of a chain sees the same pattern, so their masks are all views of one."""
+    """The masks of a chain's tiles. Every tile sees the same pattern, so all are views of one."""
 
     def __init__(self, window: int, device: torch.device, dtype: torch.dtype) -> None:
         self.window, self._device, self._dtype = window, device, dtype
@@ -92,7 +94,7 @@ class _Band:
         self._mask: Tensor | None = None
 
     def call(self, start: int, stop: int) -> SdpaCall:
-        """For the queries at these positions, which are within one tile."""
+        """The call for the queries at these positions, which are within one tile."""
         if self._mask is None:
             keys = torch.arange(-self._reach, _TILE, device=self._device)
             queries = keys[-_TILE:, None]

@@ -25,7 +25,7 @@ class SortingDispatcher(MoETokenDispatcher):
     """
 
     def dispatch_preprocess(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> _Weighted:
-        """`chosen` and `weights` are [tokens, experts]."""
+        """Sort copies of the tokens by expert. `chosen` and `weights` are [tokens, experts]."""
         experts = _indices(chosen, self.config.moe_router_topk)
         self._counts, self._outward = chosen.sum(0), Permutation.by_expert(experts)
         weights = weights.gather(1, experts).flatten().index_select(0, self._outward.order)
@@ -45,7 +45,7 @@ class SortingDispatcher(MoETokenDispatcher):
         return rows, weights
 
     def dispatch_postprocess(self, rows: Tensor, weights: Tensor) -> _Counted:
-        """Rows arrive sorted by the rank that sent them, and only then by expert."""
+        """Sort the rows by expert. They arrive sorted first by the rank that sent them."""
         if self.ep_size == 1:
             return rows, self._counts, weights
         runs = torch.repeat_interleave(self._counts.flatten(), output_size=len(rows))
@@ -80,7 +80,7 @@ class DeepEPDispatcher(MoETokenDispatcher):
         return tokens, weights
 
     def dispatch_postprocess(self, tokens: Tensor, weights: Tensor) -> _Counted:
-        """DeepEP numbers this rank's experts from 0 and all others -1, and counts on the host."""
+        """Sort by expert. DeepEP numbers this rank's from 0, others -1, and counts on the host."""
         others_last = self._experts.masked_fill(self._experts < 0, len(self._counts))
         self._inward = Permutation.by_expert(others_last, int(self._counts.sum()))
         weights = weights.flatten().index_select(0, self._inward.order)

@@ -1,4 +1,4 @@
-"""A rank's experts as two grouped products. Megatron needs Transformer Engine for that."""
+"""A rank's experts as grouped products, which Megatron has only with Transformer Engine."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from offbeat.trainer.uploads import upload
 
 
 class GroupedLinear(nn.Module):
-    """Its parameters are `weight0`, `weight1` and so on, as in Transformer Engine's layer."""
+    """A linear layer for each expert, named `weight0`, `weight1`, ... as in Transformer Engine."""
 
     def __init__(self, stack: Tensor) -> None:
         super().__init__()
@@ -23,6 +23,8 @@ class GroupedLinear(nn.Module):
 
 
 class GroupedExperts(nn.Module):
+    """The SwiGLU MLPs of all of a rank's experts."""
+
     def __init__(
         self, count: int, hidden_size: int, width: int, dtype: torch.dtype, device: torch.device
     ) -> None:
@@ -33,7 +35,7 @@ class GroupedExperts(nn.Module):
         )
 
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """Takes rows sorted by expert, how many each expert has, and the router's weights."""
+        """Run rows that are sorted by expert, given each expert's count and the router's weights."""
         if counts.device != rows.device:  # DeepEP counts on the host
             (counts,) = upload([counts], rows.device)
         return self.linear_fc2(swiglu(self.linear_fc1(rows, counts), weights), counts), None

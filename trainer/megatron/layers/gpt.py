@@ -27,7 +27,7 @@ from offbeat.trainer.model.architecture import Architecture
 
 @dataclass
 class LayerInputs(PackedSeqParams):
-    """Megatron hands this to every layer. Its own packed formats stay switched off."""
+    """A microbatch's plans, which Megatron hands to every layer. Its own packing stays off."""
 
     attention: AttentionPlan | None = None
     routing: RouterInputs | None = None
@@ -35,7 +35,7 @@ class LayerInputs(PackedSeqParams):
 
 
 class PolicyModel(GPTModel):
-    """It takes explicit positions, and stops before the output layer."""
+    """A `GPTModel` chunk that takes explicit positions, and stops before the output layer."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class PolicyModel(GPTModel):
         self._frequencies = rope.frequencies(model).to(device)
 
     def forward(self, tokens: Tensor, positions: Tensor, plan: LayerInputs) -> Tensor:
-        """Takes [tokens] twice, and gives hidden states: [tokens, 1, hidden size]."""
+        """Map token ids and positions, both [tokens], to hidden states: [tokens, 1, hidden size]."""
         hidden = None
         if self.pre_process:
             hidden = self.embedding(tokens[None], None)

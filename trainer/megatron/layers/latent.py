@@ -23,7 +23,7 @@ def module_spec(make_spec: Callable[..., Any], model: Architecture, with_engine:
 
 
 class LatentAttention(nn.Module):
-    """The small projections down are whole on each rank, and those up are split by head."""
+    """Latent attention whose down projections are whole on each rank, and the rest split by head."""
 
     def __init__(
         self, config: TransformerConfig, submodules: Any, model: Architecture, **_: Any
@@ -59,7 +59,7 @@ class LatentAttention(nn.Module):
     def forward(
         self, hidden: Tensor, rotary_pos_emb: Tensor, packed_seq_params: Any, **_: Any
     ) -> tuple[Tensor, None]:
-        """Takes and gives [tokens, 1, hidden size]."""
+        """Attend over hidden states of shape [tokens, 1, hidden size]."""
         latent, plain = self._latent, self._plain_dim
         if latent.query_rank:
             query, _ = self.query_up(self.query_norm(self.query_down(hidden)))
@@ -80,7 +80,7 @@ class LatentAttention(nn.Module):
         return self.linear_proj(attended)
 
     def _rotate(self, vectors: Tensor, angles: Tensor) -> Tensor:
-        """Pairs come out as two halves, in queries and keys alike."""
+        """Apply RoPE. Pairs come out as two halves, in queries and keys alike."""
         half = vectors.shape[-1] // 2
         x, y = (
             vectors.unflatten(-1, (half, 2)).unbind(-1)

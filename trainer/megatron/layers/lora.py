@@ -20,7 +20,7 @@ from offbeat.trainer.model.checkpoint import tensor_shapes
 
 
 class LinearAdapter(nn.Module):
-    """Each projection of a fused layer has its own A, as in PEFT, and its own rows of B."""
+    """LoRA on one linear layer. Each fused projection has its own A, as in PEFT, and rows of B."""
 
     def __init__(
         self, config: TransformerConfig, a: Tensor, row_scales: Tensor, splits_rows: bool
@@ -47,7 +47,7 @@ class LinearAdapter(nn.Module):
 
 
 class HeadAdapter:
-    """On the output layer, as further columns of the hidden states and of that layer's weight."""
+    """LoRA on the output layer, as further columns of the hidden states and of its weight."""
 
     def __init__(self, chunk: PolicyModel, lora: LoraConfig, seed: int) -> None:
         name, weight = "lm_head.weight", chunk.output_weight
@@ -65,7 +65,7 @@ class HeadAdapter:
 
 
 def add_adapters(chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed: int) -> None:
-    """Freezes the rest, but for a value head."""
+    """Attach adapters to a chunk, and freeze all else but a value head."""
     for name, weight in chunk.named_parameters():
         weight.requires_grad_(name == VALUE_HEAD)
     for linear, adapter, _ in make_adapters(chunk, model, lora, seed):
@@ -76,7 +76,7 @@ def add_adapters(chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed
 def make_adapters(
     chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed: int
 ) -> Iterator[tuple[nn.Module, LinearAdapter, tuple[Binding, Binding]]]:
-    """Each with its layer and the bindings of A and B. Their values don't depend on the layout."""
+    """Yield each targeted layer, its adapter and A's and B's bindings, alike under any layout."""
     targets, shapes = adapter_targets(model, lora), tensor_shapes(model)
     group = parallel_state.get_tensor_model_parallel_group()
 
@@ -114,6 +114,6 @@ def switched_off(chunks: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _random_a(name: str, rank: int, inputs: int, seed: int) -> Tensor:
-    """Uniform, within PEFT's bound."""
+    """Draw a starting A uniformly, within PEFT's bound."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
     return (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5

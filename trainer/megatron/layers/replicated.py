@@ -18,7 +18,7 @@ def parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
 
 
 def to_all_ranks(activations: Tensor, config: TransformerConfig) -> Tensor:
-    """All tokens, for a computation that each rank does a part of. Its gradient is summed."""
+    """Give every rank all tokens, for a computation that they split. The gradient is summed."""
     if config.sequence_parallel:
         return tensor_parallel.gather_from_sequence_parallel_region(activations)
     return tensor_parallel.copy_to_tensor_model_parallel_region(activations)
@@ -31,7 +31,7 @@ def from_all_ranks(partial_sums: Tensor, config: TransformerConfig) -> Tensor:
 
 
 class Norm(nn.Module):
-    """Megatron's own, without Transformer Engine, refuses sequence parallelism."""
+    """RMS norm. Without Transformer Engine, Megatron's own refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
@@ -42,6 +42,8 @@ class Norm(nn.Module):
 
 
 class Linear(nn.Module):
+    """A linear layer with no bias, whole on every rank."""
+
     def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = parameter(config, outputs, inputs)

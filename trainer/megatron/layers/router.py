@@ -23,7 +23,7 @@ class ExpertLoad:
         self.counts = torch.zeros(layers, experts + 3, dtype=torch.int64, device=device)
 
     def collect(self) -> dict[str, float]:
-        """All ranks call this. It starts the counts again."""
+        """Sum the counts into the `moe/*` metrics, and reset them. All ranks call this."""
         dist.all_reduce(self.counts)
         counts = self.counts.cpu().double()
         self.counts.zero_()
@@ -48,12 +48,12 @@ class Choices:
         self._noted: list[tuple[int, int, Tensor]] = []
 
     def note(self, layer: int, first_row: int, chosen: Tensor) -> None:
-        """The indices stay on the device, so that the host does not wait for each layer."""
+        """Record a layer's choices. They stay on the device, so that the host does not wait."""
         indices = chosen.float().topk(self._shape[2]).indices.sort().values
         self._noted.append((layer, first_row, indices.to(torch.int16)))
 
     def of_all_ranks(self, device: torch.device) -> np.ndarray:
-        """Every rank of the replica calls this."""
+        """Gather [rows, layers, experts per token]. Every rank of the replica calls this."""
         taken = torch.full(self._shape, -1, dtype=torch.int32, device=device)  # NCCL has no int16
         for layer, first_row, indices in self._noted:
             taken[first_row : first_row + len(indices), layer] = indices
@@ -78,7 +78,7 @@ class RouterInputs:
 
 
 class ReplayRouter(nn.Module):
-    """Stands where Megatron's does. It has no auxiliary loss, and its bias stays as loaded."""
+    """A router that can replay recorded experts. It has no auxiliary loss, and a fixed bias."""
 
     routing: RouterInputs
     choice_bias: Tensor

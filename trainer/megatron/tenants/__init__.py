@@ -1,1 +1,1 @@
-"""One frozen model on the learner's ranks, and the LoRA adapters of several clients."""
+"""The learner of `offbeat serve`: one frozen model, and a LoRA adapter for each client (tenant)."""

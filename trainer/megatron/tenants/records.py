@@ -11,6 +11,8 @@ WEIGHTS_FILE, OPTIMIZER_FILE = "adapter_model.safetensors", "optimizer.safetenso
 
 
 class AdapterSpec(Struct, frozen=True):
+    """The shape and seed of a client's LoRA adapter."""
+
     rank: int
     alpha: float
     seed: int
@@ -19,17 +21,23 @@ class AdapterSpec(Struct, frozen=True):
 
 
 class Datum(Struct, frozen=True, eq=False):
+    """One training sequence, as Tinker's API sends it."""
+
     tokens: np.ndarray  # [positions]
     targets: np.ndarray  # [positions, k]: the tokens to score after each position
     inputs: dict[str, np.ndarray]  # of the loss, each in the shape of `targets`
 
 
 class LossChoice(Struct, frozen=True):
+    """A loss by its name in `SIGNATURES`, with its settings."""
+
     name: str
     settings: dict[str, float]
 
 
 class LossSignature(Struct, frozen=True):
+    """The per-token inputs and the settings that a loss takes."""
+
     inputs: tuple[str, ...]
     defaults: dict[str, float | None] = {}  # a setting with None must be given
 
@@ -50,11 +58,15 @@ SIGNATURES = {
 
 
 class Scored(Struct, frozen=True, eq=False):
+    """The result of one pass over some data."""
+
     logprobs: list[np.ndarray]  # for each datum, of its targets
     loss: float
 
 
 class AdamStep(Struct, frozen=True):
+    """The settings of one AdamW update."""
+
     lr: float
     betas: tuple[float, float]
     eps: float

@@ -1,4 +1,4 @@
-"""The frozen model that all tenants share. Each pass runs with one tenant's adapter."""
+"""Forward and backward passes for clients that share one base model."""
 
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from offbeat.trainer.scoring import CANDIDATES, Scoring
 
 
 class SharedModel:
+    """The frozen base model. Each pass runs with one tenant's adapter attached."""
+
     def __init__(
         self,
         folder: Path,
@@ -40,7 +42,7 @@ class SharedModel:
     def run(
         self, tenant: Tenant, data: list[Datum], choice: LossChoice, forward_only: bool
     ) -> Scored:
-        """Takes this replica's data. Only the last stage has a result."""
+        """Score this replica's data, and maybe add gradients. Only the last stage has a result."""
         width = max((datum.targets.shape[1] for datum in data), default=1)
         found: dict[int, Tensor] = {}
         totals: list[Tensor] = []
@@ -64,7 +66,10 @@ class SharedModel:
 
 
 def _as_sequence(datum: Datum, width: int) -> Sequence:
-    """A target need not be the next token, so all are candidates. The added token is no input."""
+    """Make a sequence whose targets are all candidates, since one need not be the next token.
+
+    The token that is added at the end is no input.
+    """
     tokens = np.pad(datum.tokens, (0, 1))
     targets = np.pad(datum.targets, [(1, 0), (0, width - datum.targets.shape[1])])
     return Sequence(tokens, {"loss_mask": np.arange(len(tokens)) > 0, records.CANDIDATES: targets})

@@ -28,7 +28,7 @@ _UPDATES = "updates"
 
 
 class Tenant:
-    """All ranks make the same calls in the same order."""
+    """This rank's part of a client's adapter. All ranks make the same calls in the same order."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Tenant:
 
     @torch.no_grad()
     def optim_step(self, step: AdamStep) -> float:
-        """Gives the gradient's norm. If that isn't finite, the gradient is only dropped."""
+        """Update, and give the gradient's norm. A gradient that isn't finite is only dropped."""
         grads = [_grad(weight) for weight, _ in self._factors]
         _add_up(grads, parallel_state.get_data_parallel_group(with_context_parallel=True))
         _add_up([*map(_grad, self._on_own_tokens)], self._tp)
@@ -106,7 +106,7 @@ class Tenant:
 
     @torch.no_grad()
     def load(self, folder: Path, with_optimizer: bool) -> None:
-        """From files that any layout wrote."""
+        """Load the adapter from files that any layout wrote."""
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
             self._fill("", file)
         if with_optimizer:
@@ -116,7 +116,7 @@ class Tenant:
                 self._updates = int(file.get_tensor(_UPDATES))
 
     def _held(self, moment: str) -> Iterator[tuple[Tensor, Binding, str]]:
-        """Without a moment, the weights. Each comes with what its names end in."""
+        """Each factor's `moment`, or for "" its weight, with its binding and its names' ending."""
         for weight, binding in self._factors:
             tensor = self._optimizer.state[weight][moment] if moment else weight.detach()
             yield tensor, binding, f".{moment}" if moment else ""

@@ -23,7 +23,7 @@ def _span(length: int, index: int, count: int) -> slice:
 
 
 class ShardLayout:
-    """Every rank holds all of it. Several parts of equal size follow one another."""
+    """The base layout: every rank holds the whole parameter, with its equal parts end to end."""
 
     dim: int | None = None  # the dimension that is split
     stripes = 1  # a shard holds this many separate runs of the tensor as one rank would hold it
@@ -36,6 +36,8 @@ class ShardLayout:
 
 
 class Columns(ShardLayout):
+    """Each rank holds some of the columns."""
+
     dim = 1
 
     def shard(self, parts: Sequence[Any], model: Architecture, rank: int, size: int) -> Tensor:

@@ -82,6 +82,8 @@ def _expert_rules(experts: Experts, index: str) -> Rules:
 
 @dataclass(frozen=True)
 class Binding:
+    """Ties one Megatron parameter to the Hugging Face tensors that it is made of."""
+
     key: str
     layout: ShardLayout
     hf_names: list[str | None]  # None for a part of an adapter that is not a target
@@ -99,7 +101,7 @@ class Binding:
 
 
 def key_of(name: str, first_layer: int, first_expert: int) -> str:
-    """The other arguments are the model-wide indices of a chunk's layer 0 and a rank's expert 0."""
+    """A parameter's key, given the model-wide indices of its chunk's layer 0 and rank's expert 0."""
     if not (layer := _LAYER.fullmatch(name)):
         return name
     within = _FUSED_NORMS.get(layer[2], layer[2])
@@ -109,7 +111,7 @@ def key_of(name: str, first_layer: int, first_expert: int) -> str:
 
 
 def bind(key: str, model: Architecture, targets: Sequence[str] = ()) -> Binding:
-    """`targets` are the projections that have adapters."""
+    """Look up a key's binding. `targets` are the projections that have adapters."""
     linear, is_adapter, factor = key.partition(".adapter.")
     if is_adapter:
         return _bind_adapter(key, bind(f"{linear}.weight", model), factor, targets)
@@ -126,7 +128,7 @@ def bind(key: str, model: Architecture, targets: Sequence[str] = ()) -> Binding:
 
 
 def _bind_adapter(key: str, base: Binding, factor: str, targets: Sequence[str]) -> Binding:
-    """A is split as the weight's columns are, and B as its rows."""
+    """Bind a LoRA factor. A is split as the weight's columns are, and B as its rows."""
     names = [
         adapter_name(name, factor) if name and name.split(".")[-2] in targets else None
         for name in base.hf_names

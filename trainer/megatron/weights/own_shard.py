@@ -1,4 +1,4 @@
-"""Where the elements of one rank's shard lie in the Hugging Face tensors."""
+"""Locate one rank's elements in the Hugging Face tensors, so that a delta sync needs no gather."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from offbeat.trainer.model.architecture import Architecture
 
 @dataclass(frozen=True)
 class OwnShard:
+    """One rank's live shard of a parameter."""
+
     tensor: Tensor
     binding: Binding
     shapes: dict[str, list[int]]  # of the Hugging Face tensors that the parameter is made of

@@ -30,11 +30,13 @@ _ZEROS = memoryview(bytes(1 << 20))
 
 
 class UnreadableCheckpoint(Exception):
+    """A checkpoint is missing, damaged, or of another model. The message gives the cause."""
+
     pass
 
 
 def first_cause(error: BaseException) -> str:
-    """torch's own message holds a traceback for each rank."""
+    """An error's cause in one line. torch's own message holds a traceback for each rank."""
     if isinstance(error, dcp.CheckpointException):
         error, _ = next(iter(error.failures.values()))
     return str(getattr(error, "strerror", None) or error).partition("\n")[0] or repr(error)
@@ -136,7 +138,7 @@ class _Archive(io.RawIOBase):
     def read_box(
         self, name: tuple[str, str, int], shape: Sequence[int], corner: np.ndarray, box: Tensor
     ) -> ChunkPart:
-        """`shape` is the chunk's. It takes one read for each run of adjacent values."""
+        """Fill `box` from a chunk of this `shape`, with one read for each run of adjacent values."""
         values_at, stored_crc = self._find_values(nbytes := math.prod(shape) * box.itemsize)
         last_cut = max((dim for dim, size in enumerate(shape) if box.shape[dim] < size), default=0)
         steps = (np.arange(size if dim < last_cut else 1) for dim, size in enumerate(box.shape))
@@ -154,7 +156,7 @@ class _Archive(io.RawIOBase):
         )
 
     def _find_values(self, nbytes: int) -> tuple[int, int]:
-        """Where they start, and their stored CRC-32."""
+        """Give the offset of the chunk's values, and their stored CRC-32."""
         with zipfile.ZipFile(self) as archive:
             (entry,) = (e for e in archive.infolist() if e.filename.endswith("/data/0"))
         self.seek(entry.header_offset)
@@ -165,7 +167,7 @@ class _Archive(io.RawIOBase):
 
 
 def _crc(places: list[int], runs: np.ndarray, nbytes: int) -> int:
-    """Of a chunk that has these runs of bytes, and zeros elsewhere.
+    """The CRC-32 of a chunk that has these runs of bytes, and zeros elsewhere.
 
     CRC-32 is linear but for a constant, which only the part with the chunk's first byte carries.
     """

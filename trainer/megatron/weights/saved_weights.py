@@ -16,7 +16,7 @@ OPTIMIZER_PREFIX = "optimizer.state."
 def saved_weights(
     folder: Path, model: Architecture, targets: Sequence[str] = ()
 ) -> Iterator[tuple[str, Tensor]]:
-    """One parameter at a time. With LoRA, these are the adapters of the projections `targets`."""
+    """Yield the weights one at a time, or with LoRA the adapters of the projections `targets`."""
     saved = SavedTensors(folder)
     for key in saved:
         if not key.startswith(OPTIMIZER_PREFIX):

@@ -53,7 +53,7 @@ class Snapshot:
     updates: int
 
     def write(self, folder: Path, group: dist.ProcessGroup) -> None:
-        """Every rank calls this, on any thread. Nothing else may use `group` meanwhile.
+        """Write the checkpoint from any thread of every rank. Nothing else may use `group` now.
 
         Megatron's own writer forks, and waits for ever if one of its children is killed.
         """
@@ -100,7 +100,7 @@ class TrainingState:
 
     @torch.no_grad()
     def snapshot(self, copy: bool) -> Snapshot:
-        """Replicas take turns, so each holds and writes an equal share.
+        """Bring the state to the host, with an equal share for each replica to hold and write.
 
         Without `copy`, training must not go on until the snapshot is written.
         """
@@ -116,7 +116,7 @@ class TrainingState:
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        """Each shard is read by one replica, which sends it to the others.
+        """Load a checkpoint. Each shard is read by one replica, which sends it to the others.
 
         They read side by side, in rounds that bound the host memory that this takes.
         """
@@ -151,7 +151,7 @@ class TrainingState:
         saved_tensors.check_parts(itertools.chain(*of_all))
 
     def _shares(self, weights: list[tuple[Tensor, Binding]]) -> Iterator[_Share]:
-        """Each weight goes to the replica that has the fewest elements so far."""
+        """Assign each weight to the replica that has the fewest elements so far."""
         groups = {
             False: parallel_state.get_data_parallel_group(with_context_parallel=True),
             True: parallel_state.get_expert_data_parallel_group(),
@@ -167,7 +167,7 @@ class TrainingState:
     def _read(
         self, saved: SavedTensors, share: _Share, kind: str, parts: list[ChunkPart]
     ) -> Tensor:
-        """It adds to `parts` what can be checked only together with other ranks' reads."""
+        """Read a shard. What only several ranks together can check is added to `parts`."""
         values = torch.zeros(share.weight.shape)  # a vocabulary's padding may not be stored
         for shard in self._shards(share.binding, kind, values):
             stored, wanted = saved.shape(shard.key), tuple(shard.global_shape)
@@ -240,7 +240,7 @@ def _open(folder: Path) -> tuple[SavedTensors, int]:
 
 @contextlib.contextmanager
 def _failing_together() -> Iterator[None]:
-    """Damage that one rank finds is raised on all, so that none waits for its values."""
+    """Raise on all ranks the damage that one finds, so that none waits for its values."""
     cause, causes = None, [None] * dist.get_world_size()
     try:
         yield

@@ -27,7 +27,7 @@ class _Outgoing(NamedTuple):
 
 
 class StageWeights:
-    """What is trained, saved and sent is all of the model, or with LoRA, its adapters."""
+    """Loads and gathers a pipeline stage's weights. With LoRA, only adapters train and are sent."""
 
     def __init__(
         self, chunks: Sequence[PolicyModel], model: Architecture, lora: LoraConfig
@@ -68,11 +68,11 @@ class StageWeights:
             tensor.copy_(binding.layout.shard(parts, self._model, *self._place(binding)))
 
     def shapes(self) -> dict[str, list[int]]:
-        """What `gather` gives, in order."""
+        """The shapes of the tensors that `gather` gives, in order."""
         return {n: self._shapes[n] for out in self._outgoing for n in out.binding.hf_names if n}
 
     def own_shards(self) -> list[OwnShard]:
-        """Over all ranks, these hold each trained element once. They are the live weights."""
+        """This rank's live shards. Over all ranks, they hold each trained element once."""
         shards = []
         for binding, tensor, holders in self._outgoing:
             if dist.get_rank() in holders:
@@ -87,7 +87,7 @@ class StageWeights:
         host_group: dist.ProcessGroup | None = None,
         wanted: Callable[[str], bool] = lambda name: True,
     ) -> Iterator[tuple[str, Tensor]]:
-        """This stage's whole tensors. They may be views of live weights.
+        """Yield this stage's whole tensors, which may be views of live weights.
 
         Every rank of the stage must iterate to the end. Only the first is given anything. It
         receives up to `batch_bytes` at a time, or one parameter. With `host_group`, a gloo group
@@ -113,7 +113,7 @@ class StageWeights:
     def _gather_batch(
         self, batch: list[_Outgoing], host_group: dist.ProcessGroup | None
     ) -> Iterator[tuple[str, Tensor]]:
-        """Each shard goes straight from its holder to the stage's first rank."""
+        """Send each shard straight from its holder to the stage's first rank."""
         group = self._ep if batch[0].binding.is_expert else self._tp
         me, first = dist.get_rank(), dist.get_global_rank(group, 0)
         group, device = host_group or group, "cpu" if host_group else batch[0].tensor.device

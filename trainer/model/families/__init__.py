@@ -10,4 +10,4 @@ Values = dict[str, Any]
 
 
 class Unsupported(Exception):
-    """Its message names the feature."""
+    """A config.json uses a feature that offbeat lacks. The message names the feature."""
