@@ -38,7 +38,7 @@ def measured_times(folder: RunFolder) -> StepTimes | None:
 def calibrate(
     folder: RunFolder, hardware: Hardware, tool_s: float
 ) -> tuple[Slowness, Setup] | None:
-    """Fit speeds to a run, and give its layout too. None if it is too short or on another device."""
+    """Fit speeds to a run, and give its layout. None if it is too short or on another device."""
     config, layout, measured = saved_config(folder), read_layout(folder), measured_times(folder)
     if not (layout and measured and layout.device == hardware.device):
         return None

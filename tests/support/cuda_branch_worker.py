@@ -26,6 +26,7 @@ from offbeat.trainer.scoring import Scoring
 from tests.support import deepep_stand_in, direct, pretend_gpu
 from tests.support.pretend_gpu import GPU, WrongDevice
 from tests.support.running import let_gloo_wait
+from tests.trainer.kernels.interpreter import patch_language_once
 
 TIMEOUT_S = 120
 PROMPT_TOKENS = 6
@@ -228,6 +229,7 @@ def main(folder, *cases):
     store, rank, size = next(dist.rendezvous("env://"))
     deepep_stand_in.install()
     pretend_gpu.install()
+    patch_language_once()
     join_world(store, rank, size, GPU, TIMEOUT_S)
     assert_mistakes_are_caught()
     assert_host_syncs_are_counted()

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -101,9 +102,8 @@ class Results:
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory, request):
-    calls = [
-        item.callspec.params for item in request.session.items if item.module is request.module
-    ]
+    items = [item for item in request.session.items if item.module is request.module]
+    calls = [item.callspec.params for item in items if "bench" in item.fixturenames]
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)
     return Bench(tmp_path_factory.mktemp("parity"), [(c["device"], c["case"]) for c in calls])
@@ -260,3 +260,9 @@ def check_resume(got, dtype, is_exact):
     )
     if moved := got.tensors(f"moved {dtype}"):
         assert worst(minus(moved, saved), unbroken) < 50 * TOLERANCE
+
+
+def test_the_docs_list_every_tested_mix():
+    text = (ROOT / "docs/models.md").read_text()
+    rows = re.findall(r"^\| (\d) \| (\S+) \| `(.*)` \|", text, re.MULTILINE)
+    assert rows == [(str(c.ranks), c.model, c.settings) for c in CASES if c.settings]

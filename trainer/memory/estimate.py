@@ -29,7 +29,7 @@ class LearnerMemory:
         self._fp8_copies = [state.weights * bool(config.train.fp8) for state in states]
         self._activations = functools.partial(activations, config, model, longest, weight_bytes)
         self._uneven = self._activations(_UNEVEN_EXPERTS if config.parallel.ep > 1 else 1)
-        # Microbatches, the optimizer's step and a sync take turns, so only the largest counts.
+        # Microbatches, the optimizer's step and a sync never overlap, so the largest counts.
         staging = OFFLOAD_STAGING_BYTES * config.train.offload_optimizer
         self._between_steps = max(staging, _sync_bytes(config, model, weight_bytes))
 

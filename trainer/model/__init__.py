@@ -1,1 +1,1 @@
-"""What a model is: its architecture, its layers and its Hugging Face files. It needs no Megatron."""
+"""What a model is: its architecture, layers and Hugging Face files. It needs no Megatron."""

@@ -22,12 +22,15 @@ from offbeat.trainer.megatron.world import join_world, split_world
 from offbeat.trainer.scoring import Scoring
 from offbeat.trainer.softmax import Softmax
 from tests.support.published import architecture
+from tests.trainer.kernels.interpreter import patch_language_once
 from tests.trainer.kernels.trees import random_pack, visible
 
 IS_INTERPRETED = os.getenv("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
 DTYPE, TOLERANCE = (torch.float32, 2e-5) if IS_INTERPRETED else (torch.bfloat16, 2e-2)
 
+if IS_INTERPRETED:
+    patch_language_once()
 with long_lived(), hidden("transformers"):
     join_world(dist.HashStore(), 0, 1, DEVICE, 60)
     split_world(ParallelConfig(), 0, 60)

@@ -35,7 +35,7 @@ class GroupedExperts(nn.Module):
         )
 
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        """Run rows that are sorted by expert, given each expert's count and the router's weights."""
+        """Run rows sorted by expert, given each expert's count and the router's weights."""
         if counts.device != rows.device:  # DeepEP counts on the host
             (counts,) = upload([counts], rows.device)
         return self.linear_fc2(swiglu(self.linear_fc1(rows, counts), weights), counts), None

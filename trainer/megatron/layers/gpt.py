@@ -81,7 +81,7 @@ class PolicyModel(GPTModel):
         self._frequencies = rope.frequencies(model).to(device)
 
     def forward(self, tokens: Tensor, positions: Tensor, plan: LayerInputs) -> Tensor:
-        """Map token ids and positions, both [tokens], to hidden states: [tokens, 1, hidden size]."""
+        """Map token ids and positions, both [tokens], to [tokens, 1, hidden size]."""
         hidden = None
         if self.pre_process:
             hidden = self.embedding(tokens[None], None)

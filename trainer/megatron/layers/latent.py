@@ -23,7 +23,7 @@ def module_spec(make_spec: Callable[..., Any], model: Architecture, with_engine:
 
 
 class LatentAttention(nn.Module):
-    """Latent attention whose down projections are whole on each rank, and the rest split by head."""
+    """Latent attention, with whole down projections and up projections that are split by head."""
 
     def __init__(
         self, config: TransformerConfig, submodules: Any, model: Architecture, **_: Any

@@ -101,7 +101,7 @@ class Binding:
 
 
 def key_of(name: str, first_layer: int, first_expert: int) -> str:
-    """A parameter's key, given the model-wide indices of its chunk's layer 0 and rank's expert 0."""
+    """A parameter's key, given the global indices of its chunk's layer 0 and rank's expert 0."""
     if not (layer := _LAYER.fullmatch(name)):
         return name
     within = _FUSED_NORMS.get(layer[2], layer[2])

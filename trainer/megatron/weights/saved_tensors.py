@@ -138,7 +138,7 @@ class _Archive(io.RawIOBase):
     def read_box(
         self, name: tuple[str, str, int], shape: Sequence[int], corner: np.ndarray, box: Tensor
     ) -> ChunkPart:
-        """Fill `box` from a chunk of this `shape`, with one read for each run of adjacent values."""
+        """Fill `box` from a chunk of `shape`, with one read for each run of adjacent values."""
         values_at, stored_crc = self._find_values(nbytes := math.prod(shape) * box.itemsize)
         last_cut = max((dim for dim, size in enumerate(shape) if box.shape[dim] < size), default=0)
         steps = (np.arange(size if dim < last_cut else 1) for dim, size in enumerate(box.shape))

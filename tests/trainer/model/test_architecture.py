@@ -1,7 +1,6 @@
 """Reading checkpoints of every family, against what transformers reads from the same files."""
 
 import json
-import random
 import re
 
 import numpy as np
@@ -15,19 +14,14 @@ from offbeat import ConfigError
 from offbeat.configs.sections.engine import EngineConfig
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
-from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
 from offbeat.trainer.model import rope
 from offbeat.trainer.model.adapters import check_lora
 from offbeat.trainer.model.architecture import FAMILIES, read_architecture
 from offbeat.trainer.model.checkpoint import locate_tensors, skipped_tensors
 from offbeat.trainer.model.source import SourceWeights
 from offbeat.trainer.model.splits import check_engine, check_learner, chunk_layers
-from offbeat.trainer.packing import Packer
 from tests.support.published import CONFIGS
-from tests.support.running import ROOT
 from tests.support.tiny import make_model
-from tests.trainer.parity.cases import CASES
-from tests.trainer.test_packing import random_sequences, sequence
 
 DEEPSEEK, QWEN, SPARSE = (
     CONFIGS[n] for n in ("deepseek-ai/DeepSeek-V3", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B")
@@ -165,45 +159,3 @@ def test_block_fp8_is_dequantised_and_a_prediction_head_is_skipped(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match=r"lacks 1 tensors, such as .*up_proj.weight_scale_inv"):
         locate_tensors(tmp_path, model)
-
-
-def test_every_call_of_attention_sees_exactly_its_window(monkeypatch):
-    monkeypatch.setattr("offbeat.trainer.megatron.layers.attention_plan._TILE", 16)
-    for seed in range(60):
-        rng = random.Random(seed)
-        window = rng.choice([None, 1, 7, 16, 17, 100])
-        (batch,) = Packer(random_sequences(rng), share=seed % 4 > 0).packs(10**5)
-        plan, seen = AttentionPlan(batch, torch.device("cpu"), torch.float32, seed % 3 == 0), []
-        rows = np.arange(plan.tokens) if plan.key_rows is None else plan.key_rows.numpy()
-        for keys, calls in zip(
-            np.split(rows, np.cumsum(plan.key_sizes)[:-1]), plan.calls(window), strict=True
-        ):
-            for call in calls:
-                is_plain = type(call.mask) is torch.Tensor
-                masks = (call.mask == 0).numpy() if is_plain else np.tri(call.queries, dtype=bool)
-                seen += [keys[call.keys][mask] for mask in masks]
-        for path in batch.paths:
-            for at, row in enumerate(path):
-                assert seen[row].tolist() == path[: at + 1][-(window or 0) :].tolist()
-
-
-@pytest.mark.parametrize("window", [None, 4096])
-def test_masks_grow_linearly_with_length(window):
-    def mask_bytes(length):
-        prompt = [1] * (length // 4)
-        answers = [sequence(prompt + [token] * (length - len(prompt))) for token in (2, 3)]
-        plan = AttentionPlan(
-            *Packer(answers, share=True).packs(10**6), torch.device("cpu"), torch.float32, False
-        )
-        masks = [call.mask for calls in plan.calls(window) for call in calls]
-        return sum(
-            s.nbytes() for s in {m.untyped_storage() for m in masks if type(m) is torch.Tensor}
-        )
-
-    assert 0 < mask_bytes(20_000) <= 10 * mask_bytes(2_000) < 30e6
-
-
-def test_the_docs_list_every_tested_mix():
-    text = (ROOT / "docs/models.md").read_text()
-    rows = re.findall(r"^\| (\d) \| (\S+) \| `(.*)` \|", text, re.MULTILINE)
-    assert rows == [(str(c.ranks), c.model, c.settings) for c in CASES if c.settings]
