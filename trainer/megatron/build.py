@@ -4,7 +4,7 @@ from megatron.core.parallel_state import get_pipeline_model_parallel_rank
 
 from offbeat.trainer.megatron.kernel_admission import admitted_kernels
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
-from offbeat.trainer.megatron.layers.lora import add_adapters
+from offbeat.trainer.megatron.lora import add_adapters
 from offbeat.trainer.megatron.megatron_config import transformer_config, uses_transformer_engine
 from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.model.splits import stage_chunks

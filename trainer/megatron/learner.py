@@ -19,7 +19,7 @@ from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.flops import peak_flops, training_flops
 from offbeat.trainer.megatron.build import build_chunks
-from offbeat.trainer.megatron.layers.lora import switched_off
+from offbeat.trainer.megatron.lora import switched_off
 from offbeat.trainer.megatron.offload import HostCopy
 from offbeat.trainer.megatron.optimizer import Optimizer
 from offbeat.trainer.megatron.rank_setup import RankSetup

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
-from offbeat.trainer.megatron.layers.lora import HeadAdapter, LinearAdapter, make_adapters
+from offbeat.trainer.megatron.lora import HeadAdapter, LinearAdapter, make_adapters
 from offbeat.trainer.megatron.offload import MOMENTS
 from offbeat.trainer.megatron.tenants.records import (
     OPTIMIZER_FILE,
