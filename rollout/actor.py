@@ -177,15 +177,8 @@ class Actor:
             raise lease.fault
         if result.failure is not None:
             return result.failure
-        episode = Episode(
-            played.segments,
-            text,
-            view.finish_reason,
-            result.reward,
-            result.signals,
-            view.turns,
-            saved_tokens=view.saved_tokens,
-        )
+        scored = played.segments, text, view.finish_reason, result.reward, result.signals
+        episode = Episode(*scored, turns=view.turns, saved_tokens=view.saved_tokens)
         if group.teacher:
             episode = await self._taught(episode, group.teacher)
         return replace(episode, view=view) if job.for_reading else episode

@@ -81,7 +81,8 @@ def _of_run(run: Path, data: DataConfig, name: str, speaker: Speaker) -> Iterato
         if line.reward >= data.min_reward and any(any(s.loss_mask) for s in line.sequences):
             found += 1
             prompt = [{"role": "user", "content": line.prompt or line.task_id}]
-            yield Task(line.task_id, place, prompt, [], Example(recorded=raw).packed(), set=name)
+            row = Example(recorded=raw).packed()
+            yield Task(line.task_id, place, prompt, [], row, set=name)
     if not found:
         has = "no episode" if best is None else f"rewards up to {best:g}"
         raise DataError(f"{run} has {has}, and data.min_reward is {data.min_reward:g}.")

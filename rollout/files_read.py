@@ -18,7 +18,6 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import offbeat
 from offbeat.configs.hiding import hidden, revealed
 
 FOLDER = "files-read"
@@ -76,7 +75,8 @@ class _Watcher:
         self._records, self._home, self._started = run_dir / FOLDER, home, time.time()
         self._read: set[str] = set()
         self._written: set[str] = set()
-        ours = [*offbeat.__path__, Path(__file__).parent, sysconfig.get_path("stdlib")]
+        packages = sys.modules["offbeat"].__path__
+        ours = [*packages, Path(__file__).parent, sysconfig.get_path("stdlib")]
         ours += [run_dir / "code", self._records] if home.is_relative_to(run_dir) else [run_dir]
         self._ignored = tuple(f"{folder}/" for folder in (*ours, *_SYSTEM))
         self._settings = f"{os.path.expanduser('~')}/."  # noqa: PTH111

@@ -1,6 +1,6 @@
 """The pool of processes that run an actor's agent."""
 
-from offbeat.rollout.agents.protocol import AgentCall, AgentResult
+from offbeat.rollout.agents.worker import AgentCall, AgentResult
 from offbeat.rollout.workers.handle import Worker, WorkerLost, WorkerPool
 from offbeat.rollout.workers.protocol import Setup
 

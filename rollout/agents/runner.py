@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.agents import api
 from offbeat.rollout.agents.pool import AgentPool
-from offbeat.rollout.agents.protocol import AgentCall
 from offbeat.rollout.agents.sandbox_service import SandboxLease
+from offbeat.rollout.agents.worker import AgentCall
 from offbeat.rollout.data.messages import json_text
 from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.gateway.chat import ChatModel
@@ -39,10 +39,10 @@ class AgentRunner:
         self._gateway, self.pool = gateway, pool
 
     async def play(
-        self, task: Task, model: ChatModel, max_tokens: int, lease: SandboxLease | None, alone: bool
+        self, task: Task, model: ChatModel, budget: int, lease: SandboxLease | None, alone: bool
     ) -> UnscoredEpisode | str:
         """The episode, or why the agent failed. Faults of the infrastructure are raised."""
-        session = Session(model, max_tokens, self._rollout.max_turns or DEFAULT_TURNS)
+        session = Session(model, budget, self._rollout.max_turns or DEFAULT_TURNS)
         with self._gateway.admit(session) as llm:
             run = self.pool.alone if alone else self.pool.together
             ending = await run(AgentCall(task, llm, lease.access if lease else None))

@@ -12,9 +12,9 @@ import msgspec
 
 from offbeat.configs.errors import ConfigError
 from offbeat.rollout.agents import environment, harnesses
-from offbeat.rollout.agents.api import MARK
-from offbeat.rollout.agents.protocol import AgentCall, AgentResult
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
+from offbeat.rollout.agents.api import LLM, MARK
+from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox, SandboxAccess
+from offbeat.rollout.data.tasks import Task
 from offbeat.rollout.named_code import load_name
 from offbeat.rollout.workers import process
 from offbeat.rollout.workers.protocol import Hello, Setup
@@ -22,6 +22,23 @@ from offbeat.runtime.proxies import direct_to
 from offbeat.runtime.threads import in_thread
 
 MAX_RESULT_BYTES = 16 << 20
+
+
+class AgentCall(msgspec.Struct, frozen=True):
+    """A request to run the agent for one episode."""
+
+    task: Task
+    llm: LLM
+    sandbox: SandboxAccess | None
+
+
+class AgentResult(msgspec.Struct, frozen=True):
+    """What the agent returned, or why it did not return."""
+
+    result: Any = None
+    error: str | None = None  # its traceback
+    timed_out: bool = False
+
 
 Play = Callable[[AgentCall], Awaitable[Any]]
 

@@ -40,8 +40,8 @@ class Speaker:
     keeps_reasoning: bool = True
 
     @classmethod
-    def load(cls, config: Config, model_dir: Path, context: int, vocab_size: int) -> "Speaker":
-        prompter = Prompter(model_dir, config.data.chat_template_kwargs)
+    def load(cls, config: Config, folder: Path, context: int, vocab_size: int) -> "Speaker":
+        prompter = Prompter(folder, config.data.chat_template_kwargs)
         keeps_reasoning = config.rollout.keep_reasoning
         return cls(prompter, ChatFormat(prompter), context, vocab_size, keeps_reasoning)
 

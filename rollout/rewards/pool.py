@@ -7,7 +7,7 @@ import logging
 from offbeat.rollout.rewards.protocol import Call, Result
 from offbeat.rollout.rewards.worker import timed_out
 from offbeat.rollout.workers.handle import Worker, WorkerLost, WorkerPool
-from offbeat.rollout.workers.protocol import Setup, WorkReply
+from offbeat.rollout.workers.protocol import Results, Setup
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class RewardPool(WorkerPool[Result]):
         self._idle: asyncio.LifoQueue[Worker[Result]] = asyncio.LifoQueue()
         self._quick_calls = 0  # in a row
         # The batch that further calls may still join.
-        self._batch: tuple[list[Call], asyncio.Task[WorkReply[Result]]] | None = None
+        self._batch: tuple[list[Call], asyncio.Task[Results[Result]]] | None = None
 
     async def start(self) -> None:
         await super().start()
@@ -70,7 +70,7 @@ class RewardPool(WorkerPool[Result]):
         results = (await asyncio.shield(task)).results
         return results[place] if place < len(results) else await self._alone(call)
 
-    async def _in_turn(self, calls: list[Call]) -> WorkReply[Result]:
+    async def _in_turn(self, calls: list[Call]) -> Results[Result]:
         """Runs the calls one by one on an unshared worker. A batch may grow until it gets one."""
         async with self._own_workers:
             try:

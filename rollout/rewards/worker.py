@@ -22,7 +22,7 @@ from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS
 from offbeat.rollout.rewards.protocol import Call, Result
 from offbeat.rollout.rewards.values import to_result
 from offbeat.rollout.workers import process
-from offbeat.rollout.workers.protocol import Hello, Setup, WorkReply, WorkRequest
+from offbeat.rollout.workers.protocol import Calls, Hello, Results, Setup
 
 _BATCH_S = 0.05  # the calls that are left by then go to other workers
 
@@ -83,13 +83,13 @@ def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
         except (Exception, SystemExit):
             return Result(failure=process.last_traceback())
 
-    for request in process.messages(channel, WorkRequest[Call]):
+    for request in process.messages(channel, Calls[Call]):
         start, results = time.perf_counter(), []
         for call in request.calls:
             results.append(score(call))
             if time.perf_counter() - start > _BATCH_S:
                 break
-        process.send(channel, WorkReply(request.number, results, time.perf_counter() - start))
+        process.send(channel, Results(request.number, results, time.perf_counter() - start))
 
 
 async def score_async(scorer: Scorer, timeout_s: float, call: Call) -> Result:

@@ -8,7 +8,7 @@ import socket
 from typing import Any, Generic, TypeVar
 
 from offbeat.configs.errors import ConfigError
-from offbeat.rollout.workers.protocol import Hello, Setup, WorkReply, WorkRequest, frame, receive
+from offbeat.rollout.workers.protocol import Calls, Hello, Results, Setup, frame, receive
 from offbeat.runtime.child_process import Child, describe_exit, python_module
 
 R = TypeVar("R")
@@ -25,9 +25,9 @@ class Worker(Generic[R]):
     """One worker process. `kind` is "reward" or "agent", and `R` is a call's result type."""
 
     def __init__(self, kind: str, result: type[R]) -> None:
-        self._kind, self._reply_type = kind, WorkReply[result]  # type: ignore[valid-type]
+        self._kind, self._reply_type = kind, Results[result]  # type: ignore[valid-type]
         self._numbers = itertools.count()
-        self._waiting: dict[int, asyncio.Future[WorkReply[R] | None]] = {}
+        self._waiting: dict[int, asyncio.Future[Results[R] | None]] = {}
 
     async def start(self, setup: Setup) -> "Worker[R]":
         ours, theirs = socket.socketpair()
@@ -60,13 +60,13 @@ class Worker(Generic[R]):
     def is_idle(self) -> bool:
         return not self._waiting
 
-    async def call(self, calls: list[Any], timeout_s: float) -> WorkReply[R]:
+    async def call(self, calls: list[Any], timeout_s: float) -> Results[R]:
         """Makes the calls. Past the deadline, it kills the worker and raises TimeoutError."""
         reply = None
         if self.alive:
             number = next(self._numbers)
             self._waiting[number] = future = asyncio.get_running_loop().create_future()
-            self._writer.write(frame(WorkRequest(number, calls)))
+            self._writer.write(frame(Calls(number, calls)))
             try:
                 async with asyncio.timeout(timeout_s + self.hello.is_async * _ASYNC_GRACE_S):
                     reply = await future

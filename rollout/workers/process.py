@@ -17,7 +17,7 @@ from offbeat.configs.text import encodable
 from offbeat.rollout.agents import api
 from offbeat.rollout.data.rows import unpack_row
 from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.workers.protocol import Hello, Setup, WorkReply, WorkRequest, frame, receive
+from offbeat.rollout.workers.protocol import Calls, Hello, Results, Setup, frame, receive
 from offbeat.runtime.child_process import STOP_SIGNALS
 
 T = TypeVar("T")
@@ -71,10 +71,10 @@ async def serve_together(
     channel: socket.socket, call_type: type[T], answer: Callable[[T], Awaitable[Any]]
 ) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
-    request_type = WorkRequest[call_type]  # type: ignore[valid-type]
+    request_type = Calls[call_type]  # type: ignore[valid-type]
 
     async def reply(number: int, call: T) -> None:
-        writer.write(frame(WorkReply(number, [await answer(call)])))
+        writer.write(frame(Results(number, [await answer(call)])))
 
     async with asyncio.TaskGroup() as calls:
         while True:

@@ -28,14 +28,14 @@ class Hello(Struct, frozen=True):
     failure: str | None = None
 
 
-class WorkRequest(Struct, Generic[T], frozen=True):
+class Calls(Struct, Generic[T], frozen=True):
     """Calls for a worker to make."""
 
     number: int
     calls: list[T]  # to make in turn
 
 
-class WorkReply(Struct, Generic[T], frozen=True):
+class Results(Struct, Generic[T], frozen=True):
     """The results of the request with the same number."""
 
     number: int

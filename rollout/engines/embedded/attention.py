@@ -74,7 +74,7 @@ class Step:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, step: Step, **rest: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, step: Step, **rest: Any
 ) -> tuple[Tensor, None]:
     """Attends from [1, heads, tokens, head size] inputs, into [1, tokens, heads, head size]."""
     keys, values = step.keys[module.layer_idx], step.values[module.layer_idx]
