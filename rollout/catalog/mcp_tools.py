@@ -29,15 +29,11 @@ class Connection:
         self._opened: asyncio.Future[mcp.Client]
 
     def tools(self) -> list[Tool]:
-        return [
-            Tool(
-                f"{self._server.name}__{tool.name}",
-                tool.description or "",
-                functools.partial(self._use, tool.name),
-                tool.input_schema,
-            )
-            for tool in self._background.run(self._list())
-        ]
+        tools = []
+        for tool in self._background.run(self._list()):
+            name, use = f"{self._server.name}__{tool.name}", functools.partial(self._use, tool.name)
+            tools.append(Tool(name, tool.description or "", use, tool.input_schema))
+        return tools
 
     def _use(self, name: str, /, **arguments: Any) -> str:
         result = self._background.run(self._call(name, arguments))

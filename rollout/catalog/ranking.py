@@ -50,11 +50,8 @@ class Ranker:
             for t in tools
         ]
         ranked_skills = [skill(str(n), s.name, s.description) for n, s in enumerate(skills)]
-        ranked_facts = [
-            experimental.Fact(str(n), fact.about, fact.text)
-            for n, fact in enumerate(facts)
-            if not fact.always
-        ]
+        optional = ((n, fact) for n, fact in enumerate(facts) if not fact.always)
+        ranked_facts = [experimental.Fact(str(n), fact.about, fact.text) for n, fact in optional]
 
         async def index(kind: str, make: Any, items: list[Any]) -> None:
             if items:
