@@ -33,6 +33,7 @@ def gather_copies(gathered, own):
 def state(config, rank, size):
     from offbeat.trainer.megatron.build import build_chunks
     from offbeat.trainer.megatron.optimizer import Optimizer
+    from offbeat.trainer.megatron.weights.transfer import StageWeights
 
     model = read_architecture(Path(config.model.path))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
@@ -46,6 +47,7 @@ def state(config, rank, size):
     ):
         setup = RankSetup(model, config.train, config.parallel, torch.bfloat16, meta, config.lora)
         chunks = build_chunks(setup)
+        StageWeights(chunks, model, config.lora)  # it marks the experts, which shard differently
         optimizer = Optimizer(chunks, config.train, overlaps=False)
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
     masters = sum(part.master.nbytes for part in optimizer.slices().values())
