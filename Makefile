@@ -8,7 +8,7 @@ SGLANG := rollout/engines/sglang_server
 # Many images set this, and each of the tests' processes would then compile its source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow test-sandbox test-browser test-cluster test-sglang test-install test-planted test-gpu lint docs benchmark benchmark-methods benchmark-gpu chaos
+.PHONY: quickstart test test-slow test-presets test-sandbox test-browser test-cluster test-sglang test-install test-planted test-gpu lint docs benchmark benchmark-methods benchmark-gpu chaos
 
 quickstart: .venv/ready
 	$(BIN)/offbeat train recipe=quickstart $(ARGS)
@@ -19,6 +19,9 @@ test: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-presets: .venv/ready
+	$(BIN)/pytest -m presets $(ARGS)
 
 test-sandbox: .venv/ready
 	$(BIN)/pytest -m sandbox $(ARGS)

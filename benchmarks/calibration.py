@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from offbeat.configs.embedding import DEFAULT_EMBEDDING
-from offbeat.router.fitted import Router
+from offbeat.router.fitted import FittedRouter
 from offbeat.router.measures import threshold_for
 from offbeat.router.outcomes import read_outcomes
 
@@ -25,7 +25,7 @@ if __name__ == "__main__":
         for held in (folds == fold for fold in range(5)):
             rest = {"weak": whole.weak[~held], "strong": whole.strong[~held]}
             known = dataclasses.replace(whole, prompts=[*prompts[~held]], **rest)
-            router = Router.fit(kind, DEFAULT_EMBEDDING, known)
+            router = FittedRouter.fit(kind, DEFAULT_EMBEDDING, known)
             scores = router.score([*prompts[held]])
             strong_calls += [(scores >= threshold_for(router.held_out, t)).sum() for t in TARGETS]
         shares = strong_calls / len(prompts)

@@ -15,7 +15,7 @@ from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.schema import Config
 from offbeat.rollout.data.files import read_rows
 from offbeat.rollout.gateway.chat import Ask, Message
-from offbeat.rollout.gateway.policy import Speaker
+from offbeat.rollout.gateway.policy import ChatCodec
 from offbeat.trainer.model.model_files import SMALL_FILES, fetch
 
 
@@ -23,9 +23,9 @@ def rows(path: Path, column: str) -> list[dict]:
     return [row for _, row in read_rows(path, lambda names: column in names)]
 
 
-def prompt_tokens(speaker: Speaker, text: str, tools: list[dict]) -> int:
-    prompt = speaker.chat_format.whole(Ask(messages=[Message("user", text)], tools=tools))
-    return len(speaker.prompter.encode([prompt])[0])
+def prompt_tokens(codec: ChatCodec, text: str, tools: list[dict]) -> int:
+    prompt = codec.chat_format.whole(Ask(messages=[Message("user", text)], tools=tools))
+    return len(codec.prompter.encode([prompt])[0])
 
 
 if __name__ == "__main__":
@@ -39,10 +39,12 @@ if __name__ == "__main__":
     args = parser.parse_args()
     tools = [offbeat.Tool(t["name"], t["description"], print) for t in rows(args.tools, "name")]
     queries = rows(args.queries, "query")[:: args.every]
-    speaker = Speaker.load(Config(), fetch(args.model, SMALL_FILES, True), 10**6, 10**6)
-    listing = prompt_tokens(speaker, "", offbeat.Catalog(tools, "none").tools)
+    codec = ChatCodec.load(
+        Config().data, Config().rollout, fetch(args.model, SMALL_FILES, True), 10**6, 10**6
+    )
+    listing = prompt_tokens(codec, "", offbeat.Catalog(tools, "none").tools)
     whole = listing + statistics.fmean(
-        len(ids) for ids in speaker.prompter.encode([row["query"] for row in queries], False)
+        len(ids) for ids in codec.prompter.encode([row["query"] for row in queries], False)
     )
     print(
         f"{len(queries):,} queries. With all {len(tools)} tools, a prompt has {whole:,.0f} tokens."
@@ -60,7 +62,7 @@ if __name__ == "__main__":
             f'\n{{"name": {json.dumps(row["tool"], ensure_ascii=False)},' in text
             for row, text in zip(queries, texts, strict=True)
         )
-        tokens = statistics.fmean(prompt_tokens(speaker, text, listed) for text in texts)
+        tokens = statistics.fmean(prompt_tokens(codec, text, listed) for text in texts)
         saved = 1 - tokens / whole
         print(
             f"| `{ranking}` | {recall:.3f} | {tokens:.0f} | {saved:.1%} | {ms:.1f} ms |",

@@ -18,7 +18,7 @@ import numpy as np
 
 from offbeat.configs.schema import Config
 from offbeat.rollout.engines.client import Completion, new_session
-from offbeat.rollout.gateway.policy import Policy, Speaker
+from offbeat.rollout.gateway.policy import ChatCodec, Policy
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
 from offbeat.runtime.process_setup import collect_garbage_rarely, prepare_process
@@ -46,8 +46,8 @@ def clients(pipe, url, keys):
     asyncio.run(play())
 
 
-async def measure(speaker, episodes, turns):
-    ids = [*speaker.prompter.encode([WORDS])[0][:63], speaker.prompter.stop_ids[0]]
+async def measure(codec, episodes, turns):
+    ids = [*codec.prompter.encode([WORDS])[0][:63], codec.prompter.stop_ids[0]]
     everyone = asyncio.Barrier(episodes)  # so all calls are open at the same time
 
     async def generate(prompt, max_tokens, stop):
@@ -56,7 +56,7 @@ async def measure(speaker, episodes, turns):
         tokens, zeros = np.array(ids, np.int32), np.zeros(len(ids), np.float32)
         return Completion(tokens, zeros, zeros.astype(np.int32), "stop", 0, 0, None)
 
-    gateway, policies = Gateway(), [Policy(speaker, generate) for _ in range(episodes)]
+    gateway, policies = Gateway(), [Policy(codec, generate) for _ in range(episodes)]
     await gateway.listen()
     with contextlib.ExitStack() as stack:
         sessions = (Session(policy, 10**6, turns) for policy in policies)
@@ -88,9 +88,11 @@ def main():
     parser.add_argument("--turns", type=int, default=50)
     args = parser.parse_args()
     prepare_process()
-    speaker = Speaker.load(Config(), fetch(args.model, SMALL_FILES, True), 10**6, 10**6)
+    codec = ChatCodec.load(
+        Config().data, Config().rollout, fetch(args.model, SMALL_FILES, True), 10**6, 10**6
+    )
     collect_garbage_rarely()
-    asyncio.run(measure(speaker, args.episodes, args.turns))
+    asyncio.run(measure(codec, args.episodes, args.turns))
 
 
 if __name__ == "__main__":

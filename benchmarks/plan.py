@@ -15,7 +15,7 @@ from offbeat.configs.compose import compose
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning import workload
 from offbeat.planning.calibration import measured_times
-from offbeat.planning.costs import LearnerCosts, Setup
+from offbeat.planning.costs import LearnerCosts, PlannedJob
 from offbeat.planning.hardware import describe_hardware
 from offbeat.planning.table import Range
 from tests.support.published import architecture
@@ -95,9 +95,9 @@ def published(folder: Path) -> None:
     for tokens, speed in LEARNER_ALONE.items():
         job = f"model.path=m data.train=d train.recompute=true rollout.max_new_tokens={tokens}"
         config = compose(job.split())
-        work = workload.assumed(config, 1, tokens, 0)
+        work = workload.assumed(config.rollout, 1, tokens, 0)
         seconds = LearnerCosts(
-            Setup(config, model, describe_hardware("h100"), work)
+            PlannedJob(config, model, describe_hardware("h100"), work)
         ).whole_batch_s()
         ours = config.train.prompts_per_step * config.rollout.samples_per_prompt * tokens / seconds
         print(f"| 0.6B at {tokens:,} | {speed:,} | {ours:,.0f} | {ours / speed - 1:+.0%} |")

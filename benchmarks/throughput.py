@@ -28,7 +28,7 @@ from offbeat.runtime.child_process import python_module
 from offbeat.runtime.files import read_lines
 from offbeat.runtime.process_setup import collect_garbage_rarely, prepare_process
 from offbeat.runtime.stop import Stop
-from offbeat.trainer.samples import Step, UpdateStats
+from offbeat.trainer.samples import StepInfo, UpdateStats
 from offbeat.weight_sync.engine_layout import EngineLayout
 from offbeat.weight_sync.learner_weights import LearnerWeights
 
@@ -47,7 +47,7 @@ class InstantLearner(LearnerService):
         return Position(0, 0, 0, 0)
 
     @rpc.remote
-    async def accumulate(self, step: Step, is_last: bool, recorded: set[int]) -> None:
+    async def accumulate(self, step: StepInfo, is_last: bool, recorded: set[int]) -> None:
         pass
 
     @rpc.remote

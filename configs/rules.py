@@ -12,14 +12,12 @@ from offbeat.configs.keys import changed_from_default
 from offbeat.configs.method_rules import check_method
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.base import Section, changed, check_url
-from offbeat.configs.sections.engine import EngineConfig
 from offbeat.configs.sections.staleness import StalenessConfig
-from offbeat.configs.sections.sync import FALLBACK_TRANSPORT, TRANSPORTS
+from offbeat.configs.sections.sync import FALLBACK_TRANSPORT
 from offbeat.configs.sections.train import needs_transformer_engine
 
 # The module of each backend that has rules of its own, with `check` and `DEFAULT_LORA_RANK`.
 BACKEND_RULES = {"tinker": tinker_rules}
-check_engine_keys = EngineConfig.check
 
 
 def check_rules(config: Config) -> None:
@@ -43,7 +41,6 @@ def check_rules(config: Config) -> None:
     for section in astuple(config):
         if isinstance(section, Section):
             section.check()
-    _check_sync_pause(config)
     if setting := needs_transformer_engine(config.train):
         _check_transformer_engine(config, setting)
     if config.engine.colocate:
@@ -110,13 +107,6 @@ def _check_inputs(config: Config) -> None:
         raise ConfigError(
             "Keys of eval are set, with no data. Set data.eval or data.eval_fraction."
         )
-
-
-def _check_sync_pause(config: Config) -> None:
-    sync = config.sync
-    if sync.pause == "in_place" and sync.transport != "auto" and not sync.traits.is_collective:
-        names = " or ".join(name for name, row in TRANSPORTS.items() if row.is_collective)
-        raise ConfigError(f"sync.pause=in_place needs sync.transport={names}.")
 
 
 def _check_adapter_sync(config: Config) -> None:

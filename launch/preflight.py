@@ -29,10 +29,10 @@ from offbeat.launch.storage.recording import check_recording, longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
 from offbeat.rollout.data.prompts import Prompter
-from offbeat.rollout.examples import load_examples
-from offbeat.rollout.gateway.policy import Speaker
-from offbeat.rollout.named_code import check_names
+from offbeat.rollout.gateway.policy import ChatCodec
 from offbeat.rollout.rewards.spec import check_task
+from offbeat.rollout.supervised.examples import load_examples
+from offbeat.rollout.user_code.named_code import check_names
 from offbeat.runtime.process_setup import import_tokenizers_only
 from offbeat.trainer.memory.estimate import LearnerMemory
 from offbeat.trainer.memory.recompute import choose_recompute
@@ -195,8 +195,10 @@ def check_data(
     dataset = None
     if config.method.is_supervised:
         import_tokenizers_only()
-        speaker = Speaker.load(config, model_dir, context_limit(config, model), model.vocab_size)
-        dataset = load_examples(config, speaker)
+        codec = ChatCodec.load(
+            config.data, config.rollout, model_dir, context_limit(config, model), model.vocab_size
+        )
+        dataset = load_examples(config.data, config.method.surrogate.kind == "dpo", codec)
     elif config.is_online:
         dataset = checked_dataset(config, model_dir, model)
         check_engine_support(config, model, dataset.longest_episode)

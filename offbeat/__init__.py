@@ -6,10 +6,10 @@ The public API is what this module exports. Subpackages are internal.
 from offbeat.api import evaluate, train
 from offbeat.configs.errors import ConfigError, DataError, OffbeatError, RunError
 from offbeat.improving.api import Adapter, Feedback, Row
-from offbeat.rollout.agents.api import LLM, Episode, Task, agent, evaluator
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
+from offbeat.rollout.api import LLM, Episode, Task, agent, evaluator
 from offbeat.rollout.catalog.catalog import Catalog
 from offbeat.rollout.catalog.entries import Fact, MCPServer, Skill, Tool
+from offbeat.rollout.sandboxes.client import AsyncSandbox, Sandbox
 from offbeat.rollout.sandboxes.interface import CommandResult
 from offbeat.router.client import RouterClient
 

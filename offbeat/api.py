@@ -18,7 +18,7 @@ from typing import Any
 
 from offbeat.configs import errors
 from offbeat.configs.errors import ConfigError, DataError, RunError
-from offbeat.rollout.user_code import stop_if_imported
+from offbeat.rollout.user_code.importing import stop_if_imported
 from offbeat.runtime import child_process
 
 _METHOD_CODE_KEYS = ("method.custom.loss", "method.custom.advantage")

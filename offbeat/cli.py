@@ -123,9 +123,9 @@ def _improve(args: argparse.Namespace) -> None:
 
 def _status(args: argparse.Namespace) -> None:
     from offbeat.improving.summary import summarise
-    from offbeat.reporting.status import standing
+    from offbeat.reporting.status import read_status
 
-    current = summarise(args.run) if _is_improvement(args.run) else standing(args.run)
+    current = summarise(args.run) if _is_improvement(args.run) else read_status(args.run)
     print_result(current, args.json, current.describe())
 
 

@@ -17,12 +17,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.configs.schema import Config
+from offbeat.rollout import api
 from offbeat.rollout.actor_resources import ActorResources
-from offbeat.rollout.agents import api
 from offbeat.rollout.agents.runner import UnscoredEpisode
-from offbeat.rollout.agents.sandbox_service import SandboxLease
 from offbeat.rollout.busy import OpenRequests
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import (
     Adapter,
     Completion,
@@ -32,13 +31,14 @@ from offbeat.rollout.engines.client import (
     Sampling,
 )
 from offbeat.rollout.gateway.chat_format import opens_reasoning
-from offbeat.rollout.gateway.policy import Policy, Speaker
+from offbeat.rollout.gateway.policy import ChatCodec, Policy
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.records import EXPERTS, Episode, Group, GroupSummary, Segment
 from offbeat.rollout.rewards.guesses import score_guesses
-from offbeat.rollout.rewards.protocol import Call
+from offbeat.rollout.rewards.protocol import RewardCall
 from offbeat.rollout.routing import Routing
 from offbeat.rollout.sandboxes.interface import SandboxError
+from offbeat.rollout.sandboxes.service import SandboxLease
 from offbeat.rollout.teacher import Teacher
 from offbeat.rollout.workers.handle import WorkerLost
 
@@ -52,7 +52,7 @@ class GroupJob(Struct, frozen=True):
     """The controller's request to sample one group."""
 
     group_id: int
-    task: Task
+    task: DataTask
     samples: int
     sampling: Sampling
     seed: str | None = None  # makes each sample repeatable
@@ -84,8 +84,8 @@ class _GroupState:
 class Actor:
     """Runs groups on an engine, and scores their episodes. Only a URL's model has no `codec`."""
 
-    def __init__(self, config: Config, resources: ActorResources, speaker: Speaker | None) -> None:
-        self._config, self._resources, self._speaker = config, resources, speaker
+    def __init__(self, config: Config, resources: ActorResources, codec: ChatCodec | None) -> None:
+        self._config, self._resources, self._codec = config, resources, codec
         self.requests = OpenRequests()
         self._starting = asyncio.Semaphore(_STARTS_PER_PASS)
 
@@ -170,7 +170,7 @@ class Actor:
         if lease and rewards.sandbox_use == "always":
             await lease.sandbox()  # so that the wait for one is not on the reward's clock
         text, view, access = played.completion, played.view, lease.access if lease else None
-        call = Call(text, job.task, view, played.starts_in_reasoning, access)
+        call = RewardCall(text, job.task, view, played.starts_in_reasoning, access)
         lists_guesses, score = self._config.method.reward.ranked_guesses, rewards.score
         result = await (score_guesses(call, score) if lists_guesses else score(call))
         if lease and lease.fault:
@@ -210,17 +210,17 @@ class Actor:
         budget = job.sampling.max_new_tokens
         if isinstance(group.engine, RemoteModel):
             return await agent.play(job.task, group.engine, budget, lease, alone)
-        assert self._speaker
-        policy = Policy(self._speaker, generate)
+        assert self._codec
+        policy = Policy(self._codec, generate)
         played = await agent.play(job.task, policy, budget, lease, alone)
         if isinstance(played, str):
             return played
         return UnscoredEpisode(played.completion, played.view, policy.tree.segments)
 
     async def _prepare_prompt(self, group: _GroupState) -> None:
-        assert self._speaker
-        rendered = self._speaker.prompter.render(group.job.task)
-        (ids,) = self._speaker.prompter.encode([rendered])
+        assert self._codec
+        rendered = self._codec.prompter.render(group.job.task)
+        (ids,) = self._codec.prompter.encode([rendered])
         group.prompt = Segment(None, np.array(ids, np.int32))
         group.in_reasoning = opens_reasoning(rendered)
         if group.job.prefill_first and group.job.samples > 1:
@@ -229,12 +229,12 @@ class Actor:
 
     async def _one_turn(self, group: _GroupState, index: int) -> UnscoredEpisode:
         job, prompt = group.job, group.prompt
-        assert prompt and self._speaker
+        assert prompt and self._codec
         ids = prompt.tokens.tolist()
         sampled = await self._generate(group, ids, self._sampling(job, str(index)), job.routing)
         count, stopped = len(sampled.tokens), sampled.finish_reason == "stop"
         group.sampled[index] = count
-        text = self._speaker.prompter.decode(sampled.tokens[: count - stopped].tolist())
+        text = self._codec.prompter.decode(sampled.tokens[: count - stopped].tolist())
         transcript = [*job.task.messages, {"role": "assistant", "content": text}]
         view = api.Episode(sampled.finish_reason, len(ids), count, transcript)
         arrays = sampled.arrays()
@@ -245,9 +245,9 @@ class Actor:
         return UnscoredEpisode(text, view, segments, group.in_reasoning)
 
     def _sampling(self, job: GroupJob, call: str) -> Sampling:
-        assert self._speaker
+        assert self._codec
         seed = random.Random(f"{job.seed}/{call}").getrandbits(62) if job.seed else None
-        stop_ids = self._speaker.prompter.stop_ids
+        stop_ids = self._codec.prompter.stop_ids
         return replace(job.sampling, stop_token_ids=stop_ids, sampling_seed=seed)
 
     async def _generate(

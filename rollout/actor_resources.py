@@ -15,11 +15,11 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.agents.pool import AgentPool
 from offbeat.rollout.agents.runner import AgentRunner
-from offbeat.rollout.agents.sandbox_service import SandboxService
 from offbeat.rollout.gateway.server import Gateway
-from offbeat.rollout.named_code import reward_names
 from offbeat.rollout.rewards.pool import RewardPool
-from offbeat.rollout.workers.protocol import Setup
+from offbeat.rollout.sandboxes.service import SandboxService
+from offbeat.rollout.user_code.named_code import reward_names
+from offbeat.rollout.workers.protocol import WorkerSetup
 from offbeat.runtime.child_process import short_temporary_folder
 
 
@@ -38,8 +38,8 @@ async def start_resources(
 ) -> AsyncIterator[ActorResources]:
     """Runs the services. `copies` holds the user's code; a `run_id` shares one sandbox cap."""
 
-    def setup(name: str) -> Setup:
-        return Setup(name, config, str(copies) if copies else None)
+    def setup(name: str) -> WorkerSetup:
+        return WorkerSetup(name, config, str(copies) if copies else None)
 
     # A model behind a URL gives no tokens, so even a single turn goes through the gateway.
     name = config.agent or config.env or ("chat" if config.model.url else None)

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from offbeat.rollout.agents import api
+from offbeat.rollout import api
 
 Arrays = dict[str, np.ndarray]
 Runs = list[tuple[int, float]]  # so many tokens in a row have this value

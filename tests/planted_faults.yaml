@@ -6,7 +6,7 @@ tokens:
     file: rollout/gateway/policy.py
     right: history.then(message).anchor = anchor
     wrong: pass
-    test: tests/rollout/test_gateway.py -k ids_that_were_sampled
+    test: tests/rollout/gateway/test_gateway.py -k ids_that_were_sampled
 
 log-probs:
   the learner leaves out the temperature:
@@ -34,7 +34,7 @@ cache:
     file: rollout/engines/embedded/server.py
     right: self._batcher.cache.clear()
     wrong: pass
-    test: tests/rollout/test_engine_contract.py -k cached_until
+    test: tests/rollout/engines/test_engine_contract.py -k cached_until
 
 staleness:
   a group may train one step late:
@@ -76,7 +76,7 @@ nan:
     wrong: total > 0
     test: tests/trainer/test_parity.py -k cpu-llama-adam
   a ratio overflows:
-    file: trainer/objective/tokens.py
+    file: trainer/objective/log_ratios.py
     right: log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     wrong: log_ratio.exp()
     test: tests/trainer/objective/test_blocks.py -k extreme
@@ -86,14 +86,14 @@ truncation:
     file: rollout/gateway/session.py
     right: self._sampled += reply.completion_tokens
     wrong: self._sampled = reply.completion_tokens
-    test: tests/rollout/test_gateway.py -k one_budget
+    test: tests/rollout/gateway/test_gateway.py -k one_budget
 
 rewards:
   a grader that times out scores zero:
     file: rollout/rewards/pool.py
-    right: Result(failure=timed_out(self._timeout_s))
-    wrong: Result(0.0)
-    test: tests/rollout/test_rewards.py -k faulty_call
+    right: RewardResult(failure=timed_out(self._timeout_s))
+    wrong: RewardResult(0.0)
+    test: tests/rollout/rewards/test_rewards.py -k faulty_call
 
 leaks:
   children outlive a killed run:
@@ -121,4 +121,4 @@ data:
     file: rollout/data/order.py
     right: .sample(tasks, len(tasks))
     wrong: .choices(tasks, k=len(tasks))
-    test: tests/rollout/test_data.py -k each_epoch
+    test: tests/rollout/data/test_data.py -k each_epoch

@@ -38,7 +38,7 @@ class Minibatch(Struct, frozen=True):
     skipped_tokens: int = 0
 
 
-class Step(Struct, frozen=True):
+class StepInfo(Struct, frozen=True):
     """The values that change from one training step to the next."""
 
     number: int = 1

@@ -13,14 +13,15 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import MethodConfig
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.records import Runs
 from offbeat.trainer.backend import ModelSet, TrainingBackend
 from offbeat.trainer.objective import policy, traits
 from offbeat.trainer.objective.credit import value_loss, with_advantages
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.tokens import Tokens
-from offbeat.trainer.samples import Minibatch, Step, UpdateStats
+from offbeat.trainer.samples import Minibatch, StepInfo, UpdateStats
 from offbeat.trainer.scoring import BONUS_ENTROPY, CANDIDATES, COLLISION, ENTROPY, LOGPROB, Scoring
 from offbeat.trainer.tally import MetricTally
 from offbeat.trainer.token_batch import TokenBatch
@@ -30,21 +31,28 @@ from offbeat.trainer.uploads import upload
 class Update:
     """Trains on a batch that may come in parts: call `accumulate` for each, and then `finish`."""
 
-    def __init__(self, models: ModelSet, config: Config, custom: Custom | None = None) -> None:
-        self._models, self._policy, self._method = models, models.policy, config.method
-        self._custom, self._seed = custom or Custom(), config.train.seed
-        self._max_length, method = config.rollout.max_new_tokens, config.method
-        temperature = 1.0 if method.is_supervised else config.rollout.temperature
+    def __init__(
+        self,
+        models: ModelSet,
+        method: MethodConfig,
+        rollout: RolloutConfig,
+        seed: int,
+        custom: Custom | None = None,
+    ) -> None:
+        self._models, self._policy, self._method = models, models.policy, method
+        self._custom, self._seed = custom or Custom(), seed
+        self._max_length = rollout.max_new_tokens
+        temperature = 1.0 if method.is_supervised else rollout.temperature
         entropy, has_own_loss = method.entropy, method.custom.loss is not None
         self._plain = Scoring(temperature)
         self._scoring = Scoring(temperature, entropy.is_used, entropy.drop, has_own_loss)
         self._tally, self._denominator = MetricTally(), 0
 
     def accumulate(
-        self, minibatches: list[Minibatch], step: Step | None = None, is_last: bool = True
+        self, minibatches: list[Minibatch], step: StepInfo | None = None, is_last: bool = True
     ) -> None:
         """Compute advantages and add the first minibatch's gradient. No weight changes yet."""
-        self._step = step or Step()
+        self._step = step or StepInfo()
         self._batch = self._prepared(minibatches)
         self._add_gradient(0, is_last)
 
@@ -72,7 +80,7 @@ class Update:
 
     def evaluate(self, minibatch: Minibatch) -> UpdateStats:
         """The loss and its metrics, with no gradient. Call it between steps."""
-        self._step = Step()
+        self._step = StepInfo()
         self._batch = batch = self._prepared([minibatch])
         scores, tokens = self._policy.forward(batch.sequences, self._scoring), batch.tokens
         if self._policy.has_scores:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-BUCKET_MB = {"cpu": 64, "cuda": 512}  # unless sync.bucket_mb is set
-BYTES_PER_ELEMENT = {"float32": 4, "bfloat16": 2}
+from offbeat.trainer.model.model_files import BYTES_PER_ELEMENT
 
 Shapes = dict[str, list[int]]  # by Hugging Face name, in order
 

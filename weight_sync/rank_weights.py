@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from offbeat.configs.sections.sync import BUCKET_MB
 from offbeat.runtime import network
 from offbeat.runtime.rpc import remote
 from offbeat.runtime.service import Service
 from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.trainer.model.model_files import tensor_dtype
-from offbeat.weight_sync.buckets import BUCKET_MB, Bucket, plan_buckets
+from offbeat.weight_sync.buckets import Bucket, plan_buckets
 from offbeat.weight_sync.engine_layout import EngineLayout, engine_model_info
 
 if TYPE_CHECKING:

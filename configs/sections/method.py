@@ -21,6 +21,7 @@ from offbeat.configs.sections.base import (
     Text,
     Unit,
 )
+from offbeat.configs.sections.marks import MayChange
 
 GroupBaseline = Literal["group_mean", "loo", "length_weighted", "best_gap"]
 SampledBaseline = Literal["greedy", "soft_value", "tracker"]  # from samples that don't train
@@ -63,7 +64,7 @@ class FilterConfig(Section, frozen=True):
     """[Replace](architecture.md#dynamic-sampling) groups whose unshaped rewards are equal."""
     mean_band: tuple[Number, Number] | None = None
     """Replace groups whose mean reward is outside `[low,high]`."""
-    max_batches: Count = 10
+    max_batches: MayChange[Count] = 10
     """A step stops sampling once the filter has refused this many batches' worth of groups."""
     mask_truncated: bool = False
     """An episode that L cut has no loss, but its reward still counts in its group."""
@@ -345,7 +346,7 @@ class TeacherConfig(Section, frozen=True):
 
     path: Text | None = None
     """The [teacher](methods.md#distillation) model."""
-    url: Text | None = None
+    url: MayChange[Text | None] = None
     """An SGLang server that already serves the teacher."""
     coef: Positive = 1.0
     """The coefficient of the teacher's term."""
@@ -431,28 +432,3 @@ class MethodConfig(Section, frozen=True):
         is_relative = self.credit.kind in ("token_baseline", "step_groups")
         needs_pair = (self.has_baseline and compares) or is_relative
         return 2 if needs_pair or self.aggregate == "group_mean" else 1
-
-    @property
-    def has_batch_statistics(self) -> bool:
-        """One group's gradient depends on another's, beyond a common denominator."""
-        advantage = self.advantage
-        return (
-            advantage.baseline == "batch_mean"
-            or advantage.scale in ("batch_std", "active_share")
-            or advantage.whiten != "none"
-            or advantage.per_reward  # the batch settles the names of its rewards
-            or self.select.is_used
-            or self.positive_nll > 0
-        )
-
-    @property
-    def ignores_flat_groups(self) -> bool:
-        """A group of equal rewards adds nothing but its size."""
-        return (
-            self.has_baseline
-            and self.advantage.baseline in GROUP_BASELINES
-            and self.surrogate.kind not in ("dro", *DIRECT_LOSSES)
-            and not (self.has_batch_statistics or self.has_reference)
-            and not (self.entropy.is_used or self.observation_nll)
-            and not (self.teacher.path or self.custom.loss)
-        )

@@ -16,6 +16,6 @@ class StalenessConfig(Section, frozen=True):
     """What a step does about a slow group that would pass `staleness.max_lag`: `wait` for it, or
     with `mask`, train it later on [its tokens within the bound](architecture.md#overdue-groups)."""
     max_kl: Positive | None = None
-    """[Lower the lag](architecture.md#the-governor) while `mismatch/kl` is above this."""
+    """[Lower the lag](architecture.md#the-lag-controller) while `mismatch/kl` is above this."""
     allow_uncorrected: bool = False
     """Accept a method that doesn't correct for stale samples. This is for ablations."""

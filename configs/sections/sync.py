@@ -4,7 +4,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
-from offbeat.configs.sections.base import Count, Section
+from offbeat.configs.errors import ConfigError
+from offbeat.configs.sections.base import Count, MayChangeSection
 
 
 class TransportTraits(NamedTuple):
@@ -24,9 +25,10 @@ TRANSPORTS = {
     "disk": TransportTraits(),
 }
 DEFAULT_TRANSPORT, FALLBACK_TRANSPORT = "broadcast", "disk"  # the second works everywhere
+BUCKET_MB = {"cpu": 64, "cuda": 512}  # unless sync.bucket_mb is set
 
 
-class SyncConfig(Section, frozen=True):
+class SyncConfig(MayChangeSection, frozen=True):
     """How and how carefully each new version of the weights is sent to the engines."""
 
     transport: Literal["auto", "broadcast", "delta", "disk"] = "auto"
@@ -44,3 +46,8 @@ class SyncConfig(Section, frozen=True):
     def traits(self) -> TransportTraits:
         """The traits of the transport that the user named. `auto` has none until placement."""
         return TRANSPORTS.get(self.transport, TransportTraits())
+
+    def check(self) -> None:
+        if self.pause == "in_place" and self.transport != "auto" and not self.traits.is_collective:
+            names = " or ".join(name for name, row in TRANSPORTS.items() if row.is_collective)
+            raise ConfigError(f"sync.pause=in_place needs sync.transport={names}.")

@@ -90,7 +90,7 @@ class Actors:
     async def run_group(self, job: GroupJob) -> HeldGroup:
         """If its actor or engine is lost, the whole group starts again."""
         for attempt in itertools.count():
-            async with self._pool.seat(job.samples, first=attempt > 0) as engine:
+            async with self._pool.reserve(job.samples, first=attempt > 0) as engine:
                 await self._gate.until(lambda: self._version is not None and self._fleet.actors)
                 actor = min(self._fleet.actors, key=lambda actor: actor.episodes)
                 with contextlib.suppress(Lost), engine.running_group() as adapter:

@@ -14,7 +14,7 @@ from offbeat.launch.control.actors import Actors
 from offbeat.launch.control.metrics import mean
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.actor import GroupJob
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import Sampling
 from offbeat.rollout.records import GroupSummary
 from offbeat.runtime.files import read_lines
@@ -110,7 +110,7 @@ def is_due(config: Config, version: int, last_evaluated: int | None) -> bool:
     return last_evaluated < last_scheduled(config, version)
 
 
-def eval_job(config: Config, set_name: str, index: int, task: Task) -> GroupJob:
+def eval_job(config: Config, set_name: str, index: int, task: DataTask) -> GroupJob:
     samples, temperature = config.eval.samples_per_prompt, config.eval.temperature
     if temperature is None:
         temperature = config.rollout.temperature if samples > 1 else 0.0
@@ -120,7 +120,7 @@ def eval_job(config: Config, set_name: str, index: int, task: Task) -> GroupJob:
 
 
 class Evaluator:
-    def __init__(self, config: Config, sets: dict[str, list[Task]], actors: Actors) -> None:
+    def __init__(self, config: Config, sets: dict[str, list[DataTask]], actors: Actors) -> None:
         self._config, self._sets, self._actors = config, sets, actors
 
     def is_due(self, version: int, last_evaluated: int | None) -> bool:

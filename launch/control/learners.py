@@ -24,7 +24,7 @@ from offbeat.runtime.deadlines import all_within
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.rpc import Peer
 from offbeat.trainer.objective.entropy_control import EntropyControl
-from offbeat.trainer.samples import Step, UpdateStats
+from offbeat.trainer.samples import StepInfo, UpdateStats
 from offbeat.weight_sync.colocation import Turns
 from offbeat.weight_sync.learner_weights import LearnerWeights
 
@@ -185,7 +185,7 @@ class Learners:
 
     async def accumulate(self, part: Batch) -> None:
         """Add the gradient of the groups that were fetched last. The weights stay as they are."""
-        arguments = Step(part.step, self.entropy.applied), part.is_complete, part.recorded
+        arguments = StepInfo(part.step, self.entropy.applied), part.is_complete, part.recorded
         async with self.awake():
             with self._timeline.phase("update", call="forward_backward", groups=len(part.groups)):
                 await self.call(LearnerService.accumulate, *arguments)

@@ -21,7 +21,7 @@ from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.order import training_order
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.records import GroupSummary
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.stop import Stop, Stopped
@@ -144,7 +144,7 @@ class Offline:
 
         return load
 
-    async def _evaluate(self, version: int, name: str, tasks: list[Task]) -> Evaluation:
+    async def _evaluate(self, version: int, name: str, tasks: list[DataTask]) -> Evaluation:
         size, parts = self._config.train.prompts_per_step, []
         for first in range(0, len(tasks), size):
             while True:
@@ -160,5 +160,5 @@ class Offline:
         return Evaluation(version, name, None if loss is None else -loss, details, [])
 
 
-def _examples(tasks: list[Task], first_id: int) -> Load:
+def _examples(tasks: list[DataTask], first_id: int) -> Load:
     return lambda actor: actor.call(ActorService.load_examples, tasks, first_id)

@@ -36,6 +36,7 @@ from offbeat.rollout.selection.prompt_pool import PromptPool
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.supervisor import Background
 from offbeat.trainer.objective.shaping import is_filtered
+from offbeat.trainer.objective.traits import has_batch_statistics
 from offbeat.weight_sync.lag_controller import LagController
 from offbeat.weight_sync.ledger import Lease, Ledger, LedgerState
 
@@ -47,7 +48,7 @@ _REPORT_TIMEOUT_S = 1  # a frozen actor must not hold up a step that doesn't nee
 def smallest_part(config: Config, replicas: int) -> int:
     """The fewest groups that the learner starts on before their batch is whole."""
     train, method = config.train, config.method
-    if method.has_batch_statistics or method.has_critic or method.filter.replay:
+    if has_batch_statistics(method) or method.has_critic or method.filter.replay:
         return train.prompts_per_step
     # Minibatches are dealt from the whole batch, and colocated engines need the GPUs until then.
     if not train.start_early or train.minibatches > 1 or config.engine.colocate:

@@ -6,6 +6,7 @@ from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import HeldGroup
 from offbeat.launch.roles.learner import GroupOrder, MinibatchOrder
 from offbeat.trainer.objective.shaping import denominator, is_flat, scored_samples
+from offbeat.trainer.objective.traits import ignores_flat_groups
 
 
 def deal(
@@ -15,8 +16,10 @@ def deal(
 
     `holders` gives the replica of each prefetched group. The other groups even out the load.
     """
-    scored = [*zip(groups, scored_samples([g.summary for g in groups], config), strict=True)]
-    skips = config.train.skip_flat_groups and config.method.ignores_flat_groups
+    summaries = [group.summary for group in groups]
+    by_group = scored_samples(summaries, config.method, config.rollout.max_new_tokens)
+    scored = [*zip(groups, by_group, strict=True)]
+    skips = config.train.skip_flat_groups and ignores_flat_groups(config.method)
     shares: list[list[MinibatchOrder]] = [[] for _ in range(replicas)]
     for first in range(step := config.train.minibatches):
         orders: list[list[GroupOrder]] = [[] for _ in range(replicas)]
@@ -31,7 +34,7 @@ def deal(
             if (replica := holders.get(group.group_id)) is None:
                 replica = loads.index(min(loads))
                 loads[replica] += group.tokens
-            parts = [(s.episode, s.role, s.facts) for s in samples]
+            parts = [(s.episode, s.role, s.info) for s in samples]
             orders[replica].append(GroupOrder(group.actor.peer.address, group.group_id, parts))
         counts = denominator(skipped, config.method.aggregate), denominator(skipped, "token_mean")
         for replica, share in enumerate(shares):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from offbeat.configs import hiding
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.rules import check_url
+from offbeat.configs.sections.base import check_url
 from offbeat.runtime.files import write_whole
 
 MAX_BYTES = 1 << 20

@@ -24,9 +24,6 @@ from offbeat.trainer.megatron.tenants.records import HEAD
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.model_files import copy_description
 
-# SGLang reads these keys of DeepSeek's own config.json, and transformers doesn't write them.
-_DEEPSEEK_KEYS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-
 
 @dataclass(frozen=True)
 class EngineSite:
@@ -126,8 +123,8 @@ def _expert_flags(job: Job) -> list[str]:
     flags = ["--ep-size", str(job.config.engine.ep), "--disable-shared-experts-fusion"]
     if job.placement.device == "cuda":  # the default on Blackwell shuffles the experts' weights
         flags += ["--moe-runner-backend", "triton"]
-    if job.architecture.latent:
-        flags += ["--json-model-override-args", json.dumps(_DEEPSEEK_KEYS)]
+    if keys := job.architecture.experts.sglang_config():
+        flags += ["--json-model-override-args", json.dumps(keys)]
     if replayed_routing(job.config, job.architecture):
         flags += ["--enable-return-routed-experts"]
     return flags

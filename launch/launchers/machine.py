@@ -12,9 +12,8 @@ from typing import Any
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
-from offbeat.configs.rules import needs_transformer_engine
 from offbeat.configs.sections.engine import EngineConfig
-from offbeat.configs.sections.train import TrainConfig
+from offbeat.configs.sections.train import TrainConfig, needs_transformer_engine
 from offbeat.launch.placement.devices import Machine, Placement
 
 _PROBE_TIMEOUT_S = 300

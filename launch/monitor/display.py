@@ -27,7 +27,7 @@ from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.placement.devices import Placement
 from offbeat.launch.preflight import Job
 from offbeat.rollout.data.dataset import Dataset
-from offbeat.rollout.named_code import reward_names
+from offbeat.rollout.user_code.named_code import reward_names
 from offbeat.trainer.memory.recompute import describe_recompute
 from offbeat.trainer.model.adapters import adapter_parameter_count, adapter_targets
 from offbeat.trainer.model.checkpoint import parameter_count, skipped_tensors
@@ -196,7 +196,7 @@ def _plan(job: Job) -> dict[str, str]:
         "skipped": _skipped(skipped_tensors(job.model_dir, job.architecture)) if is_managed else "",
         "learner": _learner(job) if is_managed else service,
         "lora": _lora(job) if config.lora.rank else "",
-        "loss": describe(config),
+        "loss": describe(config.method, config.train.minibatches),
         "lag": "" if config.method.is_supervised else _lag(config.staleness),
     }
     if dataset is None:

@@ -15,14 +15,14 @@ from offbeat.rollout import episode_log
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.busy import Span
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import Endpoint, EngineClient
-from offbeat.rollout.gateway.policy import Speaker
+from offbeat.rollout.gateway.policy import ChatCodec
 from offbeat.rollout.learner_view import for_learner, with_experts_hashed
 from offbeat.rollout.records import EpisodeSummary, Group, GroupSummary
 from offbeat.rollout.routing import Routing
+from offbeat.rollout.supervised.transcripts import as_group
 from offbeat.rollout.teacher import Teacher
-from offbeat.rollout.transcripts import as_group
 from offbeat.runtime.files import flush_to_disk, writing
 from offbeat.runtime.process_setup import collect_garbage_rarely, import_tokenizers_only
 from offbeat.runtime.rpc import decoder, encode, remote
@@ -39,20 +39,20 @@ class ActorService(Service):
     async def start(
         self, config: Config, model_dir: str, code_dir: str, context: int, vocab_size: int
     ) -> None:
-        def load_speaker() -> Speaker:
+        def load_codec() -> ChatCodec:
             import_tokenizers_only()
-            return Speaker.load(config, Path(model_dir), context, vocab_size)
+            return ChatCodec.load(config.data, config.rollout, Path(model_dir), context, vocab_size)
 
         if not config.is_online:
-            self._speaker = await asyncio.to_thread(load_speaker)
+            self._codec = await asyncio.to_thread(load_codec)
             return
         self._top_k = config.method.teacher.top_k or 0
         run_id = hashlib.sha256(self.token.encode()).hexdigest()[:16]
         starting = self._lifetime.enter_async_context(
             start_resources(config, Path(code_dir), run_id)
         )
-        speaker, resources = await asyncio.gather(asyncio.to_thread(load_speaker), starting)
-        self._actor = Actor(config, resources, speaker)
+        codec, resources = await asyncio.gather(asyncio.to_thread(load_codec), starting)
+        self._actor = Actor(config, resources, codec)
         self._timeout_s = config.run.timeout_s
 
     @remote
@@ -82,8 +82,8 @@ class ActorService(Service):
         return self._hold(await asyncio.to_thread(read))
 
     @remote
-    async def load_examples(self, tasks: list[Task], first_id: int) -> list[GroupSummary]:
-        groups = (as_group(task, id, self._speaker) for id, task in enumerate(tasks, first_id))
+    async def load_examples(self, tasks: list[DataTask], first_id: int) -> list[GroupSummary]:
+        groups = (as_group(task, id, self._codec) for id, task in enumerate(tasks, first_id))
         held = await asyncio.to_thread(lambda: [(g, GroupSummary.of(g, [])) for g in groups])
         return self._hold(held)
 

@@ -25,8 +25,8 @@ from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.roles.tenants import TenantService
 from offbeat.launch.storage.checkpoints import damaged
 from offbeat.rollout.data.rows import unpack_row
-from offbeat.rollout.named_code import load_name
 from offbeat.rollout.records import Group
+from offbeat.rollout.user_code.named_code import load_name
 from offbeat.runtime import cpu_tuning, log_file, network
 from offbeat.runtime.process_setup import hidden, long_lived
 from offbeat.runtime.rpc import Address, Peer, Unreachable, remote
@@ -34,7 +34,7 @@ from offbeat.runtime.service import main
 from offbeat.trainer.kernels.choice import Kernels
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.splits import record_layers
-from offbeat.trainer.samples import Credit, Minibatch, Sample, SampleInfo, Step, UpdateStats
+from offbeat.trainer.samples import Credit, Minibatch, Sample, SampleInfo, StepInfo, UpdateStats
 from offbeat.weight_sync.rank_weights import WeightService
 
 if TYPE_CHECKING:
@@ -148,7 +148,13 @@ class LearnerService(WeightService, TenantService):
                 except Exception:
                     failure = f"method.custom.{kind}={name} can't be imported."
                     raise ConfigError(f"{failure}\n{traceback.format_exc(-3)}") from None
-        self._update = Update(self._trained, config, Custom(functions, config.method.custom.params))
+        self._update = Update(
+            self._trained,
+            config.method,
+            config.rollout,
+            config.train.seed,
+            Custom(functions, config.method.custom.params),
+        )
 
     @long_lived()
     @hidden("transformers")  # Megatron would import it, for tokenizers that we don't use
@@ -231,7 +237,7 @@ class LearnerService(WeightService, TenantService):
         ]
 
     @remote
-    async def accumulate(self, step: Step, is_last: bool, recorded: set[int]) -> None:
+    async def accumulate(self, step: StepInfo, is_last: bool, recorded: set[int]) -> None:
         """`update` will give the advantages of the `recorded` groups."""
         places = {
             facts.number: (order.group_id, episode, role)
@@ -288,7 +294,7 @@ class LearnerService(WeightService, TenantService):
 
     @remote
     async def rest(self) -> None:
-        await self._compute(self._models.rest)
+        await self._compute(self._models.offload)
 
     @remote
     async def wake(self) -> None:

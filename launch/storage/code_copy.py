@@ -8,9 +8,9 @@ from offbeat.configs.schema import Config
 from offbeat.launch.launchers.slurm_job import this_job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.rollout import files_read
-from offbeat.rollout.named_code import code_home, user_files
-from offbeat.rollout.user_code import source_files
+from offbeat.rollout.user_code import files_read
+from offbeat.rollout.user_code.importing import source_files
+from offbeat.rollout.user_code.named_code import code_home, user_files
 from offbeat.runtime.files import writing
 
 MAX_FILES = 5000

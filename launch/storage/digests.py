@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from pathlib import Path
 
-from offbeat.rollout.files_read import digest, sample
+from offbeat.rollout.user_code.files_read import digest, sample
 from offbeat.trainer.model.adapter_files import read_header
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import locate_tensors

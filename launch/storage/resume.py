@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from offbeat.configs.errors import ConfigError, DataError
+from offbeat.configs.keys import may_change_on_resume
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
 from offbeat.launch.backends.tinker import state_files
@@ -25,45 +26,6 @@ from offbeat.runtime.files import (
 )
 from offbeat.trainer.model import model_files
 from offbeat.trainer.model.architecture import Architecture, read_architecture
-
-# These say how the run is carried out and for how long, and not what it learns from.
-MAY_CHANGE = (
-    "parallel.*",
-    "engine.*",
-    "sync.*",
-    "launcher.*",
-    "run.*",
-    "log.*",
-    "checkpoint.*",
-    "recovery.*",
-    "train.steps",
-    "train.microbatch_tokens",
-    "train.share_prefixes",
-    "train.start_early",
-    "train.skip_flat_groups",
-    "train.recompute",
-    "train.offload_optimizer",
-    "train.transformer_engine",
-    "train.plain_kernels",
-    "train.fused_attention",
-    "train.fp8",
-    "rollout.actors",
-    "rollout.timeout_s",
-    "rollout.reward_timeout_s",
-    "rollout.reward_workers",
-    "rollout.max_failure_rate",
-    "eval.every",
-    "eval.engines",
-    "sandbox.warm",
-    "sandbox.max_per_node",
-    "sandbox.mounts",
-    "judge.url",
-    "model.url",
-    "method.teacher.url",
-    "method.filter.max_batches",
-    "improve.at_once",
-    "improve.timeout_s",
-)
 
 
 def check_config(folder: RunFolder, config: Config) -> None:
@@ -83,7 +45,7 @@ def changed_keys(folder: RunFolder, config: Config) -> list[str]:
     return [
         phrase
         for key, phrase in differences(folder, config).items()
-        if not {key, f"{key.partition('.')[0]}.*"} & {*MAY_CHANGE}
+        if not may_change_on_resume(key)
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
-from offbeat.rollout import files_read
+from offbeat.rollout.user_code import files_read
 from offbeat.runtime.files import read_lines, write_whole
 
 FORMAT_VERSION = 1

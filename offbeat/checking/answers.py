@@ -7,14 +7,14 @@ from pathlib import Path
 from offbeat.checking.notes import Note, warning
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.rollout.agents.api import Episode
+from offbeat.rollout.api import Episode
 from offbeat.rollout.data.dataset import Dataset
-from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.named_code import reward_names
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.rewards.builtin import final_answer
 from offbeat.rollout.rewards.pool import RewardPool
-from offbeat.rollout.rewards.protocol import Call, Result
-from offbeat.rollout.workers.protocol import Setup
+from offbeat.rollout.rewards.protocol import RewardCall, RewardResult
+from offbeat.rollout.user_code.named_code import reward_names
+from offbeat.rollout.workers.protocol import WorkerSetup
 
 _TASKS = 8
 _TIMEOUT_S = 6
@@ -29,7 +29,7 @@ async def reward_notes(config: Config, dataset: Dataset, copies: Path | None) ->
         own = [task for task in tasks if config.data.rewards.get(task.set, config.reward) == name]
         if name in _NOT_TRIED or not own:
             continue
-        pool = RewardPool(Setup(name, config, str(copies) if copies else None))
+        pool = RewardPool(WorkerSetup(name, config, str(copies) if copies else None))
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(pool.close)
             await pool.start()
@@ -47,14 +47,14 @@ async def reward_notes(config: Config, dataset: Dataset, copies: Path | None) ->
     return notes
 
 
-async def _tried(name: str, pool: RewardPool, tasks: list[Task]) -> list[Note]:
+async def _tried(name: str, pool: RewardPool, tasks: list[DataTask]) -> list[Note]:
     """Score each task's own answer, two non-answers and another task's answer, and compare them."""
 
-    async def score(task: Task, text: str) -> Result:
+    async def score(task: DataTask, text: str) -> RewardResult:
         view = Episode("stop", 1, 1, [*task.messages, {"role": "assistant", "content": text}])
-        return await pool.score(Call(text, task, view))
+        return await pool.score(RewardCall(text, task, view))
 
-    async def scores(task: Task, source: Task) -> list[Result]:
+    async def scores(task: DataTask, source: DataTask) -> list[RewardResult]:
         answer = final_answer(source.answers[0]) if source.answers else "I don't know."
         return [await score(task, spelling.format(answer)) for spelling in _SPELLINGS]
 

@@ -23,7 +23,7 @@ from offbeat.launch.storage import checkpoints, code_copy, resume
 from offbeat.launch.storage.recording import longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning import workload
-from offbeat.planning.costs import Setup
+from offbeat.planning.costs import PlannedJob
 from offbeat.planning.hardware import Hardware, describe_hardware
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.runtime import stop
@@ -146,8 +146,8 @@ def _rate_notes(train: TrainConfig, lora: LoraConfig, model: Architecture) -> It
         yield warning("config", text)
 
 
-def _real_setup(config: Config, model: Architecture, hardware: Hardware | None) -> Setup:
+def _real_setup(config: Config, model: Architecture, hardware: Hardware | None) -> PlannedJob:
     dp = resources.placed(config, hardware).dp
     config = replace(config, parallel=replace(config.parallel, dp=dp))
-    work = workload.assumed(config, None, None, 0)
-    return Setup(config, model, hardware or describe_hardware("h100"), work)
+    work = workload.assumed(config.rollout, None, None, 0)
+    return PlannedJob(config, model, hardware or describe_hardware("h100"), work)

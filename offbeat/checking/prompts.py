@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from offbeat.checking.notes import Note, warning
 from offbeat.configs.schema import Config
 from offbeat.rollout.data.dataset import Dataset
+from offbeat.rollout.data.messages import THINK_END, THINK_START
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal
 from offbeat.rollout.gateway.chat_format import ChatFormat, opens_reasoning
-from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, THINK_END, THINK_START, final_answer
+from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, final_answer
 
 _SAMPLE = 256  # tasks
 _MANY_SKIPPED, _MANY_REPEATED = 0.2, 0.5

@@ -18,7 +18,7 @@ from offbeat.configs.schema import Config
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.preflight import preflight, settle
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.planning.costs import LearnerCosts, Setup, sync_s
+from offbeat.planning.costs import LearnerCosts, PlannedJob, sync_s
 from offbeat.rollout.busy import length, union
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.runtime import rpc
@@ -28,7 +28,7 @@ _STEPS = 2
 _NOISE_S = 5  # that workers may take to start
 
 
-def rehearse(real: Setup, model_dir: Path, stop: Stop) -> Iterator[Note]:
+def rehearse(real: PlannedJob, model_dir: Path, stop: Stop) -> Iterator[Note]:
     config = real.config
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="offbeat-rehearsal-")))
@@ -85,7 +85,7 @@ def _longest_outside_the_model_s(folder: RunFolder) -> float:
     return max(idle, default=0) / 1e6
 
 
-def _lag_notes(real: Setup, outside_s: float) -> Iterator[Note]:
+def _lag_notes(real: PlannedJob, outside_s: float) -> Iterator[Note]:
     lag, step_s = real.config.staleness.max_lag, LearnerCosts(real).whole_batch_s() + sync_s(real)
     if outside_s > max(_NOISE_S, (lag + 1) * step_s):
         yield warning(

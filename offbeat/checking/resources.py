@@ -20,7 +20,7 @@ from offbeat.trainer.memory.state import learner_bytes
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import parameter_count
-from offbeat.weight_sync.buckets import BYTES_PER_ELEMENT
+from offbeat.trainer.model.model_files import BYTES_PER_ELEMENT
 
 _SURELY_TOO_MUCH = 1.3  # of a GPU, since no microbatch need be as long as the longest
 _FLOAT32 = 4

@@ -23,7 +23,7 @@ from offbeat.launch.preflight import Job
 from offbeat.launch.storage import resume
 from offbeat.launch.storage.claim import logging_to
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.runtime.files import read_lines
 from offbeat.runtime.stop import Stop, Stopped
 
@@ -95,7 +95,7 @@ def attempt(job: Job, cluster: Cluster, stop: Stop, drill: Loop | None = None) -
     return lines
 
 
-def _some(tasks: list[Task], count: int) -> list[Task]:
+def _some(tasks: list[DataTask], count: int) -> list[DataTask]:
     by_set = defaultdict(list)
     for task in tasks:
         by_set[task.set].append(task)

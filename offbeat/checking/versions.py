@@ -11,7 +11,7 @@ from offbeat.checking.notes import Note, warning
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers.machine import check_sglang_version, check_transformer_engine
-from offbeat.rollout.named_code import reward_names
+from offbeat.rollout.user_code.named_code import reward_names
 
 _SHOWN = ("torch", "megatron-core", "transformers", "ray")
 _IN_A_SANDBOX = {"bash", "command", "humaneval", "mbpp", "harbor"}

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from offbeat.configs.data_sets import eval_sources
 from offbeat.configs.errors import ConfigError, RunError
-from offbeat.configs.rules import changed, check_eval_rules
+from offbeat.configs.rules import check_eval_rules
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.base import changed
 from offbeat.configs.sections.lora import LoraConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.evaluation import models
@@ -28,14 +29,14 @@ from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.output import Say
-from offbeat.rollout import files_read
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset, rows_digest
 from offbeat.rollout.engines.client import BASE_WEIGHTS, EngineClient, new_session
 from offbeat.rollout.gateway.remote import RemoteModel
-from offbeat.rollout.named_code import check_names, user_files
 from offbeat.rollout.rewards.spec import check_task
+from offbeat.rollout.user_code import files_read
+from offbeat.rollout.user_code.named_code import check_names, user_files
 from offbeat.runtime.files import write_report
 from offbeat.runtime.stop import Stop
 
@@ -150,9 +151,9 @@ async def _run(
         else:
             servers = [models.remote(config.model, pending[0][1].sampling, session)]
             at_once = at_once if changed(config.engine, "max_episodes") else _EPISODES_AT_A_URL
-        speaker = weights.speaker() if weights else None
-        prompter = speaker.prompter if speaker else None
-        actor = Actor(config, resources, speaker)
+        codec = weights.codec() if weights else None
+        prompter = codec.prompter if codec else None
+        actor = Actor(config, resources, codec)
 
         async def work(server: Server, jobs: Iterator[Pending]) -> None:
             for name, job in jobs:

@@ -29,7 +29,7 @@ from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.engines.client import Endpoint, EngineClient, Sampling
-from offbeat.rollout.gateway.policy import Speaker
+from offbeat.rollout.gateway.policy import ChatCodec
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.runtime import network, rpc
 from offbeat.runtime.host import Host
@@ -46,10 +46,12 @@ class LocalModel:
     identity: str  # changes if the weights do
     name: str  # for a run's folder, with the step that was chosen
 
-    def speaker(self) -> Speaker:
+    def codec(self) -> ChatCodec:
         config, model = self.job.config, self.job.architecture
         context = context_limit(config, model)
-        return Speaker.load(config, self.job.model_dir, context, model.vocab_size)
+        return ChatCodec.load(
+            config.data, config.rollout, self.job.model_dir, context, model.vocab_size
+        )
 
     @property
     def dataset(self) -> Dataset:

@@ -14,9 +14,9 @@ from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.markers import changed_digests, read_marker, refuse_changes
-from offbeat.rollout import files_read
-from offbeat.rollout.named_code import code_home
 from offbeat.rollout.records import GroupSummary
+from offbeat.rollout.user_code import files_read
+from offbeat.rollout.user_code.named_code import code_home
 from offbeat.runtime.files import cut_torn_line, read_json, write_json, writing
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offbeat.configs.text import printable
 from offbeat.evaluation.store import EpisodeText, Json, TaskOutcome
-from offbeat.rollout.agents.api import MAIN_ROLE
+from offbeat.rollout.api import MAIN_ROLE
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.records import Episode, Sequence
 from offbeat.runtime.files import writing

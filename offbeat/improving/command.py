@@ -23,7 +23,7 @@ from offbeat.launch.storage import digests
 from offbeat.launch.storage.claim import claimed, logging_to
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.output import Say
-from offbeat.rollout.user_code import source_files
+from offbeat.rollout.user_code.importing import source_files
 from offbeat.runtime.files import write_json
 from offbeat.runtime.stop import Stop
 

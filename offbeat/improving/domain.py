@@ -19,7 +19,7 @@ from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.improving.api import Adapter, Row
 from offbeat.rollout.data.sources import read_source
 from offbeat.rollout.data.tasks import fold
-from offbeat.rollout.named_code import load_users
+from offbeat.rollout.user_code.named_code import load_users
 from offbeat.runtime.threads import in_thread
 
 MAX_ROWS = 1_000_000

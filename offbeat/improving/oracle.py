@@ -19,8 +19,8 @@ from offbeat.improving.api import Feedback
 from offbeat.improving.domain import Domain, SplitTask, call, failure
 from offbeat.improving.records import Paid
 from offbeat.output import Say
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
-from offbeat.rollout.agents.sandbox_service import SandboxService
+from offbeat.rollout.sandboxes.client import AsyncSandbox, Sandbox
+from offbeat.rollout.sandboxes.service import SandboxService
 from offbeat.runtime.files import append_durably, reopen
 
 

@@ -76,7 +76,7 @@ async def sampling(
     weights: LocalModel, adapter: Adapter, journal: Path, is_exploring: bool
 ) -> AsyncIterator[Propose]:
     """Propose by sampling the policy. A journal lets a resumed stage retrace its paid steps."""
-    config, speaker = weights.job.config, weights.speaker()
+    config, codec = weights.job.config, weights.codec()
     count, rollout = config.improve.candidates, config.rollout
     known = {proposal.key: proposal for proposal in reopen(journal, Proposal)}
     async with (
@@ -84,13 +84,13 @@ async def sampling(
         new_session() as session,
         models.engines(weights.job, session) as engines,
     ):
-        actor = Actor(config, resources, speaker)
+        actor = Actor(config, resources, codec)
         lanes = asyncio.Semaphore(len(engines) * max(1, config.engine.max_episodes // count))
 
         async def sample(task: SplitTask, state: str, key: str) -> list[Episode]:
             asked = tasks.make_task(f"Task {task.id}", {"prompt": state}, 0, config.data)
-            (prompt,) = speaker.prompter.encode([speaker.prompter.render(asked)])
-            if (room := min(rollout.max_new_tokens, speaker.context_tokens - len(prompt))) < 1:
+            (prompt,) = codec.prompter.encode([codec.prompter.render(asked)])
+            if (room := min(rollout.max_new_tokens, codec.context_tokens - len(prompt))) < 1:
                 log.warning("A state of task %s is too long, with %d tokens.", task.id, len(prompt))
                 return []
             job = GroupJob(0, asked, count, Sampling(room, rollout.temperature, rollout.top_p), key)

@@ -3,8 +3,9 @@
 import math
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.rules import changed, check_engine_keys, check_rules
+from offbeat.configs.rules import check_rules
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.base import changed
 from offbeat.configs.sections.data import DataConfig
 from offbeat.configs.sections.eval import EvalConfig
 from offbeat.improving.domain import Domain, guarded, more_tasks
@@ -84,7 +85,7 @@ def _check_listed(config: Config, domain: Domain) -> None:
 def _check_policy(config: Config) -> None:
     improve, method = config.improve, config.method
     check_rules(learner_config(config, config.model.path, "recording", "run", 1))
-    check_engine_keys(config.engine)
+    config.engine.check()
     if improve.select > improve.candidates:
         raise ConfigError(f"improve.select={improve.select} is above improve.candidates. Lower it.")
     if method.surrogate.kind == "dpo" or method.samples_baseline:

@@ -9,7 +9,7 @@ from offbeat.launch.storage.layout import read_layout
 from offbeat.launch.storage.resume import described_model, saved_config
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.planning import workload
-from offbeat.planning.costs import Setup, Slowness
+from offbeat.planning.costs import PlannedJob, Slowness
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.simulation import StepTimes, simulate
 from offbeat.trainer.model.architecture import read_architecture
@@ -37,7 +37,7 @@ def measured_times(folder: RunFolder) -> StepTimes | None:
 
 def calibrate(
     folder: RunFolder, hardware: Hardware, tool_s: float
-) -> tuple[Slowness, Setup] | None:
+) -> tuple[Slowness, PlannedJob] | None:
     """Fit speeds to a run, and give its layout. None if it is too short or on another device."""
     config, layout, measured = saved_config(folder), read_layout(folder), measured_times(folder)
     if not (layout and measured and layout.device == hardware.device):
@@ -47,7 +47,7 @@ def calibrate(
     config = replace(config, parallel=replace(config.parallel, dp=layout.dp))
     config = replace(config, engine=replace(config.engine, count=layout.engines))
     work = workload.observed(config, folder, tool_s)
-    setup = Setup(config, read_architecture(model_dir), hardware, work, layout.shares_gpus)
+    setup = PlannedJob(config, read_architecture(model_dir), hardware, work, layout.shares_gpus)
     slowness = Slowness()
     for _ in range(_ROUNDS):  # one part's speed changes how long the others are busy
         simulated = simulate(setup, slowness)

@@ -24,7 +24,7 @@ from offbeat.launch.placement.engine_limits import context_limit
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning import workload
 from offbeat.planning.calibration import calibrate
-from offbeat.planning.costs import Setup, Slowness
+from offbeat.planning.costs import PlannedJob, Slowness
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.search import Search
 from offbeat.planning.simulation import StepTimes, simulate
@@ -69,7 +69,9 @@ def plan(
     if earlier:
         work = workload.observed(config, earlier, tool_s)
     else:
-        work = workload.assumed(config, lengths.prompt_tokens, lengths.answer_tokens, tool_s)
+        work = workload.assumed(
+            config.rollout, lengths.prompt_tokens, lengths.answer_tokens, tool_s
+        )
     fit = calibrate(earlier, hardware, tool_s) if earlier else None
     slowness = fit[0] if fit else Slowness()
     ends = _NARROW if fit and fit[1].model == model else _WIDE
@@ -77,7 +79,7 @@ def plan(
     if work.prompt_tokens >= (context := context_limit(config, model)) and not earlier:
         raise ConfigError(f"--prompt-tokens must be under the context of {context:,} tokens.")
     served = _architecture(teacher.path) if teacher.path and not teacher.url else None
-    job = Setup(config, model, hardware, work, teacher=served)
+    job = PlannedJob(config, model, hardware, work, teacher=served)
     given = _as_given(job)
     found = Search(job, pinned, slowness).best(_SIMULATED) if hardware.device == "cuda" else []
     ranked = sorted(((simulate(s, slowness), s) for s in found), key=lambda pair: _order(*pair))
@@ -117,7 +119,7 @@ def _config(
     return config
 
 
-def _as_given(job: Setup) -> Setup | None:
+def _as_given(job: PlannedJob) -> PlannedJob | None:
     """The job's own layout, if it has one that fits."""
     config, hardware = job.config, job.hardware
     on_gpus = hardware.device == "cuda"
@@ -136,16 +138,16 @@ def _as_given(job: Setup) -> Setup | None:
     return None
 
 
-def _order(times: StepTimes, setup: Setup) -> tuple[int, int]:
+def _order(times: StepTimes, setup: PlannedJob) -> tuple[int, int]:
     """The sort key: step time, and among layouts within about 2% of each other, fewer GPUs."""
     return round(math.log(times.step_s, 1.02)), _gpus(setup)
 
 
-def _gpus(setup: Setup) -> int:
+def _gpus(setup: PlannedJob) -> int:
     return setup.learner_gpus + setup.engine_gpus * (not setup.shares_gpus)
 
 
-def _layout(setup: Setup) -> dict[str, Any]:
+def _layout(setup: PlannedJob) -> dict[str, Any]:
     parallel, engine, train = setup.config.parallel, setup.config.engine, setup.config.train
     sizes = ["tp", "pp", "cp", *["ep"] * bool(setup.model.experts), "dp", "vpp", "stage_layers"]
     return {
@@ -159,7 +161,7 @@ def _layout(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _is_placeable(setup: Setup) -> bool:
+def _is_placeable(setup: PlannedJob) -> bool:
     try:
         with_settings(setup.config, {})
         place(setup.config, setup.hardware.machines(setup.hardware.count or 1))
@@ -169,7 +171,11 @@ def _is_placeable(setup: Setup) -> bool:
 
 
 def _option(
-    setup: Setup, times: StepTimes, ends: list[Slowness], job: Setup, given: Setup | None
+    setup: PlannedJob,
+    times: StepTimes,
+    ends: list[Slowness],
+    job: PlannedJob,
+    given: PlannedJob | None,
 ) -> Option:
     config, model, size = setup.config, setup.model, setup.weight_bytes
     fast, slow = ends
@@ -216,7 +222,7 @@ def _option(
     )
 
 
-def _title(job: Setup) -> str:
+def _title(job: PlannedJob) -> str:
     config, hardware = job.config, job.hardware
     where = f"{hardware.count:,} x {hardware.name}" if hardware.count else "this machine's CPU"
     return (
@@ -243,7 +249,7 @@ def _speed_basis(hardware: Hardware, fitted: Slowness | None, earlier: RunFolder
     )
 
 
-def _notes(best: Setup) -> list[str]:
+def _notes(best: PlannedJob) -> list[str]:
     unused = (best.hardware.count or 0) - _gpus(best)
     if unused < max(best.hardware.per_node, best.config.engine.tp):
         return []
@@ -253,7 +259,7 @@ def _notes(best: Setup) -> list[str]:
     ]
 
 
-def _nothing_fits(job: Setup, pinned: Collection[str]) -> ConfigError:
+def _nothing_fits(job: PlannedJob, pinned: Collection[str]) -> ConfigError:
     kept = [key for key in sorted(pinned) if key.startswith(("parallel.", "engine."))]
     if "parallel.tp" in kept or "parallel.pp" in kept or "parallel.ep" in kept:
         check_learner(job.model, job.config.parallel)

@@ -55,7 +55,7 @@ class Slowness:
 
 
 @dataclass(frozen=True)
-class Setup:
+class PlannedJob:
     """A job at one layout. Its config has `parallel.dp` and `engine.count` set."""
 
     config: Config
@@ -175,7 +175,7 @@ def _routed_weights(model: Architecture, active_only: bool) -> int:
 class LearnerCosts:
     """The seconds that the learner's passes and optimizer step take at one layout."""
 
-    def __init__(self, setup: Setup, slowness: float = 1.0) -> None:
+    def __init__(self, setup: PlannedJob, slowness: float = 1.0) -> None:
         config, work, device = setup.config, setup.workload, setup.hardware.device
         parallel, train, method = config.parallel, config.train, config.method
         self._setup, self._slowness = setup, slowness
@@ -290,7 +290,7 @@ class LearnerCosts:
 class EngineCosts:
     """The seconds that one engine takes to prefill and to decode."""
 
-    def __init__(self, setup: Setup, slowness: float = 1.0) -> None:
+    def __init__(self, setup: PlannedJob, slowness: float = 1.0) -> None:
         config, model, hardware = setup.config, setup.model, setup.hardware
         tp, size, layers = config.engine.tp, setup.weight_bytes, model.num_hidden_layers
         read_s = slowness / setup.memory_bytes_per_s
@@ -316,7 +316,7 @@ class EngineCosts:
         return weights_s + requests * (self._request_s + context * self._cached_token_s)
 
 
-def sync_s(setup: Setup) -> float:
+def sync_s(setup: PlannedJob) -> float:
     config, gpu, traits = setup.config, setup.hardware.gpu, setup.transport
     count = adapter_parameter_count(setup.model, config.lora) if config.lora.rank else 0
     sent = (count or parameter_count(setup.model)) * setup.weight_bytes

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.engine import EngineConfig
 from offbeat.configs.sections.parallel import ParallelConfig
-from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
+from offbeat.planning.costs import EngineCosts, LearnerCosts, PlannedJob, Slowness, sync_s
 from offbeat.trainer.model.splits import check_engine, check_learner
 
 _FEWEST_EPISODES = 2  # of the longest, in an engine's cache
@@ -25,11 +25,11 @@ _MOST_SPLITS = 16  # which reach down to a sixteenth of the most replicas
 class Search:
     """Tries layouts of the learner and the engines. `pinned` keys keep the job's values."""
 
-    def __init__(self, job: Setup, pinned: Collection[str], slowness: Slowness) -> None:
+    def __init__(self, job: PlannedJob, pinned: Collection[str], slowness: Slowness) -> None:
         self._job, self._pinned, self._slowness = job, pinned, slowness
         self._gpus = job.hardware.count or 1
 
-    def best(self, count: int) -> list[Setup]:
+    def best(self, count: int) -> list[PlannedJob]:
         """The fastest layouts. Each has another split of the GPUs, or another width of engine."""
         pairs = itertools.product(self._fastest_learners(), self._engines())
         found = filter(None, itertools.starmap(self._joined, pairs))
@@ -40,9 +40,9 @@ class Search:
         own = getattr(getattr(self._job.config, section), name)
         return [own] if key in self._pinned and own is not None else [*options]
 
-    def _fastest_learners(self) -> list[Setup]:
+    def _fastest_learners(self) -> list[PlannedJob]:
         """The fastest learner layout for each number of GPUs."""
-        best: dict[int, tuple[float, Setup]] = {}
+        best: dict[int, tuple[float, PlannedJob]] = {}
         for parallel in self._layouts():
             for setup in self._fitted(parallel):
                 seconds = LearnerCosts(setup).whole_batch_s()
@@ -80,7 +80,7 @@ class Search:
         is_round = gpus < node or (gpus % node == 0 and gpus // (gpus & -gpus) <= _ODD_FACTORS[-1])
         return gpus <= self._gpus and (is_round or any("parallel." in key for key in self._pinned))
 
-    def _fitted(self, parallel: ParallelConfig) -> Iterator[Setup]:
+    def _fitted(self, parallel: ParallelConfig) -> Iterator[PlannedJob]:
         """The ways in which the layout fits. Offload may pay by leaving less to recompute."""
         job, train = self._job, self._job.config.train
         (recompute,) = self._options("train.recompute", ["auto"])
@@ -104,7 +104,7 @@ class Search:
                         yield shape
                         break
 
-    def _joined(self, learner: Setup, engine: EngineConfig) -> Setup | None:
+    def _joined(self, learner: PlannedJob, engine: EngineConfig) -> PlannedJob | None:
         config, node = learner.config, learner.hardware.per_node
         shares = engine.colocate or self._gpus == 1
         free = learner.learner_gpus if shares else self._gpus - learner.learner_gpus
@@ -119,7 +119,7 @@ class Search:
         setup = dataclasses.replace(learner, config=config, shares_gpus=shares)
         return setup if setup.has_room_for(_FEWEST_EPISODES) else None
 
-    def _rough_step_s(self, setup: Setup) -> float:
+    def _rough_step_s(self, setup: PlannedJob) -> float:
         config, work, slowness = setup.config, setup.workload, self._slowness
         engines, window = EngineCosts(setup, slowness.engines), config.staleness.max_lag + 1
         samples, count = config.rollout.samples_per_prompt, config.engine.count or 1

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from offbeat.launch.control.group_store import admission_lag
 from offbeat.launch.control.sampling import smallest_part
-from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
+from offbeat.planning.costs import EngineCosts, LearnerCosts, PlannedJob, Slowness, sync_s
+from offbeat.trainer.objective.traits import ignores_flat_groups
 from offbeat.weight_sync.ledger import Lease, Ledger
 
 _EPISODES = 512  # in a simulated step
@@ -33,14 +34,14 @@ class StepTimes:
     sync_s: float
 
 
-def simulate(setup: Setup, slowness: Slowness) -> StepTimes:
+def simulate(setup: PlannedJob, slowness: Slowness) -> StepTimes:
     return _SimulatedRun(setup, slowness).play()
 
 
 class _Engines:
     """All engines as one pool. Episodes gain a token at a time, so one count is their clock."""
 
-    def __init__(self, setup: Setup, slowness: float, scale: float) -> None:
+    def __init__(self, setup: PlannedJob, slowness: float, scale: float) -> None:
         self._costs, self._work = EngineCosts(setup, slowness), setup.workload
         self._per_engine = scale / ((setup.config.engine.count or 1) - setup.config.spare_engines)
         self._room = max(1, round(self._costs.most_requests / self._per_engine))
@@ -91,7 +92,7 @@ class _Engines:
 
 
 class _SimulatedRun:
-    def __init__(self, setup: Setup, slowness: Slowness) -> None:
+    def __init__(self, setup: PlannedJob, slowness: Slowness) -> None:
         config, self._work = setup.config, setup.workload
         batch, samples = config.train.prompts_per_step, config.rollout.samples_per_prompt
         self._config, self._slots = config, min(batch, max(4, _EPISODES // samples))
@@ -138,7 +139,7 @@ class _SimulatedRun:
         self._learn(self._learner.optimizer_s())
 
     def _accumulate_s(self, group_ids: list[int]) -> float:
-        skips = self._config.train.skip_flat_groups and self._config.method.ignores_flat_groups
+        skips = self._config.train.skip_flat_groups and ignores_flat_groups(self._config.method)
         sampled = sum(sum(self._lengths(id)) for id in group_ids) / max(1, len(group_ids))
         seconds = self._learner.accumulate_s(len(group_ids) * self._scale, sampled)
         return seconds * (1 - self._work.flat_share * skips)

@@ -9,6 +9,7 @@ import numpy as np
 
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.rollout import episode_log
 from offbeat.trainer.packing import common_prefix
@@ -47,10 +48,10 @@ class Workload:
 
 
 def assumed(
-    config: Config, prompt_tokens: float | None, answer_tokens: float | None, tool_s: float
+    rollout: RolloutConfig, prompt_tokens: float | None, answer_tokens: float | None, tool_s: float
 ) -> Workload:
     """Draw lognormal lengths, cut at the limit, with a mean of `answer_tokens` after the cut."""
-    limit, samples = config.rollout.max_new_tokens, config.rollout.samples_per_prompt
+    limit, samples = rollout.max_new_tokens, rollout.samples_per_prompt
     if answer_tokens is not None and not 1 <= answer_tokens <= limit:
         raise ConfigError(
             f"--answer-tokens {answer_tokens:g} must be from 1 to rollout.max_new_tokens={limit}."

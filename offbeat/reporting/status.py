@@ -83,7 +83,7 @@ class SweepStatus(Struct, frozen=True):
         )
 
 
-def standing(path: Path) -> RunStatus | SweepStatus:
+def read_status(path: Path) -> RunStatus | SweepStatus:
     runs = runs_in(path)
     if runs == [RunFolder(path).path]:
         return _of_run(path)

@@ -16,10 +16,10 @@ import numpy as np
 from offbeat.configs.embedding import DEFAULT_EMBEDDING
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
-from offbeat.configs.rules import check_url
+from offbeat.configs.sections.base import check_url
 from offbeat.output import Say
 from offbeat.router import comparison
-from offbeat.router.fitted import Router, is_router_file, short_name
+from offbeat.router.fitted import FittedRouter, is_router_file, short_name
 from offbeat.router.kinds import PLAIN_KINDS
 from offbeat.router.measures import threshold_for
 from offbeat.router.outcomes import read_outcomes, read_prompts
@@ -40,7 +40,7 @@ def fit(args: argparse.Namespace, show: Show, say: Say) -> None:
     if path.exists() and not is_router_file(path):
         raise ConfigError(f"--out would overwrite {path}, which is no router.")
     outcomes = read_outcomes(args.outcomes, args.weak, args.strong, say)
-    router = Router.fit(args.kind, args.embedding, outcomes)
+    router = FittedRouter.fit(args.kind, args.embedding, outcomes)
     router.save(path)
     apgr = None
     if comparison.has_gap(outcomes):
@@ -56,7 +56,7 @@ def fit(args: argparse.Namespace, show: Show, say: Say) -> None:
 
 
 def calibrate(args: argparse.Namespace, show: Show, say: Say) -> None:
-    router = Router.open(args.router)
+    router = FittedRouter.open(args.router)
     scores = router.score_as_unseen(read_prompts(args.prompts)) if args.prompts else router.held_out
     if not len(scores):
         raise ConfigError(f"{args.router} was fitted on no prompts. Give some with --prompts FILE.")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.output import Say
-from offbeat.router.fitted import Router, held_out_scores, short_name
+from offbeat.router.fitted import FittedRouter, held_out_scores, short_name
 from offbeat.router.kinds import EMBEDDING_KINDS, PLAIN_KINDS, make_kind
 from offbeat.router.measures import SHARES, Curve
 from offbeat.router.outcomes import Outcomes
@@ -49,7 +49,7 @@ def compare(
     embedded: Any = None
     for name in names or [*PLAIN_KINDS, *EMBEDDING_KINDS]:
         if name not in PLAIN_KINDS | EMBEDDING_KINDS:
-            scores = Router.open(name).score_as_unseen(outcomes.prompts)
+            scores = FittedRouter.open(name).score_as_unseen(outcomes.prompts)
             label = short_name(name) if ".py:" in name else Path(name).name
             results.append(measure(label, scores, outcomes))
             continue

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import logging
 
-from offbeat.rollout.embedding_files import fetch_embedding, pooling_of
+from offbeat.rollout.catalog.embedding_files import fetch_embedding, pooling_of
 
 _BATCH, _MAX_TOKENS = 32, 256
 

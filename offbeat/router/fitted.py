@@ -22,7 +22,7 @@ _FOLDS = 10  # the more, the closer a fold's router is to the whole one
 
 
 @dataclass(frozen=True)
-class Router:
+class FittedRouter:
     """Scores each prompt from 0 to 1 by how much it needs the strong model."""
 
     kind_name: str
@@ -34,7 +34,7 @@ class Router:
     seen: np.ndarray  # each of those prompts' digest
 
     @classmethod
-    def fit(cls, kind_name: str, embedding: str, outcomes: Outcomes) -> "Router":
+    def fit(cls, kind_name: str, embedding: str, outcomes: Outcomes) -> "FittedRouter":
         kind = make_kind(kind_name, embedding)
         rows = kind.describe(outcomes.prompts)
         held_out = held_out_scores(kind, rows, outcomes, outcomes.folds(_FOLDS))
@@ -43,7 +43,7 @@ class Router:
         return cls(kind_name, kind, embedding, weights, held_out, digests(outcomes.prompts))
 
     @classmethod
-    def open(cls, name: str | os.PathLike[str]) -> "Router":
+    def open(cls, name: str | os.PathLike[str]) -> "FittedRouter":
         """Load a router's file, or name a kind that needs no fitting. A file never runs code."""
         if (name := str(name)) in ("random", "length") or ".py:" in name:
             return cls(name, make_kind(name, ""), "", {}, np.empty(0), digests([]))

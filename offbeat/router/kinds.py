@@ -14,7 +14,7 @@ import numpy as np
 
 from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.extras import require
-from offbeat.rollout.named_code import load_users
+from offbeat.rollout.user_code.named_code import load_users
 
 Weights = dict[str, np.ndarray]
 

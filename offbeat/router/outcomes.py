@@ -13,7 +13,7 @@ import numpy as np
 
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.output import Say
-from offbeat.rollout.agents.api import MAIN_ROLE
+from offbeat.rollout.api import MAIN_ROLE
 from offbeat.rollout.data.files import LocalisedCell, read_rows
 from offbeat.router.prompts import prompt_of
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from offbeat.configs.errors import ConfigError
-from offbeat.router.fitted import Router, short_name
+from offbeat.router.fitted import FittedRouter, short_name
 from offbeat.router.prompts import prompt_of
 
 Side = Literal["weak", "strong"]
@@ -27,12 +27,12 @@ class Switch:
     """Holds the routers by name, and remembers which model has failed lately."""
 
     def __init__(self, routers: Iterable[str | os.PathLike[str]]) -> None:
-        self.routers: dict[str, Router] = {}
+        self.routers: dict[str, FittedRouter] = {}
         self._failed_at: dict[Side, float] = {}
         for given in routers:
             if (name := short_name(given)) in self.routers:
                 raise ConfigError(f"Two routers are named {name}. Rename one's file.")
-            self.routers[name] = Router.open(given)
+            self.routers[name] = FittedRouter.open(given)
 
     def choose(self, model: Any, messages: Iterable[Any]) -> Choice:
         named = isinstance(model, str) and len(model) < 400 and _MODEL.fullmatch(model)

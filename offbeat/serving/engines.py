@@ -44,7 +44,7 @@ class Engines:
         """Run `act` with the adapter in `folder`, if any. If its engine is lost, try another."""
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(Lost):
-                async with self._pool.seat(sequences) as engine, engine.answerable():
+                async with self._pool.reserve(sequences) as engine, engine.answerable():
                     return await self._run_on(engine, folder, act)
         raise Failed(f"{_ATTEMPTS} engines in a row were lost during this request.")
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from offbeat.configs.sections.rollout import RolloutConfig
-from offbeat.rollout.agents.api import LLM, Episode, Task, evaluator
-from offbeat.rollout.agents.sandbox_client import Sandbox
 from offbeat.rollout.agents.skyrl import SkyRL
+from offbeat.rollout.api import LLM, Episode, Task, evaluator
 from offbeat.rollout.data.messages import Json
 from offbeat.rollout.gateway.client import OutOfBudget, complete, last_text
-from offbeat.rollout.rewards.values import to_result
+from offbeat.rollout.rewards.protocol import to_result
+from offbeat.rollout.sandboxes.client import Sandbox
 from offbeat.rollout.workers.protocol import SandboxUse
 
 

@@ -9,12 +9,12 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.harness import HarnessConfig
 from offbeat.configs.sections.rollout import RolloutConfig
-from offbeat.rollout.agents.api import LLM, Task
-from offbeat.rollout.agents.sandbox_client import Sandbox
+from offbeat.rollout.api import LLM, Task
 from offbeat.rollout.catalog.catalog import Catalog
 from offbeat.rollout.data.messages import Json
 from offbeat.rollout.gateway.client import complete
-from offbeat.rollout.named_code import load_name
+from offbeat.rollout.sandboxes.client import Sandbox
+from offbeat.rollout.user_code.named_code import load_name
 
 _BASH_PROMPT = """\
 You work in a Linux shell with no network. To run a command, end your reply with one block:

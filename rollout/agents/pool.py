@@ -2,13 +2,13 @@
 
 from offbeat.rollout.agents.worker import AgentCall, AgentResult
 from offbeat.rollout.workers.handle import Worker, WorkerLost, WorkerPool
-from offbeat.rollout.workers.protocol import Setup
+from offbeat.rollout.workers.protocol import WorkerSetup
 
 
 class AgentPool(WorkerPool[AgentResult]):
     """Runs episodes in one shared process, or alone if they may have crashed it before."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         super().__init__("agent", AgentResult, setup)
         self._timeout_s = setup.config.rollout.timeout_s
         self._retired: set[Worker[AgentResult]] = set()

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from offbeat.configs.sections.rollout import RolloutConfig
-from offbeat.rollout.agents import api
+from offbeat.rollout import api
 from offbeat.rollout.agents.pool import AgentPool
-from offbeat.rollout.agents.sandbox_service import SandboxLease
 from offbeat.rollout.agents.worker import AgentCall
 from offbeat.rollout.data.messages import json_text
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.gateway.chat import ChatModel
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
 from offbeat.rollout.records import Segment
+from offbeat.rollout.sandboxes.service import SandboxLease
 
 DEFAULT_TURNS = 100
 
@@ -39,7 +39,7 @@ class AgentRunner:
         self._gateway, self.pool = gateway, pool
 
     async def play(
-        self, task: Task, model: ChatModel, budget: int, lease: SandboxLease | None, alone: bool
+        self, task: DataTask, model: ChatModel, budget: int, lease: SandboxLease | None, alone: bool
     ) -> UnscoredEpisode | str:
         """The episode, or why the agent failed. Faults of the infrastructure are raised."""
         session = Session(model, budget, self._rollout.max_turns or DEFAULT_TURNS)

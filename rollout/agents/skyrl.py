@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from offbeat.configs.sections.rollout import RolloutConfig
-from offbeat.rollout.agents.api import Task
-from offbeat.rollout.agents.sandbox_client import Sandbox
+from offbeat.rollout.api import Task
+from offbeat.rollout.sandboxes.client import Sandbox
 
 _RUN_CODE = ("lcb", "searchcode", "text2sql")  # environments that run code which the model wrote
 _DEFAULTS = {"search": ("search", "SearchEnvConfig"), "text2sql": ("sql", "Text2SQLEnvConfig")}

@@ -12,12 +12,12 @@ import msgspec
 
 from offbeat.configs.errors import ConfigError
 from offbeat.rollout.agents import environment, harnesses
-from offbeat.rollout.agents.api import LLM, MARK
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox, SandboxAccess
-from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.named_code import load_name
+from offbeat.rollout.api import LLM, MARK
+from offbeat.rollout.data.tasks import DataTask
+from offbeat.rollout.sandboxes.client import AsyncSandbox, Sandbox, SandboxAccess
+from offbeat.rollout.user_code.named_code import load_name
 from offbeat.rollout.workers import process
-from offbeat.rollout.workers.protocol import Hello, Setup
+from offbeat.rollout.workers.protocol import Hello, WorkerSetup
 from offbeat.runtime.proxies import direct_to
 from offbeat.runtime.threads import in_thread
 
@@ -27,7 +27,7 @@ MAX_RESULT_BYTES = 16 << 20
 class AgentCall(msgspec.Struct, frozen=True):
     """A request to run the agent for one episode."""
 
-    task: Task
+    task: DataTask
     llm: LLM
     sandbox: SandboxAccess | None
 
@@ -43,7 +43,7 @@ class AgentResult(msgspec.Struct, frozen=True):
 Play = Callable[[AgentCall], Awaitable[Any]]
 
 
-def load(setup: Setup) -> tuple[Play, Hello]:
+def load(setup: WorkerSetup) -> tuple[Play, Hello]:
     """Imports and checks the agent or environment, and returns a function that plays an episode."""
     config = setup.config
     if config.harness.tools:  # before episodes, whose threads would race to import it

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from offbeat.configs.embedding import DEFAULT_EMBEDDING, Ranking
 from offbeat.configs.errors import ConfigError
-from offbeat.rollout.agents.api import LLM
+from offbeat.rollout.api import LLM
 from offbeat.rollout.catalog.blocks import block, split
 from offbeat.rollout.catalog.contents import Contents
 from offbeat.rollout.catalog.entries import Fact, Skill, Tool

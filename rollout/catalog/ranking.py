@@ -14,8 +14,8 @@ from ratel_ai import experimental
 
 from offbeat.configs.text import encodable
 from offbeat.rollout.catalog.background import LoopThread
+from offbeat.rollout.catalog.embedding_files import EMBEDDING_FILES, fetch_embedding, pooling_of
 from offbeat.rollout.catalog.entries import Fact, Skill, Tool
-from offbeat.rollout.embedding_files import EMBEDDING_FILES, fetch_embedding, pooling_of
 
 _QUERY_CHARS = 2000
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|_+")  # in camelCase and in snake_case

@@ -15,13 +15,13 @@ from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.data.sources import filled_rows
-from offbeat.rollout.data.tasks import Task, header_test, make_task
+from offbeat.rollout.data.tasks import DataTask, header_test, make_task
 
 MAX_ROWS = 20_000_000
 _ENCODE_BATCH = 256
 
 # Takes a set's sources, split and name. Yields each task with its length, or with None to skip it.
-ReadSet = Callable[[list[str], str, str], Iterator[tuple[Task, int | None]]]
+ReadSet = Callable[[list[str], str, str], Iterator[tuple[DataTask, int | None]]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class TaskLimits:
     context_tokens: int
     new_tokens: int  # the most that may be generated after a prompt
     vocab_size: int
-    check: Callable[[Task], None]  # the reward's own test of a task
+    check: Callable[[DataTask], None]  # the reward's own test of a task
     new_tokens_key: str = "rollout.max_new_tokens"
     has_agent: bool = False
 
@@ -40,8 +40,8 @@ class TaskLimits:
 class Dataset:
     """A run's training tasks, and its evaluation sets by name."""
 
-    train: list[Task]
-    eval_sets: dict[str, list[Task]]
+    train: list[DataTask]
+    eval_sets: dict[str, list[DataTask]]
     skipped: int  # rows over data.max_prompt_tokens
     unused_kwargs: list[str]  # of data.chat_template_kwargs
     longest_episode: int  # the most tokens that a prompt and its answer can have
@@ -63,7 +63,7 @@ class Dataset:
         return {name: rows_digest(tasks) for name, tasks in sets.items()}
 
 
-def rows_digest(tasks: Iterable[Task]) -> str:
+def rows_digest(tasks: Iterable[DataTask]) -> str:
     digest = hashlib.sha256()
     for task in tasks:
         digest.update(task.packed_row.encode())
@@ -73,7 +73,7 @@ def rows_digest(tasks: Iterable[Task]) -> str:
 def load_dataset(config: DataConfig, prompter: Prompter | None, limits: TaskLimits) -> Dataset:
     """Loads the tasks of an RL run. A URL's model has no `prompter`, so lengths go unchecked."""
 
-    def load(sources: list[str], split: str, name: str) -> Iterator[tuple[Task, int | None]]:
+    def load(sources: list[str], split: str, name: str) -> Iterator[tuple[DataTask, int | None]]:
         tasks = _read(sources, split, name, config, needs_prompt=not limits.has_agent)
         return _measured(tasks, prompter, limits, config.max_prompt_tokens)
 
@@ -90,7 +90,7 @@ def assemble(config: DataConfig, read: ReadSet) -> Dataset:
     """Reads the sets that the config names, and splits off any held-out part."""
     skipped = longest = 0
 
-    def load(sources: str | list[str], split: str, name: str) -> list[Task]:
+    def load(sources: str | list[str], split: str, name: str) -> list[DataTask]:
         nonlocal skipped, longest
         measured = [*read([sources] if isinstance(sources, str) else sources, split, name)]
         kept = [(task, tokens) for task, tokens in measured if tokens is not None]
@@ -122,8 +122,8 @@ def assemble(config: DataConfig, read: ReadSet) -> Dataset:
 
 def _read(
     sources: list[str], split: str, name: str, config: DataConfig, needs_prompt: bool
-) -> list[Task]:
-    tasks: list[Task] = []
+) -> list[DataTask]:
+    tasks: list[DataTask] = []
     for source in sources:
         for place, row in filled_rows(source, split, header_test(config)):
             if len(tasks) == MAX_ROWS:
@@ -133,8 +133,11 @@ def _read(
 
 
 def _measured(
-    tasks: list[Task], prompter: Prompter | None, limits: TaskLimits, max_prompt_tokens: int | None
-) -> Iterator[tuple[Task, int | None]]:
+    tasks: list[DataTask],
+    prompter: Prompter | None,
+    limits: TaskLimits,
+    max_prompt_tokens: int | None,
+) -> Iterator[tuple[DataTask, int | None]]:
     room = limits.context_tokens - limits.new_tokens
     for start in range(0, len(tasks), _ENCODE_BATCH):
         batch = tasks[start : start + _ENCODE_BATCH]
@@ -169,7 +172,7 @@ def _measured(
             yield task, len(ids)
 
 
-def _hold_out(tasks: list[Task], config: DataConfig) -> tuple[list[Task], list[Task]]:
+def _hold_out(tasks: list[DataTask], config: DataConfig) -> tuple[list[DataTask], list[DataTask]]:
     """Splits by prompt, so that a repeated prompt can't leak, and alike under every seed."""
     fraction = config.eval_fraction
     if config.eval_split == "sample":
@@ -187,7 +190,7 @@ def _hold_out(tasks: list[Task], config: DataConfig) -> tuple[list[Task], list[T
     return train, [task for task, is_held in zip(tasks, are_held, strict=True) if is_held]
 
 
-def _draw(task: Task, system_prompt: str | None) -> float:
+def _draw(task: DataTask, system_prompt: str | None) -> float:
     """A uniform number from 0 to 1 that follows from the row's prompt alone."""
     contents = (message.get("content") for message in task.messages)
     texts = [text for text in contents if text and text != system_prompt] or task.packed_row

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from offbeat.configs.sections.data import DataConfig
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 
 
-def training_order(tasks: list[Task], config: DataConfig, seed: int) -> Callable[[int], Task]:
+def training_order(
+    tasks: list[DataTask], config: DataConfig, seed: int
+) -> Callable[[int], DataTask]:
     """Maps a position to its task. With `data.weights`, each set goes through its own epochs."""
     if not config.weights:
         return task_order(tasks, seed, config.shuffle)
@@ -19,18 +21,18 @@ def training_order(tasks: list[Task], config: DataConfig, seed: int) -> Callable
     orders = [task_order(members, f"{seed}/{n}", config.shuffle) for n, members in sets.items()]
     weights = [Fraction(config.weights[name]) for name in sets]
 
-    def task_at(position: int) -> Task:
+    def task_at(position: int) -> DataTask:
         index, count = interleaved(weights, position)
         return orders[index](count)
 
     return task_at
 
 
-def task_order(tasks: list[Task], seed: int | str, shuffle: bool) -> Callable[[int], Task]:
+def task_order(tasks: list[DataTask], seed: int | str, shuffle: bool) -> Callable[[int], DataTask]:
     """The task at each position of an endless order that has every task once an epoch."""
 
     @functools.lru_cache(maxsize=2)
-    def epoch(number: int) -> list[Task]:
+    def epoch(number: int) -> list[DataTask]:
         return random.Random(f"{seed}/{number}").sample(tasks, len(tasks)) if shuffle else tasks
 
     return lambda position: epoch(position // len(tasks))[position % len(tasks)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.rollout.data.chat_template import ChatTemplate
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 
 
 class Prompter:
@@ -28,7 +28,7 @@ class Prompter:
         self.stop_texts = [text for id in self.stop_ids if (text := self.spell([id]))]
         self.end_text = str(self._tokenizer.eos_token or "")
 
-    def render(self, task: Task) -> str:
+    def render(self, task: DataTask) -> str:
         """The task's prompt as text. Without a chat template, it must be one user message."""
         if not self._tokenizer.chat_template:
             if len(task.messages) > 1 or task.tools:

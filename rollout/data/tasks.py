@@ -28,7 +28,7 @@ _CHAT_START = re.compile(  # a list whose first item opens as a message does: [{
 )
 
 
-class Task(Struct, frozen=True):
+class DataTask(Struct, frozen=True):
     """A checked data row, as it travels between processes. The user's code sees `offbeat.Task`."""
 
     task_id: str
@@ -49,7 +49,7 @@ class Task(Struct, frozen=True):
 
 def make_task(
     place: str, row: Row, index: int, config: DataConfig, set: str = "", needs_prompt: bool = True
-) -> Task:
+) -> DataTask:
     """Builds a row's task. Unless `needs_prompt`, it may lack a prompt and so have no messages."""
     check_depth(row, place)
     prompt_keys = (config.prompt_key,) if config.prompt_key else PROMPT_KEYS
@@ -85,7 +85,7 @@ def make_task(
     _, task_id = first_column(row, ("id", "task_id"))
     task_id = index if task_id in (MISSING, None, "") else task_id
     image = _lookup(row, "sandbox_image")
-    task = Task(
+    task = DataTask(
         str(task_id),
         place,
         [] if has_none else messages,

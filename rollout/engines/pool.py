@@ -23,7 +23,7 @@ class EnginePool(Generic[Engine]):
         self._grant()
 
     @asynccontextmanager
-    async def seat(self, episodes: int, first: bool = False) -> AsyncIterator[Engine]:
+    async def reserve(self, episodes: int, first: bool = False) -> AsyncIterator[Engine]:
         """Waits for request slots on an engine. With `first`, the group jumps the queue."""
         granted: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
         (self._queue.appendleft if first else self._queue.append)((episodes, granted))

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from offbeat.rollout.agents.api import LLM
+from offbeat.rollout.api import LLM
 from offbeat.rollout.data.messages import Json
 
 

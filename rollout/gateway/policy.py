@@ -15,7 +15,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.data import DataConfig
+from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.data.messages import THINK_START
 from offbeat.rollout.data.prompts import Prompter
 from offbeat.rollout.engines.client import Completion
@@ -30,7 +31,7 @@ _MAX_CHARS_PER_TOKEN = 64  # on average, so that text which can't fit is never t
 
 
 @dataclass(frozen=True)
-class Speaker:
+class ChatCodec:
     """A model's tokenizer, chat format and limits, which all episodes share."""
 
     prompter: Prompter
@@ -40,10 +41,11 @@ class Speaker:
     keeps_reasoning: bool = True
 
     @classmethod
-    def load(cls, config: Config, folder: Path, context: int, vocab_size: int) -> "Speaker":
-        prompter = Prompter(folder, config.data.chat_template_kwargs)
-        keeps_reasoning = config.rollout.keep_reasoning
-        return cls(prompter, ChatFormat(prompter), context, vocab_size, keeps_reasoning)
+    def load(
+        cls, data: DataConfig, rollout: RolloutConfig, folder: Path, context: int, vocab_size: int
+    ) -> "ChatCodec":
+        prompter = Prompter(folder, data.chat_template_kwargs)
+        return cls(prompter, ChatFormat(prompter), context, vocab_size, rollout.keep_reasoning)
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,10 @@ class _History:
 class Policy:
     """The model as one episode sees it. `tree` collects the tokens of all its calls."""
 
-    def __init__(self, speaker: Speaker, generate: Generate) -> None:
+    def __init__(self, codec: ChatCodec, generate: Generate) -> None:
         self.tree = TokenTree()
-        self._speaker, self._generate = speaker, generate
-        self._prompter, self._chat_format = speaker.prompter, speaker.chat_format
+        self._codec, self._generate = codec, generate
+        self._prompter, self._chat_format = codec.prompter, codec.chat_format
         self._chats: dict[tuple[str, bytes], _History] = defaultdict(_History)
         self._texts: dict[str, list[tuple[str, _Anchor]]] = defaultdict(list)
 
@@ -108,7 +110,7 @@ class Policy:
         message = self._chat_format.read(text, ask, context.in_reasoning)
         if ask.one_call and len(message.tool_calls) > 1:  # so no later turn follows the others
             message = replace(message, tool_calls=message.tool_calls[:1])
-        elif self._speaker.keeps_reasoning or not message.reasoning:
+        elif self._codec.keeps_reasoning or not message.reasoning:
             history.then(message).anchor = anchor
         content = message.content.removeprefix(ask.prefill)
         text = THINK_START * context.in_reasoning + text
@@ -149,9 +151,9 @@ class Policy:
         length = self.tree.length(context)
         if not length:
             raise Refusal("The prompt is empty.")
-        if length >= self._speaker.context_tokens:
+        if length >= self._codec.context_tokens:
             raise self._too_long(f"{length} tokens")
-        room = min(max_tokens, self._speaker.context_tokens - length)
+        room = min(max_tokens, self._codec.context_tokens - length)
         sampled = await self._generate(self.tree.ids(context), room, ask.stop)
         ids = sampled.tokens.tolist()
         has_ended = sampled.finish_reason == "stop" and ids[-1] in self._prompter.stop_ids
@@ -169,17 +171,17 @@ class Policy:
         return reply, _Anchor(head, text[len(shown) :], has_ended), end if has_ended else None
 
     async def _encode(self, text: str, starts_document: bool = False) -> list[int]:
-        if len(text) > _MAX_CHARS_PER_TOKEN * self._speaker.context_tokens:
+        if len(text) > _MAX_CHARS_PER_TOKEN * self._codec.context_tokens:
             raise self._too_long(f"{len(text)} new characters")
         if len(text) > _INLINE_CHARS:
             (ids,) = await asyncio.to_thread(self._prompter.encode, [text], starts_document)
         else:
             (ids,) = self._prompter.encode([text], starts_document)
-        if max(ids, default=0) >= self._speaker.vocab_size:  # it would kill an SGLang server
+        if max(ids, default=0) >= self._codec.vocab_size:  # it would kill an SGLang server
             raise Refusal("The text has a token that is outside the model's vocabulary.")
         return ids
 
     def _too_long(self, size: str) -> Refusal:
         # Agent frameworks know the error by OpenAI's and Anthropic's words for it.
-        limit = f"This model's maximum context length is {self._speaker.context_tokens} tokens."
+        limit = f"This model's maximum context length is {self._codec.context_tokens} tokens."
         return Refusal(f"The prompt is too long, with {size}. {limit}", "length")

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from offbeat.rollout.agents.api import MAIN_ROLE, Episode
+from offbeat.rollout.api import MAIN_ROLE, Episode
 from offbeat.rollout.engines.client import EngineError
 from offbeat.rollout.gateway.chat import Ask, ChatModel, Message, Refusal, Reply
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from offbeat.rollout.agents.api import Episode, Task, evaluator
+from offbeat.rollout.api import Episode, Task, evaluator
 from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, Notation, Span, final_answers
 
 # A letter that names an option. Those in "A bit unclear" and "I think" name none, and a small

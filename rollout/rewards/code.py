@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from offbeat.configs.sections.rollout import RolloutConfig
-from offbeat.rollout.agents.api import Episode, Task, evaluator
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox
+from offbeat.rollout.api import Episode, Task, evaluator
 from offbeat.rollout.rewards.code_blocks import code_in, parsed
+from offbeat.rollout.sandboxes.client import AsyncSandbox
 
 _CHECKER = Path(__file__).with_name("code_checker.py").read_text()
 _NO_SUCH_PROGRAM = 127

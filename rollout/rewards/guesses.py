@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from offbeat.rollout.rewards.protocol import Call, Result
+from offbeat.rollout.rewards.protocol import RewardCall, RewardResult
 
 MAX_GUESSES = 64
 _FOR_FORMAT = 1.0
@@ -24,14 +24,16 @@ def read_guesses(reply: str) -> list[str]:
     return guesses if is_distinct and len(guesses) <= MAX_GUESSES else []
 
 
-async def score_guesses(call: Call, score: Callable[[Call], Awaitable[Result]]) -> Result:
+async def score_guesses(
+    call: RewardCall, score: Callable[[RewardCall], Awaitable[RewardResult]]
+) -> RewardResult:
     """Scores the list. A guess is right if `score`, the run's own reward, gives it over 0."""
     if not (guesses := read_guesses(call.reply)):
-        return Result(-1.0)
+        return RewardResult(-1.0)
     for rank, guess in enumerate(guesses, 1):
         result = await score(replace(call, completion=guess, starts_in_reasoning=False))
         if result.failure is not None:
             return result
         if result.reward > 0:
-            return Result(_FOR_FORMAT + 1 / math.sqrt(len(guesses) * rank))
-    return Result(_FOR_FORMAT - 1 / len(guesses))
+            return RewardResult(_FOR_FORMAT + 1 / math.sqrt(len(guesses) * rank))
+    return RewardResult(_FOR_FORMAT - 1 / len(guesses))

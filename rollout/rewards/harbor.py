@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 
 from offbeat.configs.sections.rollout import RolloutConfig
-from offbeat.rollout.agents.api import Episode, Task, evaluator
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox
+from offbeat.rollout.api import Episode, Task, evaluator
 from offbeat.rollout.data.harbor import verifier_env
 from offbeat.rollout.rewards.code import seconds_for_tests
-from offbeat.rollout.rewards.values import to_result
+from offbeat.rollout.rewards.protocol import to_result
+from offbeat.rollout.sandboxes.client import AsyncSandbox
 
 # The agent may have written a reward or a test of its own.
 _CLEAR = "rm -rf /logs/verifier /tests/* /tests/.[!.]* && mkdir -p /logs/verifier /tests"

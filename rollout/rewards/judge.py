@@ -5,7 +5,7 @@ import re
 import secrets
 
 from offbeat.configs.sections.judge import JudgeConfig
-from offbeat.rollout.agents.api import Episode, Task, evaluator
+from offbeat.rollout.api import Episode, Task, evaluator
 from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.gateway.chat import Ask, Message
 from offbeat.rollout.gateway.remote import RemoteModel

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import logging
 
-from offbeat.rollout.rewards.protocol import Call, Result
+from offbeat.rollout.rewards.protocol import RewardCall, RewardResult
 from offbeat.rollout.rewards.worker import timed_out
 from offbeat.rollout.workers.handle import Worker, WorkerLost, WorkerPool
-from offbeat.rollout.workers.protocol import Results, Setup
+from offbeat.rollout.workers.protocol import Results, WorkerSetup
 
 log = logging.getLogger(__name__)
 
@@ -16,16 +16,16 @@ _GROW_AFTER_S = 0.1  # quick rewards never need a second worker
 _QUICK_S, _QUICK_RUN, _MAX_BATCH = 0.001, 32, 128
 
 
-class RewardPool(WorkerPool[Result]):
+class RewardPool(WorkerPool[RewardResult]):
     """Async calls share one worker. A plain call, a batch or a retry has a worker to itself."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__("reward", Result, setup)
+    def __init__(self, setup: WorkerSetup) -> None:
+        super().__init__("reward", RewardResult, setup)
         self._timeout_s = setup.config.rollout.reward_timeout_s
-        self._idle: asyncio.LifoQueue[Worker[Result]] = asyncio.LifoQueue()
+        self._idle: asyncio.LifoQueue[Worker[RewardResult]] = asyncio.LifoQueue()
         self._quick_calls = 0  # in a row
         # The batch that further calls may still join.
-        self._batch: tuple[list[Call], asyncio.Task[Results[Result]]] | None = None
+        self._batch: tuple[list[RewardCall], asyncio.Task[Results[RewardResult]]] | None = None
 
     async def start(self) -> None:
         await super().start()
@@ -33,7 +33,7 @@ class RewardPool(WorkerPool[Result]):
             self._idle.put_nowait(self._shared)
             self._shared = None
 
-    async def score(self, call: Call) -> Result:
+    async def score(self, call: RewardCall) -> RewardResult:
         try:
             if self._shared:
                 worker = await self._shared_worker()
@@ -46,7 +46,7 @@ class RewardPool(WorkerPool[Result]):
         try:
             return await self._alone(call)
         except WorkerLost as error:
-            return Result(failure=str(error))
+            return RewardResult(failure=str(error))
 
     async def close(self) -> None:
         while not self._idle.empty():
@@ -54,15 +54,15 @@ class RewardPool(WorkerPool[Result]):
         if self._shared:
             await self._shared.close()
 
-    async def _alone(self, call: Call) -> Result:
+    async def _alone(self, call: RewardCall) -> RewardResult:
         try:
             return (await self._in_turn([call])).results[0]
         except TimeoutError:
-            return Result(failure=timed_out(self._timeout_s))
+            return RewardResult(failure=timed_out(self._timeout_s))
 
-    async def _batched(self, call: Call) -> Result:
+    async def _batched(self, call: RewardCall) -> RewardResult:
         if self._batch is None or len(self._batch[0]) == _MAX_BATCH:
-            calls: list[Call] = []
+            calls: list[RewardCall] = []
             self._batch = calls, asyncio.create_task(self._in_turn(calls))
         calls, task = self._batch
         place = len(calls)
@@ -70,7 +70,7 @@ class RewardPool(WorkerPool[Result]):
         results = (await asyncio.shield(task)).results
         return results[place] if place < len(results) else await self._alone(call)
 
-    async def _in_turn(self, calls: list[Call]) -> Results[Result]:
+    async def _in_turn(self, calls: list[RewardCall]) -> Results[RewardResult]:
         """Runs the calls one by one on an unshared worker. A batch may grow until it gets one."""
         async with self._own_workers:
             try:
@@ -87,7 +87,7 @@ class RewardPool(WorkerPool[Result]):
         self._quick_calls = self._quick_calls + len(calls) if is_quick else 0
         return reply
 
-    async def _take(self) -> Worker[Result]:
+    async def _take(self) -> Worker[RewardResult]:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GROW_AFTER_S):
                 while not (worker := await self._idle.get()).alive:

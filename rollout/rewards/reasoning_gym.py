@@ -8,9 +8,9 @@ import shlex
 import sys
 from typing import Any
 
-from offbeat.rollout.agents.api import Episode, Task, evaluator
-from offbeat.rollout.agents.sandbox_client import Sandbox
+from offbeat.rollout.api import Episode, Task, evaluator
 from offbeat.rollout.data.reasoning_gym import FIXED_HASHES, generator, rescore, settings_of
+from offbeat.rollout.sandboxes.client import Sandbox
 
 # A call, in a scorer's source, that would run the answer as code.
 _EVALUATION = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")

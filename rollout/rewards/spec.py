@@ -5,7 +5,7 @@ import re
 from offbeat.configs.errors import DataError
 from offbeat.configs.schema import Config
 from offbeat.rollout.data.rows import unpack_row
-from offbeat.rollout.data.tasks import ANSWER_KEYS, Task
+from offbeat.rollout.data.tasks import ANSWER_KEYS, DataTask
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS, expected_number, final_answer
 
 _AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # 1.250 may be 1250 or 1.25
@@ -17,7 +17,7 @@ _COLUMNS: dict[str, dict[str, type]] = {
 }
 
 
-def check_task(config: Config, task: Task) -> None:
+def check_task(config: Config, task: DataTask) -> None:
     reward = config.data.rewards.get(task.set, config.reward)
     check_answers(reward, task)
     if not task.messages and config.agent in ("chat", "react", "bash", "command"):
@@ -43,7 +43,7 @@ def check_task(config: Config, task: Task) -> None:
             )
 
 
-def _check_columns(reward: str, task: Task, has_image: bool) -> None:
+def _check_columns(reward: str, task: DataTask, has_image: bool) -> None:
     row = unpack_row(task.packed_row)
     for name, kind in _COLUMNS[reward].items():
         if not (row.get(name) and isinstance(row[name], kind)):
@@ -57,7 +57,7 @@ def _check_columns(reward: str, task: Task, has_image: bool) -> None:
         )
 
 
-def check_answers(reward: str, task: Task) -> None:
+def check_answers(reward: str, task: DataTask) -> None:
     """Raises DataError if `number`, `exact` or `math` could not judge the task's answers."""
     if reward not in BUILTIN_REWARDS:
         return

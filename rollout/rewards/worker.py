@@ -15,24 +15,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from offbeat.rollout.agents.api import MAIN_ROLE, MARK
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox, Sandbox
-from offbeat.rollout.named_code import load_name
+from offbeat.rollout.api import MAIN_ROLE, MARK
 from offbeat.rollout.rewards.builtin import BUILTIN_REWARDS
-from offbeat.rollout.rewards.protocol import Call, Result
-from offbeat.rollout.rewards.values import to_result
+from offbeat.rollout.rewards.protocol import RewardCall, RewardResult, to_result
+from offbeat.rollout.sandboxes.client import AsyncSandbox, Sandbox
+from offbeat.rollout.user_code.named_code import load_name
 from offbeat.rollout.workers import process
-from offbeat.rollout.workers.protocol import Calls, Hello, Results, Setup
+from offbeat.rollout.workers.protocol import Calls, Hello, Results, WorkerSetup
 
 _BATCH_S = 0.05  # the calls that are left by then go to other workers
 
-Scorer = Callable[[Call], Any]
+Scorer = Callable[[RewardCall], Any]
 
 
-def load(setup: Setup) -> tuple[Scorer, Hello]:
+def load(setup: WorkerSetup) -> tuple[Scorer, Hello]:
     if setup.name in BUILTIN_REWARDS:
 
-        def builtin(call: Call) -> bool:
+        def builtin(call: RewardCall) -> bool:
             reply, matches = call.reply, BUILTIN_REWARDS[setup.name]
             return any(matches(reply, answer) for answer in call.task.answers)
 
@@ -55,7 +54,7 @@ def load(setup: Setup) -> tuple[Scorer, Hello]:
             "(task, episode)"
         ) from None
 
-    def user(call: Call) -> Any:
+    def user(call: RewardCall) -> Any:
         task, extra = process.users_task(call.task), dict[str, Any]()
         if call.sandbox and "sandbox" in wanted:
             extra["sandbox"] = (AsyncSandbox if is_async else Sandbox)(call.sandbox)
@@ -76,14 +75,14 @@ def load(setup: Setup) -> tuple[Scorer, Hello]:
 
 
 def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
-    def score(call: Call) -> Result:
+    def score(call: RewardCall) -> RewardResult:
         try:
             value = scorer(call)
             return to_result(asyncio.run(value) if inspect.iscoroutine(value) else value)
         except (Exception, SystemExit):
-            return Result(failure=process.last_traceback())
+            return RewardResult(failure=process.last_traceback())
 
-    for request in process.messages(channel, Calls[Call]):
+    for request in process.messages(channel, Calls[RewardCall]):
         start, results = time.perf_counter(), []
         for call in request.calls:
             results.append(score(call))
@@ -92,13 +91,13 @@ def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
         process.send(channel, Results(request.number, results, time.perf_counter() - start))
 
 
-async def score_async(scorer: Scorer, timeout_s: float, call: Call) -> Result:
+async def score_async(scorer: Scorer, timeout_s: float, call: RewardCall) -> RewardResult:
     try:
         async with asyncio.timeout(timeout_s) as deadline:
             return to_result(await scorer(call))
     except (Exception, SystemExit, asyncio.CancelledError):
         expired = deadline.expired()
-        return Result(failure=timed_out(timeout_s) if expired else process.last_traceback())
+        return RewardResult(failure=timed_out(timeout_s) if expired else process.last_traceback())
 
 
 def timed_out(timeout_s: float) -> str:
@@ -109,6 +108,6 @@ if __name__ == "__main__":
     channel, setup, scorer, hello = process.start(load)
     if hello.is_async:
         score = functools.partial(score_async, scorer, setup.config.rollout.reward_timeout_s)
-        asyncio.run(process.serve_together(channel, Call, score))
+        asyncio.run(process.serve_together(channel, RewardCall, score))
     else:
         serve_plain(channel, scorer)

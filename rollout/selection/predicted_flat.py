@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from offbeat.configs.schema import Config
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.records import GroupSummary
 from offbeat.rollout.selection.world_model.transition import Transition
 
@@ -38,7 +38,7 @@ class ChoiceState(Struct):
 
 class TaskChoice:
     def __init__(
-        self, config: Config, task_at: Callable[[int], Task], state: ChoiceState | None = None
+        self, config: Config, task_at: Callable[[int], DataTask], state: ChoiceState | None = None
     ) -> None:
         self.state = state or ChoiceState()
         self._task_at, self._seed = task_at, config.train.seed

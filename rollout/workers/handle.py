@@ -8,7 +8,7 @@ import socket
 from typing import Any, Generic, TypeVar
 
 from offbeat.configs.errors import ConfigError
-from offbeat.rollout.workers.protocol import Calls, Hello, Results, Setup, frame, receive
+from offbeat.rollout.workers.protocol import Calls, Hello, Results, WorkerSetup, frame, receive
 from offbeat.runtime.child_process import Child, describe_exit, python_module
 
 R = TypeVar("R")
@@ -29,7 +29,7 @@ class Worker(Generic[R]):
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Results[R] | None]] = {}
 
-    async def start(self, setup: Setup) -> "Worker[R]":
+    async def start(self, setup: WorkerSetup) -> "Worker[R]":
         ours, theirs = socket.socketpair()
         with theirs:
             command = python_module(f"offbeat.rollout.{self._kind}s.worker")
@@ -103,7 +103,7 @@ class Worker(Generic[R]):
 class WorkerPool(Generic[R]):
     """The base of the reward and agent pools: one shared worker, which is replaced if it dies."""
 
-    def __init__(self, kind: str, result: type[R], setup: Setup) -> None:
+    def __init__(self, kind: str, result: type[R], setup: WorkerSetup) -> None:
         self._new_worker = lambda: Worker(kind, result).start(setup)
         self._own_workers = asyncio.Semaphore(setup.config.rollout.reward_workers)  # unshared ones
         self._shared: Worker[R] | None = None

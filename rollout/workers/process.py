@@ -14,10 +14,10 @@ import msgspec
 
 from offbeat.configs import hiding
 from offbeat.configs.text import encodable
-from offbeat.rollout.agents import api
+from offbeat.rollout import api
 from offbeat.rollout.data.rows import unpack_row
-from offbeat.rollout.data.tasks import Task
-from offbeat.rollout.workers.protocol import Calls, Hello, Results, Setup, frame, receive
+from offbeat.rollout.data.tasks import DataTask
+from offbeat.rollout.workers.protocol import Calls, Hello, Results, WorkerSetup, frame, receive
 from offbeat.runtime.child_process import STOP_SIGNALS
 
 T = TypeVar("T")
@@ -25,14 +25,16 @@ T = TypeVar("T")
 _TRACEBACK_CHARS = 4000
 
 
-def start(load: Callable[[Setup], tuple[T, Hello]]) -> tuple[socket.socket, Setup, T, Hello]:
+def start(
+    load: Callable[[WorkerSetup], tuple[T, Hello]],
+) -> tuple[socket.socket, WorkerSetup, T, Hello]:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # as the user's code expects them
     # The channel arrives as stdout. What the user's code prints belongs in the log.
     channel = socket.socket(fileno=os.dup(1))
     os.dup2(2, 1)
     for stream in ("stdout", "stderr"):  # in an evaluation, they go to the terminal
         hiding.filter_stream(stream)
-    setup = next(messages(channel, Setup))
+    setup = next(messages(channel, WorkerSetup))
     try:
         loaded, hello = load(setup)
     except (Exception, SystemExit):
@@ -85,7 +87,7 @@ async def serve_together(
             calls.create_task(reply(request.number, *request.calls))
 
 
-def users_task(task: Task) -> api.Task:
+def users_task(task: DataTask) -> api.Task:
     row = api.Task(unpack_row(task.packed_row))
     row.id, row.set, row.answers = task.task_id, task.set, task.answers
     row.messages, row.prompt, row.tools = task.messages, task.prompt, task.tools

@@ -12,7 +12,7 @@ T = TypeVar("T")
 SandboxUse = Literal["never", "rarely", "always"]
 
 
-class Setup(Struct, frozen=True):
+class WorkerSetup(Struct, frozen=True):
     """The first message to a worker, which tells it what to load."""
 
     name: str  # of the function, as the config has it

@@ -80,7 +80,10 @@ def test_a_shrunken_model_keeps_its_architecture(planted, tmp_path, name):
     small = read_architecture(tmp_path / "small")
     for trait in ("model_type", "vocab_size", "tie_word_embeddings", "max_position_embeddings"):
         assert getattr(small, trait) == getattr(whole, trait)
-    assert (bool(small.experts), bool(small.latent)) == (bool(whole.experts), bool(whole.latent))
+    assert (bool(small.experts), small.attention.kind) == (
+        bool(whole.experts),
+        whole.attention.kind,
+    )
     assert load_reference(tmp_path / "small").num_parameters() <= parameter_count(small) < 11e6
 
 

@@ -13,7 +13,7 @@ from offbeat.configs.compose import compose
 from offbeat.launch.placement.devices import place
 from offbeat.launch.placement.memory import check_memory
 from offbeat.planning import workload
-from offbeat.planning.costs import EngineCosts, LearnerCosts, Setup, Slowness, sync_s
+from offbeat.planning.costs import EngineCosts, LearnerCosts, PlannedJob, Slowness, sync_s
 from offbeat.planning.hardware import describe_hardware
 from offbeat.planning.simulation import simulate
 from offbeat.trainer.model.architecture import read_architecture
@@ -119,8 +119,10 @@ def test_an_agents_whole_context_and_a_teacher_must_fit(plan, models):
 def setup_of(models, overrides, answer_tokens, tool_s=0):
     base = "data.train=d engine=sglang parallel.tp=4 rollout.max_new_tokens=2048"
     config = compose([f"model.path={models['Qwen3-8B']}", *base.split(), *overrides.split()])
-    work = workload.assumed(config, 100, answer_tokens, tool_s)
-    return Setup(config, read_architecture(models["Qwen3-8B"]), describe_hardware("h100"), work)
+    work = workload.assumed(config.rollout, 100, answer_tokens, tool_s)
+    return PlannedJob(
+        config, read_architecture(models["Qwen3-8B"]), describe_hardware("h100"), work
+    )
 
 
 def test_at_lag_0_a_step_is_the_sum_of_its_parts(models):

@@ -11,7 +11,7 @@ import safetensors.numpy
 from offbeat import DataError, cli
 from offbeat.evaluation.store import EvalStore
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.router.fitted import Router
+from offbeat.router.fitted import FittedRouter
 from offbeat.router.kinds import SimilarityWeighted
 from offbeat.router.measures import Curve, threshold_for
 from offbeat.router.outcomes import Outcomes, read_outcomes
@@ -118,7 +118,7 @@ def test_a_saved_router_keeps_its_calibrated_share_on_new_prompts(route, tmp_pat
     assert route("calibrate", path, "--share", 0.3, "--prompts", table)["share"] == pytest.approx(
         0.3, abs=0.002
     )
-    scores = Router.open(path).score([prompt for prompt, *_ in made_up(3000, seed=1)])
+    scores = FittedRouter.open(path).score([prompt for prompt, *_ in made_up(3000, seed=1)])
     assert (scores >= calibrated["threshold"]).mean() == pytest.approx(0.3, abs=0.03)
 
 

@@ -226,13 +226,13 @@ def test_a_missing_package_is_asked_for_in_a_version_that_works():
 
 
 def test_keys_that_may_change_on_resume():
-    sections = "parallel engine launcher run log checkpoint recovery"
+    sections = "parallel engine sync launcher run log checkpoint recovery"
     single = """train.steps train.microbatch_tokens train.share_prefixes train.start_early
     train.skip_flat_groups train.recompute train.offload_optimizer train.transformer_engine
     train.plain_kernels train.fused_attention train.fp8 rollout.actors rollout.timeout_s
     rollout.reward_timeout_s rollout.reward_workers rollout.max_failure_rate eval.every eval.engines
     sandbox.warm sandbox.max_per_node sandbox.mounts judge.url model.url improve.at_once
-    improve.timeout_s"""
+    improve.timeout_s method.teacher.url method.filter.max_batches"""
     whole = {key for key in KEY_TYPES if key.partition(".")[0] in sections.split()}
     assert set(filter(may_change_on_resume, KEY_TYPES)) == whole | set(single.split())
 

@@ -24,9 +24,9 @@ from offbeat.launch.storage.claim import claimed
 from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.recording import check_recording
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.rollout import files_read
 from offbeat.rollout.data.dataset import TaskLimits, load_dataset
-from offbeat.rollout.rewards.values import to_result
+from offbeat.rollout.rewards.protocol import to_result
+from offbeat.rollout.user_code import files_read
 from offbeat.runtime.files import write_json
 from offbeat.trainer.model.architecture import read_architecture
 from tests.commands.test_eval import evaluate, write_rows  # noqa: F401

@@ -28,7 +28,7 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.storage.trace import Trace
 from offbeat.rollout import episode_log
 from offbeat.rollout.data.dataset import TaskLimits, load_dataset
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.engines.pool import EnginePool
 from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
@@ -66,7 +66,7 @@ def test_the_pool_balances_keeps_its_cap_and_serves_in_order():
         pool.use(range(3))
 
         async def use(index, episodes):
-            async with pool.seat(episodes) as engine:
+            async with pool.reserve(episodes) as engine:
                 started.append((index, engine))
                 assert pool.loads[engine] <= max(8, episodes)
                 for _ in range(rng.randrange(1, 10)):
@@ -240,7 +240,7 @@ def test_pass_at_k():
 def test_tasks_from_a_table_with_semicolons_reach_the_actors(tmp_path, settings):
     (path := tmp_path / "tasks.csv").write_text("id;prompt;answer;sandbox_image\na;Hi, you;1,5;b")
     tasks = load_dataset(DataConfig(str(path), **settings), None, TaskLimits(9, 1, 9, bool)).train
-    assert rpc.decoder(list[Task])(rpc.encode(tasks)) == tasks
+    assert rpc.decoder(list[DataTask])(rpc.encode(tasks)) == tasks
 
 
 def test_values_of_any_type_in_a_config_reach_the_roles():

@@ -32,7 +32,7 @@ from offbeat.launch.roles.learner import LearnerService, Position, layers_to_fet
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.launch.storage.trace import Trace
 from offbeat.rollout import episode_log
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.records import Episode, Group, GroupSummary, Segment, experts_hash
 from offbeat.runtime import network, rpc
@@ -41,7 +41,7 @@ from offbeat.runtime.stop import Stop, Stopped
 from offbeat.runtime.supervisor import Changes, Supervisor
 from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.packing import Packer
-from offbeat.trainer.samples import Step, UpdateStats
+from offbeat.trainer.samples import StepInfo, UpdateStats
 from offbeat.weight_sync.colocation import Turns
 from tests.support.published import architecture
 
@@ -94,7 +94,7 @@ class RankStandIn(LearnerService):
         self.world, self._expert_layers = world, expert_layers
 
     @rpc.remote
-    async def accumulate(self, step: Step, is_last: bool, recorded: set[int]) -> None:
+    async def accumulate(self, step: StepInfo, is_last: bool, recorded: set[int]) -> None:
         groups = self._fetched[1]
         await self.world.computing(step.number, [*groups])
         self.world.trained.setdefault(step.number, {}).update(groups)
@@ -140,7 +140,7 @@ class World:
             self.listeners, self.supervisor = [], Supervisor()
             self.fleet = Mock(actors=actors, engines=[], teacher=None, changes=Changes())
             self.fleet.on_change = self.listeners.append
-            tasks = [Task(str(number), "", [], [], "") for number in range(99)]
+            tasks = [DataTask(str(number), "", [], [], "") for number in range(99)]
             self.job = Mock(config=config, architecture=self.model, steps=config.train.steps)
             self.job.placement.dp, self.job.dataset.train = dp, tasks
             self.timeline = Timeline(Trace(None))

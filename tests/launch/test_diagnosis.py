@@ -12,7 +12,7 @@ from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.monitor.diagnosis import Watch
 from offbeat.launch.monitor.suggested_fixes import remedies, speed_fixes
 from offbeat.launch.storage.layout import Layout
-from offbeat.reporting.status import standing
+from offbeat.reporting.status import read_status
 from tests.support.running import REWARDS, Run
 from tests.support.servers import KEY, Server
 
@@ -37,7 +37,7 @@ MAY_FOLLOW = {
 
 def assert_found(run, failure):
     """During the run, and afterwards."""
-    findings = {finding.id: finding for finding in standing(run.dir).findings}
+    findings = {finding.id: finding for finding in read_status(run.dir).findings}
     finding = findings[failure]
     assert run.output.count(f"finding {FAILURES[failure]}") == 1
     assert finding.evidence and finding.remedies
@@ -48,7 +48,9 @@ def assert_found(run, failure):
 
 def test_a_healthy_run_gets_no_finding(warm, tmp_path, model_dir, tasks_file):
     run = Run(tmp_path, model_dir, tasks_file, *JOB, launcher=warm).finish()
-    assert not standing(run.dir).findings and "finding" not in run.output.replace(str(tmp_path), "")
+    assert not read_status(run.dir).findings and "finding" not in run.output.replace(
+        str(tmp_path), ""
+    )
 
 
 @pytest.mark.parametrize("failure", FAILING)
@@ -168,7 +170,7 @@ def test_a_real_straggler_is_told_from_slow_engines(warm, tmp_path, model_dir, t
     """Each step has one task that sleeps."""
     job = [f"reward={REWARDS}:slower", "train.prompts_per_step=5", "data.shuffle=false"]
     run = Run(tmp_path, model_dir, tasks_file, *JOB, *job, "train.steps=2", launcher=warm).finish()
-    assert standing(run.dir).bottleneck.id == "stragglers"
+    assert read_status(run.dir).bottleneck.id == "stragglers"
 
 
 def test_each_remedy_starts_and_changes_something():

@@ -20,7 +20,8 @@ from offbeat.launch.placement.engine_limits import (
 from offbeat.launch.preflight import task_limits
 from offbeat.rollout.engines.client import Endpoint
 from offbeat.runtime.process_handle import ProcessHandle
-from offbeat.trainer.model.architecture import Experts, read_architecture
+from offbeat.trainer.model.architecture import read_architecture
+from offbeat.trainer.model.layers.mlp import Experts
 from offbeat.weight_sync.colocation import Turns
 
 GPU_SERVER = {

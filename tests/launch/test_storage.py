@@ -1,7 +1,6 @@
 """The run folder's lock, its checkpoints, and the checks before a resume."""
 
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -19,7 +18,7 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime import lock
 from offbeat.runtime.files import append_lines, read_lines
 from offbeat.weight_sync.ledger import Lease, LedgerState
-from tests.support.running import ROOT, tiny_job
+from tests.support.running import tiny_job
 
 BASE = ["model.path=m", "data.train=d"]
 
@@ -145,8 +144,6 @@ def test_what_may_change_on_resume(folder):
         resume.check_config(folder, compose([*BASE, "train.seed=1", "staleness.max_lag=0"]))
     with pytest.raises(ConfigError, match="Use 6 or more"):
         resume.check_length(folder, 5)
-    section = (ROOT / "docs/checkpoints.md").read_text().split("These keys may change")[1]
-    assert re.findall(r"`(\w+\.[\w.*]+)`", section.split("\n\n")[1]) == list(resume.MAY_CHANGE)
 
 
 def test_a_final_model_without_a_checkpoint_is_never_overwritten(folder):
@@ -187,7 +184,8 @@ def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file, monkeypatc
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     for _ in ("the first start", "a requeue"):
         assert code_copy.settle(folder, compose(job)) == [mine / "helper.py"]
-    code = "import sys, pathlib; from offbeat.rollout.user_code import import_user_file as load\n"
+    code = "import sys, pathlib\n"
+    code += "from offbeat.rollout.user_code.importing import import_user_file as load\n"
     code += "sys.exit(load(*map(pathlib.Path, sys.argv[1:])).score('', {}))"
     assert (
         subprocess.run([sys.executable, "-c", code, mine / "grade.py", folder.code]).returncode

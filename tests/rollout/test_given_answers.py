@@ -6,9 +6,9 @@ import pytest
 
 from offbeat import DataError
 from offbeat.configs.compose import compose
-from offbeat.rollout.examples import load_examples
-from offbeat.rollout.gateway.policy import Speaker
-from offbeat.rollout.transcripts import as_group
+from offbeat.rollout.gateway.policy import ChatCodec
+from offbeat.rollout.supervised.examples import load_examples
+from offbeat.rollout.supervised.transcripts import as_group
 from tests.support.given_chats import FORGETFUL, TEMPLATE, chat, said, with_template, write
 from tests.support.tiny import VOCAB_SIZE
 
@@ -18,9 +18,12 @@ def trained_texts(folder, template, data, *overrides):
     tokenizer = with_template(folder / "tokenizer", template)
     data = write(folder / "data.jsonl", data) if isinstance(data, list) else data
     config = compose(["model.path=x", f"data.train={data}", "method=sft", *overrides])
-    speaker, texts = Speaker.load(config, folder / "tokenizer", 200, VOCAB_SIZE), []
-    for task in load_examples(config, speaker).train:
-        for s in (s for e in as_group(task, 0, speaker).episodes for s in e.sequences()):
+    codec, texts = (
+        ChatCodec.load(config.data, config.rollout, folder / "tokenizer", 200, VOCAB_SIZE),
+        [],
+    )
+    for task in load_examples(config.data, config.method.surrogate.kind == "dpo", codec).train:
+        for s in (s for e in as_group(task, 0, codec).episodes for s in e.sequences()):
             pairs = zip(s.tokens.tolist(), s.arrays["loss_mask"], strict=True)
             parts = (
                 f"{{{tokenizer.decode(id)}}}" if on else tokenizer.decode(id) for id, on in pairs

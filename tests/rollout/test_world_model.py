@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from offbeat.configs.compose import read_config
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.selection.predicted_flat import ChoiceState, Result, TaskChoice
 from offbeat.rollout.selection.world_model import features
 from offbeat.rollout.selection.world_model.model import WorldModel
@@ -105,7 +105,7 @@ def test_where_every_task_is_flat_groups_still_get_one_each_and_keep_it_after_a_
     config = read_config(["method.filter.predicted_flat=0.5"], None)
 
     def task_at(position):
-        return Task(str(position), "", [{"role": "user", "content": f"Say {position}"}], [], "")
+        return DataTask(str(position), "", [{"role": "user", "content": f"Say {position}"}], [], "")
 
     async def assigned(choice, groups):
         return await asyncio.gather(*map(choice.assign, groups))

@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from offbeat.configs.schema import Config
-from offbeat.rollout.workers.protocol import Setup, frame
+from offbeat.rollout.workers.protocol import WorkerSetup, frame
 from offbeat.runtime import child_process, log_file
 from offbeat.runtime.host import Host
-from tests.rollout.test_rewards import call, score_all
+from tests.rollout.rewards.test_rewards import call, score_all
 from tests.support.running import assert_all_end, wait_until
 
 # A daemon: it has its own session and no environment, and its parent has ended.
@@ -79,7 +79,7 @@ def test_a_worker_whose_channel_closes_ends_quietly(tmp_path, kind, last_bytes):
     (tmp_path / "r.py").write_text(f"{kind} f(completion, task): return 1")
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        ours.sendall(frame(Setup(f"{tmp_path}/r.py:f", Config(), None)) + last_bytes)
+        ours.sendall(frame(WorkerSetup(f"{tmp_path}/r.py:f", Config(), None)) + last_bytes)
         ours.shutdown(socket.SHUT_WR if last_bytes else socket.SHUT_RDWR)
         command = child_process.python_module("offbeat.rollout.rewards.worker")
         done = subprocess.run(command, stdout=theirs, stderr=subprocess.PIPE)

@@ -21,7 +21,7 @@ from offbeat.rollout.records import Sequence
 from offbeat.trainer.megatron.world import join_world, split_world
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.splits import record_layers
-from offbeat.trainer.samples import Step
+from offbeat.trainer.samples import StepInfo
 from offbeat.trainer.scoring import Scoring
 from tests.support import deepep_stand_in, direct, pretend_gpu
 from tests.support.pretend_gpu import GPU, WrongDevice
@@ -146,10 +146,10 @@ def run_method(folder, config, checkpoint, host_group):
         for sequence in sequences if config.method.teacher.path else ():
             top = np.zeros((len(sequence.tokens), 2), np.float32)
             sequence.arrays.update(teacher=top[:, 0], teacher_top=top, candidates=top.astype(int))
-        update = Update(models, config)
-        update.accumulate([direct.minibatch(sequences) for _ in range(2)], Step(1, 0.1))
+        update = Update(models, config.method, config.rollout, config.train.seed)
+        update.accumulate([direct.minibatch(sequences) for _ in range(2)], StepInfo(1, 0.1))
         norms += update.finish(lr=0.01).grad_norms
-        models.rest()
+        models.offload()
         models.wake()
         references.append(reference_state(models))
         for name, snapshot in models.snapshot(copy=True).items() if saved is None else ():

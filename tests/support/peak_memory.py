@@ -20,12 +20,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from offbeat.configs.sections.sync import BUCKET_MB
 from offbeat.rollout.records import Sequence
 from offbeat.trainer.megatron.offload import MOMENTS
 from offbeat.trainer.megatron.world import split_world
 from offbeat.trainer.packing import MICROBATCH_TOKENS
 from offbeat.trainer.scoring import Scoring
-from offbeat.weight_sync.buckets import BUCKET_MB
 from tests.support.state_worker import gather_copies, type_on_a_gpu
 
 META, aten = torch.device("meta"), torch.ops.aten

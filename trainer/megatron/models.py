@@ -64,7 +64,7 @@ class Models:
     def snapshot(self, copy: bool) -> dict[str, Snapshot]:
         return {folder: state.snapshot(copy) for folder, state in self._states.items()}
 
-    def rest(self) -> None:
+    def offload(self) -> None:
         for model in self._all:
             model.offload()
 

@@ -3,12 +3,12 @@
 import functools
 
 from offbeat.configs.schema import Config
+from offbeat.configs.sections.sync import BUCKET_MB
 from offbeat.configs.sections.train import Recompute
 from offbeat.trainer.memory.activations import activations
 from offbeat.trainer.memory.state import resident_bytes, stage_states
 from offbeat.trainer.model.adapters import adapter_parameter_count
 from offbeat.trainer.model.architecture import Architecture
-from offbeat.weight_sync.buckets import BUCKET_MB
 
 OFFLOAD_STAGING_BYTES = 3 << 26  # a bucket of moments for each stream of megatron/offload.py
 # Allowances for what no count of tensors can show. Both are assumptions.

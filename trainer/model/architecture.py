@@ -73,10 +73,6 @@ class Architecture(Dimensions, frozen=True, kw_only=True):
         """The narrowest sliding window, if a sequence of so many tokens exceeds it."""
         return min((size for size in self.windows if size and size < tokens), default=None)
 
-    @property
-    def latent(self) -> bool:
-        return self.attention.kind == "latent"
-
     def as_trained(self) -> "Architecture":
         """The architecture of an export, which has no FP8 weights and no multi-token head."""
         return msgspec.structs.replace(self, fp8_block=None, prediction_layers=0)

@@ -1,7 +1,6 @@
 """Describe a method's loss in the one line that a run prints at its start."""
 
 from offbeat.configs.method_rules import changed_keys, has_idle_ratio
-from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import DIRECT_LOSSES, MethodConfig
 
 # The keys that the line puts in words. Any other that is set shows as KEY=VALUE.
@@ -11,14 +10,13 @@ _IN_WORDS = (
 )
 
 
-def describe(config: Config) -> str:
-    method, correction = config.method, config.method.correction
-    parts = []
+def describe(method: MethodConfig, minibatches: int) -> str:
+    correction, parts = method.correction, []
     if method.has_baseline:
         parts.append(f"{method.advantage.baseline} baseline, scale {method.advantage.scale}")
     elif method.credit.kind != "broadcast":
         parts.append(f"credit by {method.credit.kind}")
-    parts.append(_surrogate(method, config.train.minibatches))
+    parts.append(_surrogate(method, minibatches))
     if correction.weight != "none":
         cap = "" if correction.cap is None else f" capped at {correction.cap:g}"
         parts.append(f"{correction.weight} importance weight{cap}")

@@ -15,7 +15,7 @@ from offbeat.trainer.objective.regularisers import Term, kl_estimate, terms_in
 from offbeat.trainer.objective.selection import selected
 from offbeat.trainer.objective.surrogates import SURROGATES, Ratio, preference_margin, ratio_of
 from offbeat.trainer.objective.tokens import Gather, Metrics, Tokens, alone
-from offbeat.trainer.samples import Step
+from offbeat.trainer.samples import StepInfo
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ def denominator(t: Tokens, aggregate: str) -> int:
     return len((t.groups if aggregate == "group_mean" else t.sample).unique())
 
 
-def term_coefs(t: Tokens, method: MethodConfig, step: Step, gather: Gather) -> dict[Term, float]:
+def term_coefs(
+    t: Tokens, method: MethodConfig, step: StepInfo, gather: Gather
+) -> dict[Term, float]:
     """The coefficient of each term in use, given this replica's tokens of an update, on the host.
 
     A term with its own mean is rescaled here, since the optimizer divides all by `denominator`.

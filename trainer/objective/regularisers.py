@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from offbeat.configs.sections.method import MethodConfig
 from offbeat.trainer.objective.log_ratios import MAX_LOG_RATIO, bounded_exp
-from offbeat.trainer.samples import Step
+from offbeat.trainer.samples import StepInfo
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ class Term:
     """A term of the loss. While any is in use, groups of equal rewards have a gradient."""
 
     is_used: Callable[[MethodConfig], object]
-    coef: Callable[[MethodConfig, Step], float]
+    coef: Callable[[MethodConfig, StepInfo], float]
     # [tokens], before the coefficient. It sees one microbatch, so each value is of one token alone.
     loss: Callable[[Tokens, Ratio, MethodConfig], Tensor]
     metrics: Callable[[Tokens], Metrics] = lambda t: {}

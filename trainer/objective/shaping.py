@@ -5,8 +5,7 @@ import statistics
 from dataclasses import dataclass
 
 from offbeat.configs.errors import RunError
-from offbeat.configs.schema import Config
-from offbeat.configs.sections.method import FilterConfig, ShapingConfig
+from offbeat.configs.sections.method import FilterConfig, MethodConfig, ShapingConfig
 from offbeat.rollout.records import EpisodeSummary, GroupSummary
 from offbeat.trainer.samples import SampleInfo
 
@@ -18,7 +17,7 @@ class ScoredSample:
     episode: int
     role: str
     tokens: int  # with loss
-    facts: SampleInfo
+    info: SampleInfo
 
 
 def is_filtered(group: GroupSummary, config: FilterConfig) -> bool:
@@ -60,11 +59,12 @@ def _overlong(episode: EpisodeSummary, config: ShapingConfig, limit: int) -> flo
     return config.overlong.factor * min(max(excess, 0), 1)
 
 
-def scored_samples(groups: list[GroupSummary], config: Config) -> list[list[ScoredSample]]:
+def scored_samples(
+    groups: list[GroupSummary], method: MethodConfig, limit: int
+) -> list[list[ScoredSample]]:
     """Each group's samples. Each role is compared with itself in the group's other episodes."""
-    method, limit, number = config.method, config.rollout.max_new_tokens, 0
     episodes = [episode for group in groups for episode in group.episodes]
-    per_reward = method.advantage.per_reward
+    per_reward, number = method.advantage.per_reward, 0
     names = _signal_names(episodes, method.advantage.weights) if per_reward else []
     result: list[list[ScoredSample]] = []
     for group in groups:
@@ -75,7 +75,7 @@ def scored_samples(groups: list[GroupSummary], config: Config) -> list[list[Scor
             trains, counts = has_loss(episode, method.filter), episode.tokens_by_role
             for role, raw in episode.role_rewards.items():
                 reward = shaped(raw, episode, method.reward, limit)
-                facts = SampleInfo(
+                info = SampleInfo(
                     number,
                     firsts.setdefault(role, number),
                     reward,
@@ -85,7 +85,7 @@ def scored_samples(groups: list[GroupSummary], config: Config) -> list[list[Scor
                     episode.is_truncated,
                     trains,
                 )
-                result[-1].append(ScoredSample(index, role, counts[role] * trains, facts))
+                result[-1].append(ScoredSample(index, role, counts[role] * trains, info))
                 number += 1
     return result
 
@@ -118,7 +118,7 @@ def _signals(
 
 
 def is_flat(samples: list[ScoredSample]) -> bool:
-    pairs = {(sample.facts.group, sample.facts.reward) for sample in samples}
+    pairs = {(sample.info.group, sample.info.reward) for sample in samples}
     return len(pairs) == len(dict(pairs))
 
 
@@ -126,5 +126,5 @@ def denominator(samples: list[ScoredSample], aggregate: str) -> int:
     """What these samples add to an update's denominator, as the learner would have counted it."""
     if aggregate == "token_mean":
         return sum(sample.tokens for sample in samples)
-    having = [sample.facts for sample in samples if sample.tokens]
-    return len({facts.group if aggregate == "group_mean" else facts.number for facts in having})
+    having = [sample.info for sample in samples if sample.tokens]
+    return len({info.group if aggregate == "group_mean" else info.number for info in having})

@@ -6,7 +6,7 @@ import urllib.request
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
-from offbeat.configs.rules import check_url
+from offbeat.configs.sections.base import check_url
 
 _TIMEOUT_S = 20
 

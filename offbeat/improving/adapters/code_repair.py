@@ -3,9 +3,9 @@
 import re
 
 from offbeat.improving.api import Adapter, Feedback, Row
-from offbeat.rollout.agents.sandbox_client import AsyncSandbox
 from offbeat.rollout.rewards.code import failure_of, tested_names
 from offbeat.rollout.rewards.code_blocks import code_in
+from offbeat.rollout.sandboxes.client import AsyncSandbox
 
 
 class CodeRepair(Adapter):

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from offbeat.improving.api import Adapter, Feedback, Row
-from offbeat.rollout.named_code import load_users
+from offbeat.rollout.user_code.named_code import load_users
 
 _NUMBERING = re.compile(r"^\s*(?:[-*]|(?:step\s*)?\d+[.):])\s+", re.I)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from offbeat.rollout.engines.embedded.attention import Run
+from offbeat.rollout.engines.embedded.attention import TokenRun
 
 _FACTOR_A = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 _HEAD = "lm_head"  # it sees a few rows of each run, so no hook knows whose they are
@@ -39,7 +39,7 @@ class Adapters:
     def unload(self, name: str) -> None:
         del self._loaded[name]
 
-    def select(self, runs: list[Run]) -> None:
+    def select(self, runs: list[TokenRun]) -> None:
         """Notes which adapter applies to which tokens of the next forward pass."""
         self._spans, end = [], 0
         for name, alike in itertools.groupby(runs, lambda run: run.adapter):

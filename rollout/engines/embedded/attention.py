@@ -18,7 +18,7 @@ _TILE = 1024  # queries in one call, which bounds a mask to this many rows
 
 
 @dataclass(frozen=True)
-class Run:
+class TokenRun:
     """One request's tokens in a forward pass: the last `len(tokens)` positions of its context."""
 
     tokens: list[int]
@@ -26,10 +26,10 @@ class Run:
     adapter: str = ""
 
 
-class Step:
+class StepPlan:
     """The attention plan of one forward pass, shared by all layers."""
 
-    def __init__(self, runs: list[Run], keys: Tensor, values: Tensor) -> None:
+    def __init__(self, runs: list[TokenRun], keys: Tensor, values: Tensor) -> None:
         self.keys, self.values = keys, values  # [layers, slots, kv heads, head size]
         self.written = self._tensor([slot for r in runs for slot in r.slots[-len(r.tokens) :]])
         starts = itertools.accumulate((len(run.tokens) for run in runs), initial=0)
@@ -74,7 +74,7 @@ class Step:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, step: Step, **rest: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, step: StepPlan, **rest: Any
 ) -> tuple[Tensor, None]:
     """Attends from [1, heads, tokens, head size] inputs, into [1, tokens, heads, head size]."""
     keys, values = step.keys[module.layer_idx], step.values[module.layer_idx]

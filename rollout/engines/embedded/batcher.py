@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.rollout.engines.embedded.attention import Run
+from offbeat.rollout.engines.embedded.attention import TokenRun
 from offbeat.rollout.engines.embedded.cache import PrefixCache
 from offbeat.rollout.engines.embedded.model import CachedModel
 from offbeat.rollout.engines.embedded.sampling import Distribution, SamplingParams
@@ -124,9 +124,9 @@ class Batcher:
                 request.experts = self._model.routed_experts(request.slots)
         return finished
 
-    def _plan(self) -> tuple[list[Run], dict[int, int]]:
+    def _plan(self) -> tuple[list[TokenRun], dict[int, int]]:
         """What to compute, and the index of the run that ends at each slot."""
-        runs: list[Run] = []
+        runs: list[TokenRun] = []
         rows: dict[int, int] = {}
 
         def extend(request: Generation) -> int:
@@ -151,7 +151,7 @@ class Batcher:
             self.waiting.popleft()
         return runs, rows
 
-    def _extend(self, request: Generation, at_least: int = 1) -> Run:
+    def _extend(self, request: Generation, at_least: int = 1) -> TokenRun:
         """Gives slots to the request's uncached tokens. The last is always run, for its logits."""
         prefilling = not request.slots
         tokens = request.prompt + request.output if prefilling else request.output[-1:]
@@ -165,7 +165,7 @@ class Batcher:
         fresh = max(fresh, at_least)
         if prefilling and not request.output:
             request.cached_tokens = len(tokens) - fresh
-        return Run(tokens[-fresh:], request.slots, request.adapter)
+        return TokenRun(tokens[-fresh:], request.slots, request.adapter)
 
     def _append(self, request: Generation, token: int, logprob: float) -> None:
         request.output.append(token)

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from offbeat.rollout.engines.embedded.adapters import Adapters
-from offbeat.rollout.engines.embedded.attention import IMPLEMENTATION, Run, Step
+from offbeat.rollout.engines.embedded.attention import IMPLEMENTATION, StepPlan, TokenRun
 
 ROUTING_BIAS = "e_score_correction_bias"
 
@@ -81,7 +81,7 @@ class CachedModel:
         return self._choices[slots].cpu().numpy()
 
     @torch.no_grad()
-    def logits(self, runs: list[Run]) -> Tensor:
+    def logits(self, runs: list[TokenRun]) -> Tensor:
         """Fill the runs' slots, and give the float32 logits after each run: [runs, vocabulary].
 
         A run may attend to slots that another run of the same call fills.
@@ -90,20 +90,20 @@ class CachedModel:
         return self.adapters.logits(hidden[[end - 1 for end in ends]], [r.adapter for r in runs])
 
     @torch.no_grad()
-    def logprobs(self, runs: list[Run], counts: list[int]) -> Iterator[Iterator[Tensor]]:
+    def logprobs(self, runs: list[TokenRun], counts: list[int]) -> Iterator[Iterator[Tensor]]:
         """Yield the log-probs after each run's last `counts` tokens, in chunks of rows."""
         hidden, ends = self._hidden(runs)
         for run, end, count in zip(runs, ends, counts, strict=True):
             chunks = hidden[end - count : end].split(_SCORED_ROWS)
             yield (self.adapters.logits(c, [run.adapter] * len(c)).log_softmax(-1) for c in chunks)
 
-    def _hidden(self, runs: list[Run]) -> tuple[Tensor, list[int]]:
+    def _hidden(self, runs: list[TokenRun]) -> tuple[Tensor, list[int]]:
         """The states of all new tokens, and where each run's end among them."""
         order = sorted(range(len(runs)), key=lambda index: runs[index].adapter)
         runs = [runs[index] for index in order]
         tokens = [token for run in runs for token in run.tokens]
         positions = [p for r in runs for p in range(len(r.slots) - len(r.tokens), len(r.slots))]
-        self._step = Step(runs, self._keys, self._values)
+        self._step = StepPlan(runs, self._keys, self._values)
         self.adapters.select(runs)
         hidden = self.module.model(
             input_ids=torch.tensor([tokens], device=self.device),

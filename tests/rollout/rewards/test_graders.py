@@ -17,7 +17,7 @@ from offbeat.rollout.rewards import final_answer
 from offbeat.rollout.rewards.builtin import math, number
 from offbeat.rollout.rewards.choice import chosen_letter
 from tests.commands.test_eval import SHARED, shared_rows
-from tests.rollout.test_rewards import call, load
+from tests.rollout.rewards.test_rewards import call, load
 from tests.support.running import ROOT, read_lines
 
 FILES = [

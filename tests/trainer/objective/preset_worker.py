@@ -20,7 +20,7 @@ from offbeat.configs.presets import preset_ids, read_preset
 from offbeat.rollout.records import EXPERTS, TEACHER, Episode, Group, Segment
 from offbeat.trainer.megatron.world import join_world, split_world
 from offbeat.trainer.model.architecture import read_architecture
-from offbeat.trainer.samples import Minibatch, Step
+from offbeat.trainer.samples import Minibatch, StepInfo
 from offbeat.trainer.update import Update
 from tests.support import tiny
 from tests.trainer.objective.worked import configured, samples_of
@@ -83,8 +83,8 @@ def one_step(id, dense, with_experts):
     def weights():
         return torch.cat([weight.detach().flatten() for weight, _ in models.policy.weights.trained])
 
-    before, update = weights(), Update(models, config)
-    update.accumulate(minibatches, Step(1, entropy_coef=0.01))
+    before, update = weights(), Update(models, config.method, config.rollout, config.train.seed)
+    update.accumulate(minibatches, StepInfo(1, entropy_coef=0.01))
     stats = update.finish(lr=0.01)
     moved = (weights() - before).double().norm().item()
     return stats.figures() | {"grad_norms": stats.grad_norms, "minibatches": count, "moved": moved}

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from offbeat import ConfigError, RunError
 from offbeat.rollout.records import Episode, Group, GroupSummary, Segment
 from offbeat.rollout.rewards.guesses import score_guesses
-from offbeat.rollout.rewards.protocol import Call, Result
+from offbeat.rollout.rewards.protocol import RewardCall, RewardResult
 from offbeat.rollout.selection.prompt_pool import PromptPool
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.entropy_control import EntropyControl
@@ -431,9 +431,9 @@ def test_aent():
 )
 def test_aepo(reply, reward):
     async def score(call):
-        return Result(float(call.completion == "7"))
+        return RewardResult(float(call.completion == "7"))
 
-    assert asyncio.run(score_guesses(Call(reply, None, None), score)).reward == pytest.approx(
+    assert asyncio.run(score_guesses(RewardCall(reply, None, None), score)).reward == pytest.approx(
         reward
     )
 

@@ -14,7 +14,7 @@ from offbeat.trainer.objective.credit import with_advantages
 from offbeat.trainer.objective.custom import Custom
 from offbeat.trainer.objective.shaping import scored_samples
 from offbeat.trainer.objective.tokens import alone
-from offbeat.trainer.samples import Minibatch, Sample, Step
+from offbeat.trainer.samples import Minibatch, Sample, StepInfo
 from offbeat.trainer.token_batch import TokenBatch
 
 WORKED = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
@@ -66,10 +66,14 @@ def worked_groups(size=3, baseline=None, with_signals=False):
 
 def samples_of(config, groups):
     """By group, the samples that the controller would order from the learner."""
-    scored = scored_samples([GroupSummary.of(group, []) for group in groups], config)
+    scored = scored_samples(
+        [GroupSummary.of(group, []) for group in groups],
+        config.method,
+        config.rollout.max_new_tokens,
+    )
     return [
         [
-            Sample(s.facts, [q for q in group.episodes[s.episode].sequences() if q.role == s.role])
+            Sample(s.info, [q for q in group.episodes[s.episode].sequences() if q.role == s.role])
             for s in members
         ]
         for group, members in zip(groups, scored, strict=True)
@@ -95,7 +99,9 @@ def advantaged(config, groups=None, custom=None, **columns):
 def loss_and_gradient(config, tokens=None, logprobs=BATCH["logprobs"], **context):
     tokens = advantaged(config) if tokens is None else tokens
     logprobs, method = logprobs.clone().requires_grad_(), config.method
-    context = policy.LossContext(coefs=policy.term_coefs(tokens, method, Step(), alone), **context)
+    context = policy.LossContext(
+        coefs=policy.term_coefs(tokens, method, StepInfo(), alone), **context
+    )
     total, metrics = policy.policy_loss(tokens.adding(logprobs=logprobs), method, context)
     loss = total / policy.denominator(tokens, method.aggregate)
     return loss.item(), torch.autograd.grad(loss, logprobs)[0], metrics

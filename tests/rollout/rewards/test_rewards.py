@@ -10,24 +10,23 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.data import DataConfig
 from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.rollout.data.tasks import make_task
-from offbeat.rollout.named_code import check_name
 from offbeat.rollout.rewards import worker
 from offbeat.rollout.rewards.pool import RewardPool
-from offbeat.rollout.rewards.protocol import Call
+from offbeat.rollout.rewards.protocol import RewardCall, to_result
 from offbeat.rollout.rewards.spec import check_answers
-from offbeat.rollout.rewards.values import to_result
+from offbeat.rollout.user_code.named_code import check_name
 from offbeat.rollout.workers import handle
-from offbeat.rollout.workers.protocol import Setup
+from offbeat.rollout.workers.protocol import WorkerSetup
 from tests.support.running import REWARDS, assert_all_end
 
 
 def load(reward):
-    return worker.load(Setup(reward, Config(), None))
+    return worker.load(WorkerSetup(reward, Config(), None))
 
 
 def call(completion, answer="1", in_reasoning=False, **row):
     task = make_task("here", {"prompt": "?", "answer": answer, **row}, 0, DataConfig())
-    return Call(completion, task, Episode("stop", 1, 1, []), in_reasoning)
+    return RewardCall(completion, task, Episode("stop", 1, 1, []), in_reasoning)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +119,9 @@ def test_an_answer_for_number_must_mean_its_number():
 
 def score_all(function, calls, warm_up=0, **settings):
     async def run():
-        pool = RewardPool(Setup(f"{function}", Config(rollout=RolloutConfig(**settings)), None))
+        pool = RewardPool(
+            WorkerSetup(f"{function}", Config(rollout=RolloutConfig(**settings)), None)
+        )
         await pool.start()
         for _ in range(warm_up):
             await pool.score(call("fine"))

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from offbeat.configs.errors import DataError
 from offbeat.rollout import episode_log
 from offbeat.rollout.data.messages import THINK_END, THINK_START
-from offbeat.rollout.data.tasks import Task
+from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.gateway.chat import Ask, Json, Message, Refusal
 from offbeat.rollout.gateway.chat_format import opens_reasoning
-from offbeat.rollout.gateway.policy import Speaker
+from offbeat.rollout.gateway.policy import ChatCodec
 from offbeat.rollout.records import Episode, Group, Segment
 
 MAX_MESSAGES = 1000  # each of the assistant's is rendered with all before it
@@ -35,15 +35,15 @@ class Example(Struct, frozen=True, omit_defaults=True):
         return msgspec.json.encode(self).decode()
 
 
-def as_group(task: Task, group_id: int, speaker: Speaker) -> Group:
+def as_group(task: DataTask, group_id: int, codec: ChatCodec) -> Group:
     """Tokenises a task's example. In a preference pair, the chosen episode has the reward 1."""
     example = msgspec.json.decode(task.packed_row, type=Example)
     try:
         if example.recorded:
-            episodes = [_unsampled(episode_log.episode_of(example.recorded, speaker.vocab_size))]
+            episodes = [_unsampled(episode_log.episode_of(example.recorded, codec.vocab_size))]
         else:
             pairs = zip(range(len(example.endings)), (1.0, 0.0), strict=False)
-            episodes = [_episode(example, index, reward, speaker) for index, reward in pairs]
+            episodes = [_episode(example, index, reward, codec) for index, reward in pairs]
     except (Refusal, ValueError, OverflowError) as error:
         raise DataError(f"{task.place}: {error}") from None
     return Group(group_id, task.task_id, task.prompt, episodes, task.set)
@@ -55,7 +55,7 @@ def _unsampled(episode: Episode) -> Episode:
     return replace(episode, segments=segments)
 
 
-def _episode(example: Example, index: int, reward: float, speaker: Speaker) -> Episode:
+def _episode(example: Example, index: int, reward: float, codec: ChatCodec) -> Episode:
     """Tokenises one ending. One sequence holds all turns, unless the template rewrites some."""
     chat = example.prompt + example.endings[index]
     if len(chat) > MAX_MESSAGES:
@@ -63,24 +63,24 @@ def _episode(example: Example, index: int, reward: float, speaker: Speaker) -> E
     turns = [len(example.prompt) + at for at in example.turns[index]]
     texts: list[tuple[str, list[range]]] = []
     for at in turns:
-        text, start = _through_reply(chat[:at], chat[at], example.tools, speaker)
+        text, start = _through_reply(chat[:at], chat[at], example.tools, codec)
         earlier = texts.pop()[1] if texts and text.startswith(texts[-1][0]) else []
         texts.append((text, [*earlier, range(start, len(text))]))
-    segments = [_segment(text, spans, speaker) for text, spans in texts]
+    segments = [_segment(text, spans, codec) for text, spans in texts]
     return Episode(segments, chat[turns[-1]].content, "stop", reward, turns=len(turns))
 
 
 def _through_reply(
-    before: list[Message], reply: Message, tools: list[Json], speaker: Speaker
+    before: list[Message], reply: Message, tools: list[Json], codec: ChatCodec
 ) -> tuple[str, int]:
     """The text up to the reply's end token, and where in it the model would start to write."""
-    prompter = speaker.prompter
+    prompter = codec.prompter
     if not prompter.template and len(before) == 1 and not (tools or reply.tool_calls):
         return before[0].content + reply.content + prompter.end_text, len(before[0].content)
 
     def written(*last: Message) -> str:
         ask = Ask(messages=[*before, *last], tools=tools)
-        return speaker.chat_format.whole(ask, opens_reply=not last)
+        return codec.chat_format.whole(ask, opens_reply=not last)
 
     text, opening = written(reply), written()
     head = opening
@@ -101,15 +101,15 @@ def _through_reply(
     return (text[: max(ends)] if ends else text + prompter.end_text), start
 
 
-def _segment(text: str, spans: list[range], speaker: Speaker) -> Segment:
-    ids, offsets = speaker.prompter.encode_with_offsets(text)
+def _segment(text: str, spans: list[range], codec: ChatCodec) -> Segment:
+    ids, offsets = codec.prompter.encode_with_offsets(text)
     (starts, ends), mask = np.array(offsets).reshape(-1, 2).T, np.zeros(len(ids), np.bool_)
     for span in spans:
         mask |= (ends > span.start) & (starts < span.stop)
     mask[:1] = False
-    if not mask.any() or max(ids) >= speaker.vocab_size:
+    if not mask.any() or max(ids) >= codec.vocab_size:
         raise ValueError(
             "the answer has no tokens, or one outside the model's vocabulary of "
-            f"{speaker.vocab_size}. Is the tokenizer this model's?"
+            f"{codec.vocab_size}. Is the tokenizer this model's?"
         )
     return Segment(None, np.array(ids, np.int32), {"loss_mask": mask})

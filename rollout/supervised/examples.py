@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from offbeat.configs.errors import DataError
 from offbeat.configs.paths import user_path
-from offbeat.configs.schema import Config
 from offbeat.configs.sections.data import DataConfig
 from offbeat.rollout import episode_log
 from offbeat.rollout.data import tasks
@@ -18,10 +17,10 @@ from offbeat.rollout.data.files import ColumnarRow, Row
 from offbeat.rollout.data.messages import Json
 from offbeat.rollout.data.rows import check_depth
 from offbeat.rollout.data.sources import filled_rows
-from offbeat.rollout.data.tasks import MISSING, Task, first_column
+from offbeat.rollout.data.tasks import MISSING, DataTask, first_column
 from offbeat.rollout.gateway.chat import Message
-from offbeat.rollout.gateway.policy import Speaker
-from offbeat.rollout.transcripts import Example, as_group
+from offbeat.rollout.gateway.policy import ChatCodec
+from offbeat.rollout.supervised.transcripts import Example, as_group
 
 ANSWER_KEYS = ("completion", "response", "output", "solution", *tasks.ANSWER_KEYS)
 
@@ -34,46 +33,45 @@ class _Parts(NamedTuple):
     cell: Any = None  # that holds that chat
 
 
-def load_examples(config: Config, speaker: Speaker) -> Dataset:
+def load_examples(data: DataConfig, is_pair: bool, codec: ChatCodec) -> Dataset:
     """Loads each example as a task whose row is its Example. All are tokenised once, as a check."""
-    data, is_pair = config.data, config.method.surrogate.kind == "dpo"
     is_header = tasks.header_test(data, "chosen", "conversations")
 
-    def load(sources: list[str], split: str, name: str) -> Iterator[tuple[Task, int | None]]:
+    def load(sources: list[str], split: str, name: str) -> Iterator[tuple[DataTask, int | None]]:
         numbers = itertools.count()
         for source in sources:
             if (run := user_path(source)).joinpath("episodes").is_dir() and not is_pair:
-                found = _of_run(run, data, name, speaker)
+                found = _of_run(run, data, name, codec)
             else:
                 rows = filled_rows(source, split, is_header)
                 found = (_task(*row, next(numbers), data, name, is_pair) for row in rows)
             for count, task in enumerate(found):
                 if count == MAX_ROWS:
                     raise DataError(f"{task.place} is past the limit of {MAX_ROWS:,} rows.")
-                yield task, _length(task, speaker, data.max_prompt_tokens)
+                yield task, _length(task, codec, data.max_prompt_tokens)
 
     return assemble(data, load)
 
 
-def _length(task: Task, speaker: Speaker, most: int | None) -> int | None:
+def _length(task: DataTask, codec: ChatCodec, most: int | None) -> int | None:
     """The tokens of the example's longest sequence, or None if it is over `most` and so skipped."""
-    sequences = [s for episode in as_group(task, 0, speaker).episodes for s in episode.sequences()]
+    sequences = [s for episode in as_group(task, 0, codec).episodes for s in episode.sequences()]
     length = max(len(sequence.tokens) for sequence in sequences)
     if most is not None and length > most:
         return None
-    if length > speaker.context_tokens:
+    if length > codec.context_tokens:
         raise DataError(
-            f"{task.place}: its {length} tokens exceed the context of {speaker.context_tokens}. "
-            f"Skip such rows with data.max_prompt_tokens={speaker.context_tokens}."
+            f"{task.place}: its {length} tokens exceed the context of {codec.context_tokens}. "
+            f"Skip such rows with data.max_prompt_tokens={codec.context_tokens}."
         )
     return length
 
 
-def _of_run(run: Path, data: DataConfig, name: str, speaker: Speaker) -> Iterator[Task]:
+def _of_run(run: Path, data: DataConfig, name: str, codec: ChatCodec) -> Iterator[DataTask]:
     """The episodes of an earlier run that reach `data.min_reward`. Their tokens train unchanged."""
     described = [run / "model", *sorted(run.glob("checkpoints/step-*/model"))[-1:]]
     for folder in (f for f in described if (f / "tokenizer_config.json").exists()):
-        if not speaker.prompter.has_vocabulary_of(folder):
+        if not codec.prompter.has_vocabulary_of(folder):
             raise DataError(f"{run} was sampled with another tokenizer than that of model.path.")
     best, found = None, 0
     for place, line, raw in episode_log.read_lines(episode_log.all_files(run / "episodes")):
@@ -82,13 +80,13 @@ def _of_run(run: Path, data: DataConfig, name: str, speaker: Speaker) -> Iterato
             found += 1
             prompt = [{"role": "user", "content": line.prompt or line.task_id}]
             row = Example(recorded=raw).packed()
-            yield Task(line.task_id, place, prompt, [], row, set=name)
+            yield DataTask(line.task_id, place, prompt, [], row, set=name)
     if not found:
         has = "no episode" if best is None else f"rewards up to {best:g}"
         raise DataError(f"{run} has {has}, and data.min_reward is {data.min_reward:g}.")
 
 
-def _task(place: str, row: Row, index: int, data: DataConfig, name: str, is_pair: bool) -> Task:
+def _task(place: str, row: Row, index: int, data: DataConfig, name: str, is_pair: bool) -> DataTask:
     check_depth(row, place)
     endings, prompt, cell = _pair(place, row) if is_pair else _single(place, row, data)
     tools = tasks.tools_of(row, place, is_required=True)

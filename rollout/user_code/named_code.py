@@ -14,9 +14,9 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
-from offbeat.rollout import files_read
-from offbeat.rollout.embedding_files import fetch_embedding
-from offbeat.rollout.user_code import import_user_file
+from offbeat.rollout.catalog.embedding_files import fetch_embedding
+from offbeat.rollout.user_code import files_read
+from offbeat.rollout.user_code.importing import import_user_file
 
 # The built-in names of each config key, as MODULE:ATTRIBUTE under offbeat.rollout.
 _BUILTINS = {

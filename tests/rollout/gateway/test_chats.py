@@ -14,7 +14,6 @@ from transformers import PreTrainedTokenizerFast
 from offbeat import DataError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.data import DataConfig
-from offbeat.rollout import examples
 from offbeat.rollout.data.dataset import Dataset
 from offbeat.rollout.data.files import ColumnarRow, read_rows
 from offbeat.rollout.data.prompts import Prompter
@@ -22,8 +21,9 @@ from offbeat.rollout.data.tasks import make_task
 from offbeat.rollout.gateway.apis.openai_chat import read_messages
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal
 from offbeat.rollout.gateway.chat_format import opens_reasoning
-from offbeat.rollout.gateway.policy import Speaker
-from offbeat.rollout.transcripts import as_group
+from offbeat.rollout.gateway.policy import ChatCodec
+from offbeat.rollout.supervised import examples
+from offbeat.rollout.supervised.transcripts import as_group
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
@@ -85,16 +85,16 @@ def tokenizer():
 
 
 @pytest.fixture(scope="module")
-def speaker_of(tokenizer, tmp_path_factory):
+def codec_of(tokenizer, tmp_path_factory):
     tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
 
-    def speaker_of(name):
+    def codec_of(name):
         text = name if "{" in name else (TEMPLATES / f"{name}.jinja").read_text()
         tokenizer.chat_template = text
         (folder / "chat_template.jinja").write_text(text)
-        return Speaker.load(Config(), folder, 100_000, len(tokenizer))
+        return ChatCodec.load(Config().data, Config().rollout, folder, 100_000, len(tokenizer))
 
-    return speaker_of
+    return codec_of
 
 
 @pytest.fixture(scope="module")
@@ -117,15 +117,15 @@ def stored(tmp_path_factory):
     return [next(read_rows(folder / name, bool))[1] for name in ("a.jsonl", "a.parquet")]
 
 
-def prompt_of(speaker, row):
-    return speaker.prompter.render(make_task("row", row, 0, DataConfig()))
+def prompt_of(codec, row):
+    return codec.prompter.render(make_task("row", row, 0, DataConfig()))
 
 
-def trained(speaker, row, is_pair=False):
+def trained(codec, row, is_pair=False):
     """The text of the last sequence of the first episode."""
     task = examples._task("row", row, 0, DataConfig(), "", is_pair)
-    *_, last = as_group(task, 0, speaker).episodes[0].sequences()
-    return speaker.prompter.spell(last.tokens.tolist())
+    *_, last = as_group(task, 0, codec).episodes[0].sequences()
+    return codec.prompter.spell(last.tokens.tolist())
 
 
 def reference(tokenizer, count, tools):
@@ -143,16 +143,16 @@ def reference(tokenizer, count, tools):
     return ""
 
 
-def test_every_template_gives_transformers_tokens_on_every_path(speaker_of, tokenizer, stored):
+def test_every_template_gives_transformers_tokens_on_every_path(codec_of, tokenizer, stored):
     """Where transformers would lose a part of the chat, it must be there all the same."""
     exact = 0
     for name in NAMES:
-        speaker = speaker_of(name)
-        prompts = {prompt_of(speaker, row) for row in stored}
+        codec = codec_of(name)
+        prompts = {prompt_of(codec, row) for row in stored}
         prompts.add(
-            speaker.chat_format.whole(Ask(messages=read_messages(CHAT_WITH_TEXT[:3]), tools=TOOLS))
+            codec.chat_format.whole(Ask(messages=read_messages(CHAT_WITH_TEXT[:3]), tools=TOOLS))
         )
-        texts = {trained(speaker, row, is_pair) for row in stored for is_pair in (False, True)}
+        texts = {trained(codec, row, is_pair) for row in stored for is_pair in (False, True)}
         assert len(prompts) == len(texts) == 1, name
         (prompt,), (text,) = prompts, texts
         for part in ("What now?", "Look up the weather.", "Tromsø", "4 degrees"):
@@ -160,22 +160,22 @@ def test_every_template_gives_transformers_tokens_on_every_path(speaker_of, toke
         assert "That is low." in text and "It is cold." in text and "zone" not in text, name
         if expected := reference(tokenizer, 3, TOOLS):
             exact += 1
-            assert speaker.prompter.encode([prompt]) == [tokenizer.encode(expected)], name
+            assert codec.prompter.encode([prompt]) == [tokenizer.encode(expected)], name
             if "That is low." in (whole := reference(tokenizer, 4, TOOLS)):
                 assert whole.startswith(text.removesuffix("</s>")), name
         elif expected := reference(tokenizer, 3, None):
-            assert prompt_of(speaker, {"prompt": CHAT[:3]}) == expected, name
+            assert prompt_of(codec, {"prompt": CHAT[:3]}) == expected, name
 
         # The call as the template writes it is read back, and so is one that was begun for it.
-        form, ask = speaker.prompter.chat.replies.calls, Ask(messages=[], tools=TOOLS)
-        reply = speaker.chat_format.whole(Ask(messages=read_messages(CHAT[:2])), opens_reply=False)
+        form, ask = codec.prompter.chat.replies.calls, Ask(messages=[], tools=TOOLS)
+        reply = codec.chat_format.whole(Ask(messages=read_messages(CHAT[:2])), opens_reply=False)
         reply = reply[reply.rindex(form.opening("weather").strip()) :]
         reply = (
             reply[: reply.rindex(end := form.after.strip() or "}") + len(end)]
             if form.after.strip() in reply
             else reply
         )
-        calls = speaker.chat_format.read(reply, ask, False).tool_calls
+        calls = codec.chat_format.read(reply, ask, False).tool_calls
         assert [(c.name, c.parsed()) for c in calls] == [("weather", ARGUMENTS)], name
     assert exact > len(NAMES) / 2
 
@@ -223,15 +223,15 @@ def sharegpt(*turns):
         ],
     ],
 )
-def test_each_way_to_store_a_chat_gives_the_clean_chats_text(speaker_of, tokenizer, middle):
-    speaker, given = speaker_of("qwen3"), [*sharegpt(("human", "Q")), *middle, CLEAN[3]]
+def test_each_way_to_store_a_chat_gives_the_clean_chats_text(codec_of, tokenizer, middle):
+    codec, given = codec_of("qwen3"), [*sharegpt(("human", "Q")), *middle, CLEAN[3]]
     whole = tokenizer.apply_chat_template(CLEAN, tools=TOOLS, tokenize=False)
     assert f"{THOUGHT}\n\n<tool_call>\n{OSLO}" in whole
     function = TOOLS[0]["function"]
     anthropic = {"input_schema" if k == "parameters" else k: v for k, v in function.items()}
     for tools in (TOOLS, json.dumps([function]), [anthropic], [{"type": "function"} | function]):
-        assert trained(speaker, {"conversations": given, "tools": tools}) == whole + "</s>"
-        assert prompt_of(speaker, {"conversations": given[:-1], "tools": tools}) == (
+        assert trained(codec, {"conversations": given, "tools": tools}) == whole + "</s>"
+        assert prompt_of(codec, {"conversations": given[:-1], "tools": tools}) == (
             tokenizer.apply_chat_template(
                 CLEAN[:3], tools=TOOLS, tokenize=False, add_generation_prompt=True
             )
@@ -249,33 +249,33 @@ def test_each_way_to_store_a_chat_gives_the_clean_chats_text(speaker_of, tokeniz
     ],
 )
 @pytest.mark.parametrize("content", [None, "Let me see."])
-def test_a_call_is_given_in_the_form_that_the_template_takes(speaker_of, name, shown, content):
-    calls, speaker = [call("weather", '{"city": "Oslo"}')], speaker_of(name)
+def test_a_call_is_given_in_the_form_that_the_template_takes(codec_of, name, shown, content):
+    calls, codec = [call("weather", '{"city": "Oslo"}')], codec_of(name)
     given = [CLEAN[0], said("assistant", content, tool_calls=calls), CLEAN[2]]
-    assert shown in prompt_of(speaker, {"prompt": given})
+    assert shown in prompt_of(codec, {"prompt": given})
     if name != MISTRAL_LIST or not content:
-        text = trained(speaker, {"messages": given[:2]})
+        text = trained(codec, {"messages": given[:2]})
         assert shown in text and (content or "") in text
 
 
-def test_only_a_columnar_files_nulls_are_absent_keys(speaker_of):
-    speaker, arguments = speaker_of("qwen2_5"), {"city": "Oslo", "zone": None}
+def test_only_a_columnar_files_nulls_are_absent_keys(codec_of):
+    codec, arguments = codec_of("qwen2_5"), {"city": "Oslo", "zone": None}
     row, text_row = ({"prompt": chat("f", a)[:3]} for a in (arguments, json.dumps(arguments)))
-    assert '"zone": null' in prompt_of(speaker, row)
-    assert '"zone": null' in prompt_of(speaker, ColumnarRow(text_row))
-    assert "zone" not in prompt_of(speaker, ColumnarRow(row))
+    assert '"zone": null' in prompt_of(codec, row)
+    assert '"zone": null' in prompt_of(codec, ColumnarRow(text_row))
+    assert "zone" not in prompt_of(codec, ColumnarRow(row))
 
 
-def test_the_system_and_tools_columns_of_a_prompt(speaker_of):
-    speaker = speaker_of("qwen2_5")
-    assert "system\nBe brief." in prompt_of(speaker, {"prompt": "Q", "system": "Be brief."})
-    assert "Be brief." in prompt_of(speaker, {"prompt": [said("developer", "Be brief."), CLEAN[0]]})
-    assert "tools" not in prompt_of(speaker, {"prompt": "Q", "tools": ["calculator"]})
+def test_the_system_and_tools_columns_of_a_prompt(codec_of):
+    codec = codec_of("qwen2_5")
+    assert "system\nBe brief." in prompt_of(codec, {"prompt": "Q", "system": "Be brief."})
+    assert "Be brief." in prompt_of(codec, {"prompt": [said("developer", "Be brief."), CLEAN[0]]})
+    assert "tools" not in prompt_of(codec, {"prompt": "Q", "tools": ["calculator"]})
     assert "user\nBe brief.\n\nQ" in prompt_of(
-        speaker_of("gemma"), {"prompt": "Q", "system": "Be brief."}
+        codec_of("gemma"), {"prompt": "Q", "system": "Be brief."}
     )
     with pytest.raises(DataError, match="tools must be a list"):
-        prompt_of(speaker, {"prompt": "Q", "tools": '[{"name": "f"'})
+        prompt_of(codec, {"prompt": "Q", "tools": '[{"name": "f"'})
 
 
 def test_cleaning_leaves_the_fingerprint_that_runs_have_stored(stored):
@@ -344,21 +344,21 @@ REPLIES = [
 ]
 
 
-def read(speaker, reply, tools=TOOLS):
-    text = speaker.prompter.decode_with_markers(speaker.prompter.encode([reply])[0])
-    message = speaker.chat_format.read(text, Ask(messages=[], tools=tools), False)
+def read(codec, reply, tools=TOOLS):
+    text = codec.prompter.decode_with_markers(codec.prompter.encode([reply])[0])
+    message = codec.chat_format.read(text, Ask(messages=[], tools=tools), False)
     return message.content, [(c.name, c.parsed()) for c in message.tool_calls]
 
 
 @pytest.mark.parametrize(("name", "frame", "one"), REPLIES, ids=[r[0][:20] for r in REPLIES])
-def test_each_familys_calls_are_read_and_cut_ones_stay_text(speaker_of, name, frame, one):
-    speaker, reply, oslo = speaker_of(name), frame.format(one), ("weather", {"city": "Oslo"})
-    assert read(speaker, reply) == ("", [oslo] * 2)
-    assert read(speaker, reply + " " * 100_000) == ("", [oslo] * 2)
+def test_each_familys_calls_are_read_and_cut_ones_stay_text(codec_of, name, frame, one):
+    codec, reply, oslo = codec_of(name), frame.format(one), ("weather", {"city": "Oslo"})
+    assert read(codec, reply) == ("", [oslo] * 2)
+    assert read(codec, reply + " " * 100_000) == ("", [oslo] * 2)
     if name != "llama3_1":
-        assert read(speaker, f"Let me see.\n{reply}") == ("Let me see.", [oslo] * 2)
+        assert read(codec, f"Let me see.\n{reply}") == ("Let me see.", [oslo] * 2)
     for end in range(reply.find("<|python_tag|>") * 14 + 14, len(reply), 3):
-        content, calls = read(speaker, reply[:end])
+        content, calls = read(codec, reply[:end])
         assert calls in ([oslo], [oslo] * 2) or (reply[:end].endswith(content) and not calls)
 
 
@@ -370,10 +370,10 @@ def test_each_familys_calls_are_read_and_cut_ones_stay_text(speaker_of, name, fr
         "<|channel|>commentary to=functions.weather",
     ],
 )
-def test_a_calls_channel_may_come_before_its_name(speaker_of, header):
+def test_a_calls_channel_may_come_before_its_name(codec_of, header):
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     reply = f"{thought}{header}<|message|>{OSLO_JSON}"
-    assert read(speaker_of("gptoss"), reply) == ("", [("weather", {"city": "Oslo"})])
+    assert read(codec_of("gptoss"), reply) == ("", [("weather", {"city": "Oslo"})])
 
 
 @pytest.mark.parametrize(
@@ -406,13 +406,13 @@ def test_the_parts_that_providers_store_in_a_reply():
     assert task.prompt == "Why?"
 
 
-def test_arguments_may_hold_markers_and_raw_new_lines(speaker_of):
+def test_arguments_may_hold_markers_and_raw_new_lines(codec_of):
     reply = '<tool_call>{"name": "f", "arguments": {"x": "a</tool_call>\nb"}}'
-    assert read(speaker_of("qwen3"), reply) == ("", [("f", {"x": "a</tool_call>\nb"})])
+    assert read(codec_of("qwen3"), reply) == ("", [("f", {"x": "a</tool_call>\nb"})])
     reply = "<tool_call><function=f><parameter=x>\n  </function>\n\n</parameter></function>"
-    assert read(speaker_of("qwen3_coder"), reply) == ("", [("f", {"x": "  </function>\n"})])
+    assert read(codec_of("qwen3_coder"), reply) == ("", [("f", {"x": "  </function>\n"})])
     answer = '{"name": "Ann", "age": 3}'
-    assert read(speaker_of("llama3_1"), answer) == (answer, [])
+    assert read(codec_of("llama3_1"), answer) == (answer, [])
 
 
 @pytest.mark.parametrize(
@@ -425,23 +425,23 @@ def test_arguments_may_hold_markers_and_raw_new_lines(speaker_of):
         ({}, "5"),
     ],
 )
-def test_tagged_arguments_take_their_type_from_the_schema(speaker_of, schema, value):
+def test_tagged_arguments_take_their_type_from_the_schema(codec_of, schema, value):
     tools = [{"function": {"name": "f", "parameters": {"properties": {"x": schema}}}}]
     reply = "<tool_call><function=f><parameter=x>5</parameter></function>"
-    assert read(speaker_of("qwen3_coder"), reply, tools) == ("", [("f", {"x": value})])
+    assert read(codec_of("qwen3_coder"), reply, tools) == ("", [("f", {"x": value})])
 
 
-def test_mistrals_reasoning_and_required_calls(speaker_of):
-    speaker = speaker_of("mistral_medium_3_5")
+def test_mistrals_reasoning_and_required_calls(codec_of):
+    codec = codec_of("mistral_medium_3_5")
     ask = Ask(messages=[], tools=TOOLS, tool_choice="required", tool_name="weather")
-    assert speaker.chat_format.opening(ask, "") == "[TOOL_CALLS]weather[ARGS]"
-    (ids,) = speaker.prompter.encode(["[THINK]Hm.[/THINK]5</s>"])
-    assert speaker.prompter.decode(ids) == "<think>Hm.</think>5"
-    message = speaker.chat_format.read(speaker.prompter.decode_with_markers(ids), ask, False)
+    assert codec.chat_format.opening(ask, "") == "[TOOL_CALLS]weather[ARGS]"
+    (ids,) = codec.prompter.encode(["[THINK]Hm.[/THINK]5</s>"])
+    assert codec.prompter.decode(ids) == "<think>Hm.</think>5"
+    message = codec.chat_format.read(codec.prompter.decode_with_markers(ids), ask, False)
     assert (message.reasoning, message.content) == ("Hm.", "5")
 
 
-def test_a_tokenizers_own_response_template_is_used(speaker_of):
+def test_a_tokenizers_own_response_template_is_used(codec_of):
     template = (
         "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
         "<do {{ c.function.name }}>"
@@ -449,18 +449,18 @@ def test_a_tokenizers_own_response_template_is_used(speaker_of):
         "</do>{% endfor %};{% endfor %}"
     )
     with pytest.raises(Refusal, match="response_template"):
-        speaker_of(template).chat_format.opening(Ask(messages=[], tools=TOOLS), "")
-    speaker, transform = speaker_of(template), {"name": "{name}", "arguments": "{content}"}
+        codec_of(template).chat_format.opening(Ask(messages=[], tools=TOOLS), "")
+    codec, transform = codec_of(template), {"name": "{name}", "arguments": "{content}"}
     field = {"open_pattern": r"<do (?P<name>\w+)>", "close": "</do>", "content": "kv-lines"}
     own = {"fields": {"tool_calls": field | {"transform": transform}}}
-    speaker.prompter._tokenizer.response_template = own
-    assert read(speaker, "<do weather>days: 2\n</do>") == ("", [("weather", {"days": 2})])
+    codec.prompter._tokenizer.response_template = own
+    assert read(codec, "<do weather>days: 2\n</do>") == ("", [("weather", {"days": 2})])
 
 
 @pytest.mark.parametrize(("effort", "thinks"), [(None, True), ("none", False), ("high", True)])
-def test_a_reasoning_effort_of_none_turns_thinking_off(speaker_of, effort, thinks):
+def test_a_reasoning_effort_of_none_turns_thinking_off(codec_of, effort, thinks):
     ask = Ask(messages=[Message("user", "Q")], effort=effort)
-    assert opens_reasoning(speaker_of("qwen3_5_think").chat_format.whole(ask)) == thinks
+    assert opens_reasoning(codec_of("qwen3_5_think").chat_format.whole(ask)) == thinks
 
 
 def test_a_mistral_folder_with_tekken_json_loads(tokenizer, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from offbeat.rollout.gateway import chat as chat_module
 from offbeat.rollout.gateway.apis import anthropic_messages, openai_chat, openai_responses
 from offbeat.rollout.gateway.apis import options as options_module
 from offbeat.rollout.gateway.chat import Ask, Message, Refusal, function_tool
-from offbeat.rollout.gateway.policy import Policy, Speaker
+from offbeat.rollout.gateway.policy import ChatCodec, Policy
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
 from offbeat.rollout.records import Episode
@@ -38,8 +38,8 @@ CALL = '<think>hm</think>So.<tool_call>{"name":"f","arguments":{"x"  :1.0}}</too
 class StandInEngine:
     """It spells each reply letter by letter, as the tokenizer never would with `<think>`."""
 
-    def __init__(self, speaker, replies):
-        self.calls, self._prompter, self._replies = [], speaker.prompter, iter(replies)
+    def __init__(self, codec, replies):
+        self.calls, self._prompter, self._replies = [], codec.prompter, iter(replies)
         self.started = self.delay_s = 0
 
     async def __call__(self, prompt, max_tokens, stop):
@@ -75,8 +75,8 @@ def assert_trains_each_sample_once(policy, engine):
 
 
 @pytest.fixture(scope="module")
-def speaker(model_dir):
-    return Speaker.load(Config(), model_dir, 2000, VOCAB_SIZE)
+def codec(model_dir):
+    return ChatCodec.load(Config().data, Config().rollout, model_dir, 2000, VOCAB_SIZE)
 
 
 @pytest.fixture(scope="module")
@@ -92,11 +92,11 @@ def gateway():
 
 
 @pytest.fixture
-def episode(gateway, speaker):
+def episode(gateway, codec):
     class Opened:
         def __init__(self, *replies, tokens=1000, turns=10):
-            self.engine = StandInEngine(speaker, replies)
-            self.policy = Policy(speaker, self.engine)
+            self.engine = StandInEngine(codec, replies)
+            self.policy = Policy(codec, self.engine)
             self.session = Session(self.policy, tokens, turns)
             self.ending = stack.enter_context(contextlib.ExitStack())
             self.llm = self.ending.enter_context(gateway.admit(self.session))
@@ -450,13 +450,13 @@ def test_the_calls_of_a_response_join_the_message_before_them(episode):
 
 @pytest.mark.parametrize("keeps_reasoning", [True, False])
 @pytest.mark.parametrize("seed", range(10))
-def test_any_mix_of_retries_edits_and_roles_trains_each_token_once(speaker, seed, keeps_reasoning):
+def test_any_mix_of_retries_edits_and_roles_trains_each_token_once(codec, seed, keeps_reasoning):
     rng = random.Random(seed)
     replies = (
         rng.choice(["", "<think>r</think>"]) + rng.choice(["a", "b!c", ""]) for _ in range(99)
     )
-    engine = StandInEngine(speaker, replies)
-    policy = Policy(replace_speaker(speaker, keeps_reasoning), engine)
+    engine = StandInEngine(codec, replies)
+    policy = Policy(replace_codec(codec, keeps_reasoning), engine)
 
     async def play():
         chats = [[Message("user", "start")]]
@@ -471,16 +471,16 @@ def test_any_mix_of_retries_edits_and_roles_trains_each_token_once(speaker, seed
 
     asyncio.run(play())
     assert_trains_each_sample_once(policy, engine)
-    prompts = [speaker.prompter.spell(prompt) for prompt, _ in engine.calls]
+    prompts = [codec.prompter.spell(prompt) for prompt, _ in engine.calls]
     assert all(text.endswith("<|end|>a:") and "<|end|>" * 2 not in text for text in prompts)
     assert keeps_reasoning or not any("<think>r" in text for text in prompts)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_each_turn_goes_on_from_the_ids_that_were_sampled(speaker, seed):
+def test_each_turn_goes_on_from_the_ids_that_were_sampled(codec, seed):
     rng = random.Random(seed)
-    engine = StandInEngine(speaker, [f"<think>r</think>{rng.random()}" for _ in range(8)])
-    policy = Policy(speaker, engine)
+    engine = StandInEngine(codec, [f"<think>r</think>{rng.random()}" for _ in range(8)])
+    policy = Policy(codec, engine)
 
     async def play():
         chat = [Message("user", "start")]
@@ -493,5 +493,5 @@ def test_each_turn_goes_on_from_the_ids_that_were_sampled(speaker, seed):
         assert following[: len(prompt) + len(sampled)] == prompt + sampled
 
 
-def replace_speaker(speaker, keeps_reasoning):
-    return Speaker(**vars(speaker) | {"keeps_reasoning": keeps_reasoning})
+def replace_codec(codec, keeps_reasoning):
+    return ChatCodec(**vars(codec) | {"keeps_reasoning": keeps_reasoning})

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from offbeat.rollout.agents.api import LLM
+from offbeat.rollout.api import LLM
 from offbeat.rollout.gateway.client import post
 from offbeat.rollout.sandboxes.interface import MAX_FILE_BYTES, CommandResult, SandboxError
 from offbeat.runtime.threads import in_thread

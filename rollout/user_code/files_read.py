@@ -76,7 +76,7 @@ class _Watcher:
         self._read: set[str] = set()
         self._written: set[str] = set()
         packages = sys.modules["offbeat"].__path__
-        ours = [*packages, Path(__file__).parent, sysconfig.get_path("stdlib")]
+        ours = [*packages, Path(__file__).parents[1], sysconfig.get_path("stdlib")]
         ours += [run_dir / "code", self._records] if home.is_relative_to(run_dir) else [run_dir]
         self._ignored = tuple(f"{folder}/" for folder in (*ours, *_SYSTEM))
         self._settings = f"{os.path.expanduser('~')}/."  # noqa: PTH111

@@ -14,8 +14,8 @@ from msgspec import Meta
 
 from offbeat.configs.errors import ConfigError, OffbeatError
 from offbeat.configs.sections.sandbox import SandboxConfig
-from offbeat.rollout.agents.sandbox_client import SandboxAccess
 from offbeat.rollout.gateway.server import bearer, serve
+from offbeat.rollout.sandboxes.client import SandboxAccess
 from offbeat.rollout.sandboxes.interface import CommandResult, LiveSandbox, SandboxError
 from offbeat.rollout.sandboxes.pool import SandboxPool
 
