@@ -17,10 +17,11 @@ import msgspec
 import numpy as np
 
 from offbeat.configs.schema import Config
-from offbeat.rollout.engines.client import Completion, new_session
+from offbeat.rollout.engines.client import Completion
 from offbeat.rollout.gateway.policy import ChatCodec, Policy
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.gateway.session import Session
+from offbeat.runtime.http_client import new_session
 from offbeat.runtime.process_setup import collect_garbage_rarely, prepare_process
 from offbeat.trainer.model.model_files import SMALL_FILES, fetch
 

@@ -29,9 +29,10 @@ from offbeat.configs.compose import compose
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.train import TrainConfig
-from offbeat.launch.launchers.machine import check_transformer_engine, usable_cores
+from offbeat.launch.backends.megatron import check_transformer_engine
 from offbeat.rollout.records import Sequence
 from offbeat.runtime import cpu_tuning
+from offbeat.runtime.machine import usable_cores
 from offbeat.runtime.process_setup import long_lived, prepare_process
 from offbeat.trainer.flops import peak_flops, training_flops
 from offbeat.trainer.model.architecture import read_architecture

@@ -20,9 +20,10 @@ from unittest import mock
 
 from offbeat.configs.compose import compose
 from offbeat.launch import controller
+from offbeat.launch.backends.megatron import MegatronBackend
 from offbeat.launch.fleet import starter
 from offbeat.launch.monitor.display import Display
-from offbeat.launch.roles.learner import LearnerService, LearnerSpec, Position
+from offbeat.launch.roles.learner_service import LearnerService, Position
 from offbeat.runtime import network, rpc, service
 from offbeat.runtime.child_process import python_module
 from offbeat.runtime.files import read_lines
@@ -30,7 +31,6 @@ from offbeat.runtime.process_setup import collect_garbage_rarely, prepare_proces
 from offbeat.runtime.stop import Stop
 from offbeat.trainer.samples import StepInfo, UpdateStats
 from offbeat.weight_sync.engine_layout import EngineLayout
-from offbeat.weight_sync.learner_weights import LearnerWeights
 
 ANSWER_TOKENS, SAMPLES, WARM_STEPS = 64, 8, 2
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
@@ -38,10 +38,6 @@ THIS = [sys.executable, "-m", "benchmarks.throughput"]
 
 
 class InstantLearner(LearnerService):
-    @rpc.remote
-    async def prepare(self, spec: LearnerSpec, rank: int) -> tuple[str, int] | None:
-        return "", 0
-
     @rpc.remote
     async def start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
         return Position(0, 0, 0, 0)
@@ -81,10 +77,8 @@ class InstantEngine(asyncio.Protocol):
 
     def data_received(self, data):
         self.received += data
-        head, is_complete, body = self.received.partition(b"\r\n\r\n")
-        if not is_complete or len(body) < sum(
-            map(int, re.findall(rb"Content-Length: (\d+)", head))
-        ):
+        head, has_head, body = self.received.partition(b"\r\n\r\n")
+        if not has_head or len(body) < sum(map(int, re.findall(rb"Content-Length: (\d+)", head))):
             return
         if head.startswith(b"POST /version"):
             meta = {
@@ -127,13 +121,13 @@ def run(in_flight, episodes, actors, holds, folder):
             lambda name: THIS if "learner" in name else python_module(name),
         ),
         mock.patch.object(
-            starter,
-            "engine_process",
-            lambda job, _, site, token: ([*THIS, str(site.port), hold], {}),
+            MegatronBackend,
+            "engine_command",
+            lambda self, job, _, site: ([*THIS, str(site.port), hold], {}),
         ),
         mock.patch.object(starter, "take_over", mock.AsyncMock(return_value=EngineLayout(1))),
-        mock.patch.object(LearnerWeights, "export", mock.AsyncMock()),
-        mock.patch("offbeat.launch.control.publisher.WeightSync", InstantSync),
+        mock.patch("offbeat.launch.attempt._export", mock.AsyncMock()),
+        mock.patch("offbeat.launch.attempt.WeightSync", InstantSync),
         mock.patch("offbeat.launch.control.recorder.SAMPLE_BYTES", 1 << 40),
     ):
         controller.run(compose(settings.split()), Display(io.StringIO()), Stop())

@@ -15,3 +15,7 @@ class DataError(OffbeatError):
 
 class RunError(OffbeatError):
     """A run had to stop. The message names the role, the host and the first cause."""
+
+
+class EngineError(RunError):
+    """An inference engine failed, or answered in a way that the run can't use."""

@@ -69,6 +69,11 @@ class Config(Section, frozen=True):
         return not (self.data.replay or self.method.is_supervised)
 
     @property
+    def has_local_weights(self) -> bool:
+        """Whether the model's weights are on our own machines, and not at a service."""
+        return self.backend == "megatron"
+
+    @property
     def has_agent(self) -> bool:
         """Whether an agent plays the episodes. A built-in one plays an environment."""
         return bool(self.agent or self.env)

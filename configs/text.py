@@ -15,3 +15,9 @@ def printable(text: str) -> str:
 def encodable(text: str) -> str:
     """Replaces half a surrogate pair, which JSON and file names can hold, by a question mark."""
     return text.encode(errors="replace").decode()
+
+
+def excerpt(text: str, width: int = 100) -> str:
+    """The start of a text, on one line."""
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 3] + "..."

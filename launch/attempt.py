@@ -4,33 +4,47 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
+from offbeat.configs.sections.sync import FALLBACK_TRANSPORT, TRANSPORTS
+from offbeat.launch.control.actor_pool import ActorPool
 from offbeat.launch.control.delivery import Delivery
+from offbeat.launch.control.evaluator import EvalScheduler
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.offline import Offline
-from offbeat.launch.control.publisher import Publisher
+from offbeat.launch.control.publisher import EngineSet, Publisher
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.sampling import Rollouts
 from offbeat.launch.control.saver import Saver
 from offbeat.launch.control.status_writer import StatusWriter
-from offbeat.launch.fleet.engine_process import describe_model
 from offbeat.launch.fleet.fleet import Fleet
 from offbeat.launch.fleet.starter import Starter
+from offbeat.launch.job import Job
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.loop import Loop, train
 from offbeat.launch.monitor.display import Display
 from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.placement.engine_limits import replayed_routing
-from offbeat.launch.preflight import Job
-from offbeat.launch.storage.checkpoints import Checkpoint
-from offbeat.launch.storage.trace import Trace
-from offbeat.rollout.engines.client import new_session
+from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.runtime import network, rpc
+from offbeat.runtime.files import writing
+from offbeat.runtime.http_client import new_session
 from offbeat.runtime.registry import Registry
 from offbeat.runtime.stop import Stop, Stopped
 from offbeat.runtime.supervisor import Background, Supervisor
+from offbeat.runtime.trace import Trace
+from offbeat.trainer.model.model_files import copy_tokenizer
+from offbeat.weight_sync.driver import WeightSync
+from offbeat.weight_sync.learner_weights import LearnerWeights
+from offbeat.weight_sync.ledger import LedgerState
+from offbeat.weight_sync.live_engine import LiveEngine
+from offbeat.weight_sync.transports.interface import SyncSpec
 
 
 class Attempt:
+    """A run from one start of its processes to their end. Losing a learner rank ends it.
+
+    `offbeat check` passes a `probe`, which takes the place of the step loop and leaves no model.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -39,25 +53,24 @@ class Attempt:
         is_first: bool,
         display: Display,
         stop: Stop,
-        drill: Loop | None = None,
+        probe: Loop | None = None,
     ) -> None:
-        """A `drill` takes the place of the step loop, and leaves no model."""
         routing = replayed_routing(job.config, job.architecture)
         self._timeline = Timeline(Trace(job.folder.trace if job.config.run.trace else None))
         self.recorder = Recorder(job.config, job.folder, display, self._timeline, routing)
         self._fleet: Fleet | None = None
         self._job, self._cluster, self._checkpoint = job, cluster, checkpoint
         self._required_urls = job.config.engine.urls if is_first else []
-        self._say, self._stop, self._drill = display.say, stop, drill
+        self._say, self._stop, self._probe = display.say, stop, probe
         self._status_writer = StatusWriter(job.folder, self._timeline)
 
     @property
     def has_started(self) -> bool:
-        """Every role came up, and the first sync went through."""
+        """Whether every role came up, and the first sync went through."""
         return self._fleet is not None and self._fleet.is_running
 
     async def run(self) -> None:
-        """However it ends, none of its processes is left."""
+        """Run the attempt. However it ends, none of its processes is left."""
         supervisor, loop = Supervisor(), asyncio.get_running_loop()
         async with (
             open_fleet(self._job, self._cluster, supervisor, self._say) as fleet,
@@ -86,33 +99,79 @@ class Attempt:
         )
         for line in await learners.kernel_lines():
             self._say(line)
-        delivery = Delivery(job.config, learners, recorder)
+        config = job.config
+        delivery = Delivery(config.staleness, config.method.fewest_samples, learners, recorder)
         source: Offline | Rollouts
-        if not job.config.is_online:
-            source = Offline(job, fleet, learners, delivery, recorder, timeline, stop, background)
+        if config.is_online:
+            source = await self._rollouts(fleet, learners, delivery, background, stack)
         else:
-            publisher = Publisher(job, fleet, learners, recorder, timeline, stop, background)
-            stack.push_async_callback(publisher.aclose)
-            source = Rollouts(job, fleet, publisher, delivery, timeline, background)
-            self._status_writer.backlog = source.backlog
-            if checkpoint:
-                await source.restore(checkpoint)
+            source = Offline(job, fleet, learners, delivery, recorder, timeline, stop, background)
         saver = Saver(job, step, learners, source.save, recorder, timeline, background, self._say)
         timeline.restart()
         self._status_writer.state = "training"
         steps = range(step + 1, job.steps + 1)
-        await (self._drill or train)(steps, source, learners, recorder, saver)
-        if not self._drill:
+        await (self._probe or train)(steps, source, learners, recorder, saver)
+        if not self._probe:
             self._status_writer.state = "exporting"
-            await learners.weights.export()
+            await _export(job, learners.weights)
         timeline.trace.flush()
+
+    async def _rollouts(
+        self,
+        fleet: Fleet,
+        learners: Learners,
+        delivery: Delivery,
+        background: Background,
+        stack: contextlib.AsyncExitStack,
+    ) -> Rollouts:
+        """Wire up online training: syncs, evaluations and sampling."""
+        job, timeline, changes = self._job, self._timeline, fleet.changes
+
+        def engine_set(engines: list[LiveEngine]) -> EngineSet:
+            sync = WeightSync(_sync_spec(job, engines is fleet.engines), learners.weights)
+            stack.push_async_callback(sync.aclose)
+            return EngineSet(engines, sync, ActorPool(job.config, fleet, engines, timeline.trace))
+
+        sets = [engine_set(fleet.engines)]
+        sets += [engine_set(fleet.eval_engines)] if job.config.eval.engines else []
+        publisher = Publisher(sets, changes, timeline, self._stop, background)
+        evaluations = EvalScheduler(job, sets[-1], publisher, self.recorder, changes, background)
+        progress = self._checkpoint.progress() if self._checkpoint else Progress(LedgerState(), [])
+        parts = fleet, sets[0].actors, publisher, evaluations, delivery, timeline, background
+        rollouts = Rollouts(job, progress, *parts)
+        self._status_writer.backlog = rollouts.backlog
+        if self._checkpoint:
+            await rollouts.restore(self._checkpoint)
+        return rollouts
+
+
+def _sync_spec(job: Job, gets_every_version: bool) -> SyncSpec:
+    config, device, name = job.config, job.placement.device, job.placement.transport
+    if config.lora.rank:
+        name = "lora"
+    elif TRANSPORTS[name].is_incremental and not gets_every_version:
+        name = FALLBACK_TRANSPORT
+    sync, stall_s = config.sync, config.run.stall_timeout_s
+    return SyncSpec(name, sync.pause, sync.verify_every, device, stall_s, job.folder.scratch)
+
+
+async def _export(job: Job, weights: LearnerWeights) -> None:
+    """Write the run's model/ folder, which appears whole or not at all."""
+    folder = job.folder
+    await weights.export(draft := folder.scratch / "model")
+    if job.config.lora.rank:
+        with writing(draft):
+            copy_tokenizer(draft, job.model_dir)
+    if folder.model.exists():  # of a run that has since been given more steps
+        folder.model.rename(folder.scratch / "earlier-model")
+    draft.rename(folder.model)
 
 
 @contextlib.asynccontextmanager
 async def open_fleet(
     job: Job, cluster: Cluster, supervisor: Supervisor, say: Callable[[str], None]
 ) -> AsyncIterator[Fleet]:
-    """It has the job's nodes, and no role yet."""
+    """Reserve the job's nodes, and give a fleet that has started no role yet."""
     registry = Registry()
     async with contextlib.AsyncExitStack() as stack:
         listener = cluster.listen()
@@ -133,12 +192,14 @@ async def start_roles(
     checkpoint: Checkpoint | None,
     required_urls: list[str],
 ) -> Learners:
-    describe_model(job)
+    """Start the actors, the engines and the learner, and wait until all are ready."""
     actors = background(fleet.start_actors())
     engines = background(fleet.start_engines(required_urls))
     peers = await fleet.start_learners()
     if job.placement.shares_gpus:  # SGLang sizes its cache from the memory that is free
         await engines
-    learners = await Learners.start(job, peers, fleet.turns, timeline, checkpoint, cluster.address)
+    learners = await Learners.start(
+        job, peers, fleet.sharing, timeline, checkpoint, cluster.address
+    )
     await asyncio.gather(actors, engines)
     return learners

@@ -8,24 +8,25 @@ from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.attempt import Attempt
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.fleet import engine_list
+from offbeat.launch.job import Job
 from offbeat.launch.launchers import torchrun
-from offbeat.launch.launchers.cluster import Cluster, HostGone, TooFewNodes
+from offbeat.launch.launchers.cluster import Cluster, TooFewNodes
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.launchers.ray_cluster import OwnCluster, RayCluster
 from offbeat.launch.monitor.display import Display
-from offbeat.launch.monitor.metric_export import feeding
-from offbeat.launch.preflight import Job, preflight, settle, with_placement
+from offbeat.launch.monitor.metric_export import exporting_metrics
+from offbeat.launch.preflight import preflight, resolve_config, with_placement
 from offbeat.launch.storage import checkpoints, code_copy, resume, status
-from offbeat.launch.storage.claim import claimed, logging_to
+from offbeat.launch.storage.claim import claimed
 from offbeat.launch.storage.config_file import write_config
 from offbeat.launch.storage.layout import Layout, write_layout
 from offbeat.launch.storage.result import Result, read_result
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.engines import engine_list
 from offbeat.runtime import rpc
-from offbeat.runtime.files import (
-    write_report,
-)
+from offbeat.runtime.files import write_report
+from offbeat.runtime.host import HostGone
+from offbeat.runtime.log_file import logging_to
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.stop import Stop
 
@@ -34,7 +35,7 @@ def run(
     config: Config, display: Display, stop: Stop, own_cluster: OwnCluster | None = None
 ) -> Result:
     """Start a run, or go on with the one in its folder. Raises Stopped after a signal."""
-    config, steps = settle(config)
+    config, steps = resolve_config(config)
     folder = RunFolder.named(config.run.dir)
     with contextlib.ExitStack() as stack:
         with stop.reacting(stop.check):
@@ -73,6 +74,7 @@ def run(
 def open_cluster(
     config: Config, stack: contextlib.ExitStack, own_cluster: OwnCluster | None
 ) -> Cluster:
+    """The launcher that the config and the environment call for."""
     if cluster := torchrun.take_handover(config):
         return cluster
     if config.launcher.kind == "ray":
@@ -81,7 +83,7 @@ def open_cluster(
 
 
 def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> Recorder:
-    """When the learner is lost, every role starts again, just as it would for a resume."""
+    """Run attempts until one finishes. After a lost learner, all roles start as for a resume."""
     limit, restarts = job.config.recovery.restarts, 0
     while True:
         checkpoint = resume.rewind(job.folder)
@@ -91,7 +93,7 @@ def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> R
         try:
             with (
                 display.running(job, checkpoint.step if checkpoint else 0),
-                feeding(job.config, job.folder, display.say),
+                exporting_metrics(job.config, job.folder, display.say),
             ):
                 asyncio.run(attempt.run())
             return attempt.recorder
@@ -117,6 +119,7 @@ def _run_attempts(job: Job, cluster: Cluster, display: Display, stop: Stop) -> R
 
 
 def prepare_folder(job: Job, display: Display) -> None:
+    """Write what a run folder holds before the first step: its config, layout and code."""
     folder = job.folder
     folder.create()
     resume.part_from_original(folder, job.config)
@@ -127,7 +130,7 @@ def prepare_folder(job: Job, display: Display) -> None:
     write_layout(folder, Layout(placement.device, placement.dp, engines, shares_gpus, actors))
     if job.config.is_online:
         engine_list.write(folder.engines, urls)
-    for edited in code_copy.settle(folder, job.config):
+    for edited in code_copy.snapshot_code(folder, job.config):
         display.say(
             f"warning {edited} has changed, and the run keeps to its copy. To use the new code, "
             f"stop the run, delete {folder.code} and resume."

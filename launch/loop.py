@@ -5,14 +5,14 @@ from typing import Protocol
 
 from offbeat.launch.control.batch import AllGroupsFiltered, Batch
 from offbeat.launch.control.learners import Learners
-from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.saver import Saver
+from offbeat.launch.storage.run_folder import Metrics
 from offbeat.runtime.stop import Stopped
 
 
 class BatchSource(Protocol):
-    """Live rollouts, which go on in the background, or a replay. Only waits raise Stopped."""
+    """Where batches come from: live rollouts, a replay or examples. Only waits raise Stopped."""
 
     async def publish(self, version: int) -> None:
         """Start to give engines the learner's weights. It returns once the learner may compute."""
@@ -23,10 +23,11 @@ class BatchSource(Protocol):
         Until the next call, the learner prefetches the groups after them, while it computes.
         """
 
-    async def settle(self) -> None:
+    async def wait_for_sync(self) -> None:
         """Wait until nothing reads the learner's weights."""
 
-    def observe(self, line: Metrics) -> None: ...
+    def observe(self, line: Metrics) -> None:
+        """Take the metrics of the step that has just ended."""
 
     async def finish(self) -> None:
         """Wait for the last evaluation."""
@@ -38,6 +39,7 @@ Loop = Callable[[range, BatchSource, Learners, Recorder, Saver], Awaitable[None]
 async def train(
     steps: range, source: BatchSource, learners: Learners, recorder: Recorder, saver: Saver
 ) -> None:
+    """Train these steps, and save at the end, also when a signal or a filter stops the run."""
     try:
         for step in steps:
             await source.publish(step - 1)
@@ -46,14 +48,14 @@ async def train(
                 part = await source.next_part(step)
                 await learners.accumulate(part)
                 batch += part
-            await source.settle()
+            await source.wait_for_sync()
             stats = await learners.update(step)
             source.observe(recorder.step(batch, stats))
             await saver.after_step(step)
         await source.publish(steps.stop - 1)
         await source.finish()
     except (Stopped, AllGroupsFiltered):
-        await source.settle()
+        await source.wait_for_sync()
         await saver.finish()
         raise
     await saver.finish()

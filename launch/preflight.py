@@ -1,4 +1,4 @@
-"""Check all that can be checked before a process starts, cheapest first."""
+"""Check all that can be checked before a process starts, cheapest first, and make a Job."""
 
 import dataclasses
 import functools
@@ -11,20 +11,20 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import offline_hint, user_path
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.lora import LoraConfig
-from offbeat.configs.sections.train import Recompute
-from offbeat.launch.backends.tinker.service import check_service
+from offbeat.launch.backends.megatron import MegatronBackend
+from offbeat.launch.backends.tinker.backend import TinkerBackend
+from offbeat.launch.job import Backend, Job, TeacherModel
 from offbeat.launch.launchers.cluster import Cluster
-from offbeat.launch.launchers.machine import check_sglang, check_transformer_engine
 from offbeat.launch.monitor.metric_export import check_sinks
-from offbeat.launch.placement.devices import Machine, Placement, place
 from offbeat.launch.placement.engine_limits import (
+    check_cache_size,
     check_engine_support,
-    check_sglang_on_cpu,
     context_limit,
     length_keys,
 )
-from offbeat.launch.placement.memory import check_memory, training_room
+from offbeat.launch.placement.memory import training_room
 from offbeat.launch.storage import checkpoints, code_copy, digests, resume
+from offbeat.launch.storage.config_file import saved_config
 from offbeat.launch.storage.recording import check_recording, longest_recorded
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset
@@ -42,43 +42,11 @@ from offbeat.trainer.model.architecture import Architecture, read_architecture
 from offbeat.trainer.model.checkpoint import locate_tensors
 from offbeat.trainer.model.splits import check_engine, check_learner
 
+BACKENDS: dict[str, Backend] = {"megatron": MegatronBackend(), "tinker": TinkerBackend()}
 _BYTES_PER_CLIENTS_PARAMETER = 16  # its weight, gradient and two moments, all in float32
 
 
-@dataclasses.dataclass(frozen=True)
-class TeacherModel:
-    model_dir: Path
-    architecture: Architecture
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A config that has passed every check, with all that follows from it."""
-
-    config: Config
-    folder: RunFolder
-    model_dir: Path
-    architecture: Architecture
-    dtype: str
-    placement: Placement
-    dataset: Dataset | None  # None in a replay
-    recorded_groups: list[int]  # in a replay, how many each step has
-    teacher: TeacherModel | None = None
-    is_served: bool = False  # it has no data: the clients of `offbeat serve` bring theirs
-    recompute: Recompute = False  # in place of `auto`, which the config keeps for later starts
-    inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # see `checked_inputs`
-
-    @property
-    def learner_config(self) -> Config:
-        return replace(self.config, train=replace(self.config.train, recompute=self.recompute))
-
-    @property
-    def steps(self) -> int:
-        """A recording may end before `train.steps`, which still shapes the learning rate."""
-        return len(self.recorded_groups) or self.config.train.steps
-
-
-def settle(config: Config) -> tuple[Config, int]:
+def resolve_config(config: Config) -> tuple[Config, int]:
     """The config as the run folder will keep it, and the number of steps to train."""
     folder = RunFolder.named(config.run.dir)
     config = replace(config, run=replace(config.run, dir=str(folder.path)))
@@ -89,21 +57,21 @@ def settle(config: Config) -> tuple[Config, int]:
 
 
 def preflight(config: Config, cluster: Cluster) -> Job:
-    """Takes a settled config."""
+    """Check a config that `resolve_config` gave, against its files and the cluster."""
     folder = RunFolder.named(config.run.dir)
     check_user_code(config, folder)
     check_sinks(config.log)
     model_dir, architecture = check_model(config)
-    placement, dtype = checked_placement(config, architecture, cluster)
+    backend = BACKENDS[config.backend]
+    placement, dtype = backend.check(config, architecture, cluster.machines(), cluster.ranks)
     dataset = check_data(config, folder, model_dir, architecture)
     model_dir = check_weights(config, model_dir, architecture)
     recorded_groups = check_recording(config)[1] if config.data.replay else []
     teacher = check_teacher(config, model_dir, dataset, needs_weights=True)
-    job = Job(
-        config, folder, model_dir, architecture, dtype, placement, dataset, recorded_groups, teacher
-    )
+    job = Job(config, backend, folder, model_dir, architecture, dtype, placement, dataset)
     inputs = checked_inputs(config, model_dir, architecture, dataset, teacher)
-    return with_recompute(dataclasses.replace(job, inputs=inputs), cluster)
+    job = dataclasses.replace(job, recorded_groups=recorded_groups, teacher=teacher, inputs=inputs)
+    return with_recompute(job, cluster)
 
 
 def checked_inputs(
@@ -113,9 +81,9 @@ def checked_inputs(
     dataset: Dataset | None,
     teacher: TeacherModel | None,
 ) -> dict[str, str]:
-    """Digests of what each start reads anew. They must be those of the last checkpoint."""
+    """Digests of the inputs that each start reads anew, which must match the last checkpoint's."""
     inputs = {**dataset.digests} if dataset else {}
-    has_weights = config.backend != "tinker"
+    has_weights = config.has_local_weights
     if has_weights and (config.lora.rank or config.method.has_reference):
         inputs[digests.BASE_WEIGHTS] = digests.of_weights(model_dir, model)
     if has_weights and teacher and not config.method.teacher.url:
@@ -128,15 +96,17 @@ def checked_inputs(
 
 
 def with_placement(job: Job, cluster: Cluster) -> Job:
-    """The job on the machines that are there now."""
-    placement, _ = checked_placement(job.config, job.architecture, cluster)
+    """The job, placed anew on the machines that the cluster has now."""
+    placement, _ = job.backend.check(
+        job.config, job.architecture, cluster.machines(), cluster.ranks
+    )
     if placement.device != job.placement.device:
         raise ConfigError("The job needs GPUs, and the cluster has none.")
     return with_recompute(dataclasses.replace(job, placement=placement), cluster)
 
 
 def with_recompute(job: Job, cluster: Cluster) -> Job:
-    """Settle `train.recompute` for the cluster's GPUs. If their size is unknown, nothing fits."""
+    """The job with `train.recompute` chosen for the GPUs. Into an unknown size, nothing fits."""
     config, model, placement = job.config, job.architecture, job.placement
     if placement.device == "cpu":
         own = config.train.recompute
@@ -159,7 +129,7 @@ def check_user_code(config: Config, folder: RunFolder, is_submitting: bool = Fal
 
 
 def check_model(config: Config, prefers_cache: bool = False) -> tuple[Path, Architecture]:
-    """All of it but its weights."""
+    """Fetch and check the model's config and tokenizer. The weights come later."""
     model_dir = model_files.fetch(config.model.path or "", model_files.SMALL_FILES, prefers_cache)
     _check_is_no_run(model_dir)
     architecture = read_architecture(model_dir)
@@ -181,7 +151,7 @@ def _check_is_no_run(path: Path) -> None:
         return
     steps = [checkpoint.step for checkpoint in checkpoints.saved(run) if checkpoint.path == path]
     flags = "".join(f" --step {step}" for step in steps)
-    flags += " --merged" * bool(run.config.exists() and resume.saved_config(run).lora.rank)
+    flags += " --merged" * bool(run.config.exists() and saved_config(run).lora.rank)
     raise ConfigError(
         f"model.path={path} is a {'checkpoint' if is_checkpoint else 'run'}, and no model folder. "
         f"Make one with `offbeat export {run.path}{flags} --out DIR`, and set model.path=DIR. To "
@@ -192,6 +162,7 @@ def _check_is_no_run(path: Path) -> None:
 def check_data(
     config: Config, folder: RunFolder, model_dir: Path, model: Architecture
 ) -> Dataset | None:
+    """Load and check the tasks or examples. A replay has none."""
     dataset = None
     if config.method.is_supervised:
         import_tokenizers_only()
@@ -208,7 +179,8 @@ def check_data(
 
 
 def check_weights(config: Config, model_dir: Path, model: Architecture) -> Path:
-    if config.backend == "tinker":  # the service has them
+    """Fetch the model's weights, check that all tensors are there, and give their folder."""
+    if not config.has_local_weights:
         return model_dir
     if not (model_dir / "model.safetensors").exists():
         model_dir = model_files.fetch(config.model.path or "", model_files.WEIGHT_FILES)
@@ -250,42 +222,6 @@ def check_teacher(
     return TeacherModel(model_dir, model)
 
 
-def checked_placement(
-    config: Config, model: Architecture, cluster: Cluster
-) -> tuple[Placement, str]:
-    machines = cluster.machines()
-    if config.backend == "tinker":
-        if cluster.ranks:
-            raise ConfigError("backend=tinker has no learner ranks. Run it without torchrun.")
-        check_service()
-        return place(config, [Machine(0, machines[0].cores)]), "float32"
-    placement = place(config, machines, cluster.ranks, model)
-    dtype = dtype_on(placement.device, config)
-    check_transformer_engine(config.train, placement.device)
-    weight_bytes = model_files.BYTES_PER_ELEMENT[dtype]
-    check_memory(config, model, placement, weight_bytes, machines[0].gpu_bytes)
-    check_engines(config, model, placement)
-    return placement, dtype
-
-
-def dtype_on(device: str, config: Config) -> str:
-    if config.model.dtype != "auto":
-        return config.model.dtype
-    return "bfloat16" if device == "cuda" else "float32"
-
-
-def check_engines(config: Config, model: Architecture, placement: Placement) -> None:
-    if placement.device == "cpu" and model.num_key_value_heads % config.engine.tp:
-        raise ConfigError(
-            f"On a CPU, engine.tp={config.engine.tp} must divide the model's "
-            f"{model.num_key_value_heads} key-value heads."
-        )
-    if config.engine.kind == "sglang" and placement.engines:
-        if placement.device == "cpu":
-            check_sglang_on_cpu(config, model)
-        check_sglang(config.engine, placement)
-
-
 def checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Dataset:
     import_tokenizers_only()
     prompter = Prompter(model_dir, config.data.chat_template_kwargs)
@@ -296,15 +232,8 @@ def checked_dataset(config: Config, model_dir: Path, model: Architecture) -> Dat
     return dataset
 
 
-def check_cache_size(config: Config, tokens: int, longest_episode: int, engine: str) -> None:
-    if tokens <= longest_episode:
-        raise ConfigError(
-            f"{engine} can cache {tokens} tokens, and an episode may need {longest_episode}. "
-            f"Raise its --max-total-tokens (see engine.args), or lower {length_keys(config)}."
-        )
-
-
 def task_limits(config: Config, model: Architecture) -> TaskLimits:
+    """The limits that each task's prompt must keep, so that its reply fits the context."""
     context = context_limit(config, model)
     if (config.rollout.max_context_tokens or 0) > model.context_tokens:
         raise ConfigError(

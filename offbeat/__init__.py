@@ -12,8 +12,8 @@ from offbeat.rollout.catalog.entries import Fact, MCPServer, Skill, Tool
 from offbeat.rollout.sandboxes.client import AsyncSandbox, Sandbox
 from offbeat.rollout.sandboxes.interface import CommandResult
 from offbeat.router.client import RouterClient
+from offbeat.runtime.version import __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Adapter",

@@ -16,6 +16,7 @@ from offbeat.launch.launchers.cluster import TooFewNodes
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime import stop
+from offbeat.runtime.machine import this_job
 from offbeat.runtime.process_setup import prepare_process
 
 MAX_IDLE_JOBS = 2
@@ -40,7 +41,7 @@ def _lead(meeting: Path, argv: list[str]) -> None:
     args = parse(argv if argv[:1] in (["train"], ["check"], ["serve"]) else ["train", *argv])
     if args.command == "train" and (args.multirun or args.show_config):
         raise ConfigError("slurm/launch.sh runs one job. Run that with `offbeat train` instead.")
-    job, requeues = slurm_job.this_job() or ("", 0)
+    job, requeues = this_job() or ("", 0)
     config = compose(["launcher=ray", *args.overrides], args.config, trains=args.command != "serve")
     if config.launcher.address or (config.launcher.kind != "ray" and slurm_job.node_count() > 1):
         raise ConfigError("A Slurm job starts its own Ray. Remove launcher and launcher.address.")

@@ -1,1 +1,1 @@
-"""Weight transports, and the staleness ledger."""
+"""Getting new weights to the engines, and bounding how stale their samples may be."""

@@ -18,7 +18,7 @@ class Bucket(Struct, frozen=True):
 
 
 def plan_buckets(shapes: Shapes, dtype_of: Callable[[str], str], max_bytes: int) -> list[Bucket]:
-    """The order is kept. A tensor above the limit gets a bucket of its own."""
+    """Group tensors into buckets, in order. A tensor above `max_bytes` gets one of its own."""
     buckets: list[Bucket] = []
     room = 0
     for name, shape in shapes.items():

@@ -1,163 +1,127 @@
-"""The calls by which a learner rank gives out its weights. torch is imported only inside them.
+"""A learner rank's side of a sync. The controller imports it, so only methods import torch.
 
-They run on a thread of their own. docs/architecture.md says when they may run beside training.
+Its work runs on a thread of its own. docs/architecture.md says when that may be beside training.
 """
 
 import asyncio
-import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from offbeat.configs.sections.sync import BUCKET_MB
-from offbeat.runtime import network
+from offbeat.configs.sections.run import RunConfig
+from offbeat.configs.sections.sync import BUCKET_MB, TRANSPORTS
 from offbeat.runtime.rpc import remote
-from offbeat.runtime.service import Service
+from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.trainer.model.model_files import tensor_dtype
-from offbeat.weight_sync.buckets import Bucket, plan_buckets
-from offbeat.weight_sync.engine_layout import EngineLayout, engine_model_info
+from offbeat.weight_sync.engine_layout import engine_model_info
+from offbeat.weight_sync.transports.interface import transport_class
+from offbeat.weight_sync.verification import Sent, Verify
 
 if TYPE_CHECKING:
     import torch
 
-    from offbeat.launch.roles.learner import LearnerSpec, Position
     from offbeat.trainer.megatron.weights.transfer import StageWeights
     from offbeat.weight_sync.checksums import Checksums
-    from offbeat.weight_sync.transports.broadcast_sender import Sender
-    from offbeat.weight_sync.transports.delta_writer import DeltaWriter
 
 T = TypeVar("T")
 Tensors = Iterator[tuple[str, "torch.Tensor"]]
 
 
-class Verify(Struct, frozen=True):
-    """Which checksums to take of the weights as they go out."""
+@dataclass(frozen=True)
+class RankSpec:
+    """What a rank needs to know to give out its weights."""
 
-    layouts: list[EngineLayout]
-    turn: int
-    every: int
-
-
-NO_CHECKSUMS = Verify([], 0, 1)
-
-
-class Sent(Struct, frozen=True):
-    digests: list[dict[str, list[str]]]  # by layout, parameter name and engine rank
-    size_bytes: int = 0
-    files: dict[str, str] = {}
-    error: str | None = None  # why the broadcast broke off
+    model_dir: Path
+    architecture: Architecture
+    dtype: str
+    device: str
+    stage: int
+    leads_stage: bool  # it receives what the stage's ranks gather, and sends or writes that
+    host: str  # the address at which engines reach it
+    bucket_mb: float | None
+    run: RunConfig
 
 
-class WeightService(Service):
-    """A channel is one WeightSync of the controller's. Each has its own groups and delta base."""
+class RankWeights:
+    """Gathers one rank's weights as Hugging Face tensors, to hash, write or send them."""
 
-    def offer_weights(
-        self, spec: "LearnerSpec", position: "Position", weights: "StageWeights", host: str
-    ) -> None:
-        """Every rank calls this once, on the thread that computes. Engines reach it at `host`."""
+    PART = "weights"
+
+    def __init__(self, spec: RankSpec, weights: "StageWeights") -> None:
+        """Every rank must call this, on the thread that computes, since it makes a group."""
         import torch
 
-        self._job, self._position, self._weights, self._sync_host = spec, position, weights, host
-        self._bucket_bytes = int((spec.config.sync.bucket_mb or BUCKET_MB[spec.device]) * 2**20)
-        dtype_of = functools.partial(tensor_dtype, run_dtype=spec.dtype)
-        self._buckets = plan_buckets(weights.shapes(), dtype_of, self._bucket_bytes)
-        self._senders: dict[str, Sender] = {}
-        self._deltas: dict[str, DeltaWriter] = {}
-        timeout = timedelta(seconds=spec.config.run.timeout_s)
+        self.spec, self.weights = spec, weights
+        self.bucket_bytes = int((spec.bucket_mb or BUCKET_MB[spec.device]) * 2**20)
+        timeout = timedelta(seconds=spec.run.timeout_s)
         self._host_group = torch.distributed.new_group(backend="gloo", timeout=timeout)
         self._sync_thread = ThreadPoolExecutor(1)
         self._stream = torch.cuda.Stream() if spec.device == "cuda" else None
+        self._parts: dict[str, object] = {self.PART: self}
+
+    def part(self, name: str) -> object:
+        """The target of a remote call: this object, or the sender of a transport's channel."""
+        if name not in self._parts and (transport := name.rpartition("-")[0]) in TRANSPORTS:
+            self._parts[name] = transport_class(transport, "Sender")(self)
+        return self._parts.get(name)
 
     @remote
-    async def open_sender(
-        self, channel: str, name: str, size: int
-    ) -> tuple[tuple[str, int], list[Bucket]]:
-        """Gives the sync group's address, and the buckets that this stage will send."""
-        from offbeat.weight_sync.transports.broadcast_sender import Sender
-
-        backend = "nccl" if self._job.device == "cuda" else "gloo"
-        timeout_s = self._job.config.run.stall_timeout_s  # for each tensor
-        sender = Sender(name, network.listen(self._sync_host), size, backend, timeout_s)
-        self._senders[channel] = sender
-        return sender.address, self._buckets
-
-    @remote
-    async def close_sender(self, channel: str) -> None:
-        """Also in the middle of a broadcast, which then breaks off."""
-        if sender := self._senders.get(channel):
-            await asyncio.to_thread(sender.abort)
-            await self._aside(sender.close)
-
-    @remote
-    async def broadcast(self, channel: str, verify: Verify) -> Sent:
-        def send(tensors: Tensors) -> Sent:
-            error = self._senders[channel].send(tensors, self._buckets, self._bucket_bytes)
-            return Sent([], error=error)
-
-        return await self._aside(self._give, send, verify, self._job.device == "cpu")
-
-    @remote
-    async def write(self, folder: str, verify: Verify) -> Sent:
+    async def write(self, folder: str, verify: Verify, beside_training: bool) -> Sent:
+        """Write this stage's tensors as safetensors shards."""
         from offbeat.weight_sync.shards import write_shards
 
         def save(tensors: Tensors) -> Sent:
-            files = write_shards(tensors, Path(folder), self._position.pp, self._bucket_bytes)
+            files = write_shards(tensors, Path(folder), self.spec.stage, self.bucket_bytes)
             return Sent([], files=files)
 
-        # A colocated learner never trains meanwhile, so it may use Megatron's faster groups.
-        return await self._aside(self._give, save, verify, not self._job.config.engine.colocate)
-
-    @remote
-    async def write_delta(self, channel: str, path: str) -> int | None:
-        """What changed since the channel's last call. Gives its size, or None if it won't do."""
-        from offbeat.weight_sync.transports.delta_writer import DeltaWriter
-
-        if writer := self._deltas.get(channel):
-            return await self._aside(writer.write, Path(path))
-        self._deltas[channel] = await self._aside(DeltaWriter, self._weights.own_shards())
-        return None
+        return await self.in_sync_thread(self.give, save, verify, beside_training)
 
     @remote
     async def hash_weights(self, verify: Verify) -> Sent:
-        """Only what is to be hashed is gathered."""
+        """Take the checksums that are due. Only the tensors for those are gathered."""
         sums = self._checksums(verify)
 
         def is_due(name: str) -> bool:
             return any(checksums.is_due(name) for checksums in sums)
 
-        tensors = self._weights.gather(self._bucket_bytes, self._host_group, is_due)
-        return await self._aside(_hash_all, tensors, sums)
+        tensors = self.weights.gather(self.bucket_bytes, self._host_group, is_due)
+        return await self.in_sync_thread(_hash_all, tensors, sums)
 
     @remote
     async def hash_base(self, verify: Verify) -> Sent:
-        """The checksums of the starting model's files, which LoRA never changes."""
-        return await self._aside(_hash_all, self._base_tensors(), self._checksums(verify))
+        """Take the checksums of the starting model's files, which LoRA never changes."""
+        return await self.in_sync_thread(_hash_all, self._base_tensors(), self._checksums(verify))
 
     def _base_tensors(self) -> Tensors:
         import torch
 
         from offbeat.trainer.model.source import SourceWeights
 
-        spec = self._job
-        source = SourceWeights(Path(spec.model_dir), spec.architecture)
+        spec = self.spec
+        source = SourceWeights(spec.model_dir, spec.architecture)
         for name in tensor_shapes(spec.architecture):
             yield name, source.part(name)[:].to(getattr(torch, tensor_dtype(name, spec.dtype)))
 
     def _checksums(self, verify: Verify) -> list["Checksums"]:
         from offbeat.weight_sync.checksums import Checksums
 
-        facts = engine_model_info(self._job.architecture)
-        return [Checksums(layout, facts, verify.turn, verify.every) for layout in verify.layouts]
+        model = engine_model_info(self.spec.architecture)
+        return [Checksums(layout, model, verify.turn, verify.every) for layout in verify.layouts]
 
-    def _give(self, sink: Callable[[Tensors], Sent], verify: Verify, via_host: bool) -> Sent:
-        tensors = self._weights.gather(self._bucket_bytes, self._host_group if via_host else None)
-        if not self._position.leads_stage:  # it takes part in the gather, which gives it nothing
+    def give(self, sink: Callable[[Tensors], Sent], verify: Verify, via_host: bool) -> Sent:
+        """Gather the stage's tensors, pass them to `sink` on the leading rank, and hash them.
+
+        With `via_host` the gather uses a gloo group of its own, and so may run beside training.
+        Otherwise it uses Megatron's faster groups.
+        """
+        tensors = self.weights.gather(self.bucket_bytes, self._host_group if via_host else None)
+        if not self.spec.leads_stage:  # it takes part in the gather, which gives it nothing
             return _hash_all(tensors, self._checksums(verify))
         sums, sizes = self._checksums(verify), []
 
@@ -171,7 +135,9 @@ class WeightService(Service):
         sent = sink(hashed())
         return replace(sent, digests=[c.digests() for c in sums], size_bytes=sum(sizes))
 
-    async def _aside(self, function: Callable[..., T], *args: Any) -> T:
+    async def in_sync_thread(self, function: Callable[..., T], *args: Any) -> T:
+        """Run a function on the sync's thread, and on a GPU, on its own stream."""
+
         def run() -> T:
             import torch
 

@@ -22,7 +22,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
 def write_shards(
     tensors: Iterable[tuple[str, Tensor]], folder: Path, stage: int, max_bytes: int = 512 << 20
 ) -> dict[str, str]:
-    """Returns each tensor's file name. Only one shard is held at a time, in host memory."""
+    """Write a stage's tensors, and give each one's file name. Only one shard is held at a time."""
     files: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
     numbers, room = itertools.count(), max_bytes

@@ -2,16 +2,44 @@
 
 import contextlib
 
-from offbeat.launch.fleet.members import LiveEngine
-from offbeat.rollout.engines.client import EngineError
-from offbeat.weight_sync.rank_weights import Sent, Verify
+from msgspec import Struct
+
+from offbeat.configs.errors import EngineError
+from offbeat.weight_sync.engine_layout import EngineLayout
+from offbeat.weight_sync.live_engine import LiveEngine
 
 _WEIGHT_ENDINGS = ("weight", "bias")  # SGLang's own buffers end otherwise
 
 
+class Verify(Struct, frozen=True):
+    """Which checksums to take of the weights as they go out."""
+
+    layouts: list[EngineLayout]
+    turn: int  # counts the versions that have been sent
+    every: int  # each tensor is hashed once in so many turns
+
+    @classmethod
+    def of(cls, engines: list[LiveEngine], turn: int = 0, every: int = 1) -> "Verify":
+        return cls([*dict.fromkeys(engine.layout for engine in engines)], turn, every)
+
+
+NO_CHECKSUMS = Verify([], 0, 1)
+
+
+class Sent(Struct, frozen=True):
+    """One learner rank's account of the weights that it gave out."""
+
+    digests: list[dict[str, list[str]]]  # by layout, parameter name and engine rank
+    size_bytes: int = 0
+    files: dict[str, str] = {}  # the file that each written tensor is in
+    error: str | None = None  # why the broadcast broke off
+
+
 async def verify_weights(engine: LiveEngine, verify: Verify, sent: list[Sent]) -> None:
+    """Raise EngineError unless each of the engine's ranks has the checksums in `sent`."""
     place, ranks = verify.layouts.index(engine.layout), range(engine.layout.tp)
-    wanted = {name: sums for part in sent for name, sums in part.digests[place].items()}
+    hashed = (part.digests[place] for part in sent if part.digests)
+    wanted = {name: sums for digests in hashed for name, sums in digests.items()}
     if not wanted:
         return
     # The first sync asks for all that the engine holds, to find any that we never send.

@@ -37,7 +37,7 @@ from benchmarks.gpu import parity, speed, training
 from benchmarks.gpu.section import Bench, Results
 from benchmarks.gpu.worker import Failure, Worker
 from offbeat.configs.errors import ConfigError
-from offbeat.launch.launchers.machine import usable_cores
+from offbeat.runtime.machine import usable_cores
 
 SECTIONS: dict[str, Callable[[Bench], Results]] = {
     "parity": parity.parity,

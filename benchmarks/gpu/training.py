@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.gpu.section import Bench, Results
 from benchmarks.gpu.worker import Failure
-from offbeat.launch.launchers.machine import gpu_names
 from offbeat.runtime import child_process
+from offbeat.runtime.machine import gpu_names
 
 PACKAGES = ("aiohttp", "psutil")  # that a run needs, and the other sections don't
 MOST_KL = 1e-3  # between the engine and the learner, with the same weights

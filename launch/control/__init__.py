@@ -1,1 +1,1 @@
-"""The parts that the step loop is made of. They handle ids and counts, never tokens."""
+"""The parts of the step loop, which run in the controller and handle no tokens."""

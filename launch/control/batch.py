@@ -1,19 +1,21 @@
-"""A step's batch as the controller knows it."""
+"""A step's batch as the controller knows it: summaries of groups, whose tokens are on actors."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from offbeat.configs.errors import RunError
-from offbeat.launch.fleet.members import LiveActor
+from offbeat.launch.fleet.live_actor import LiveActor
 from offbeat.rollout.records import EpisodeSummary, GroupSummary
 
 
 class AllGroupsFiltered(RunError):
-    """A filter leaves no group for a batch. All else is well, so the run saves before it ends."""
+    """A filter left no group for a batch. Nothing is broken, so the run saves before it ends."""
 
 
 @dataclass(frozen=True)
 class HeldGroup:
+    """A finished group's summary, and the actor that holds its tokens."""
+
     actor: LiveActor
     summary: GroupSummary
 
@@ -37,7 +39,7 @@ class HeldGroup:
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's groups, or a part of them."""
+    """A step's groups, or a part of them that the learner starts on early."""
 
     step: int
     groups: list[HeldGroup]  # failed ones too
@@ -48,7 +50,7 @@ class Batch:
     # These three are of the whole step, and come with its last part.
     filtered: list[GroupSummary] = field(default_factory=list)
     reused: int = 0  # groups of earlier steps
-    skipped: int = 0  # tasks that were never sampled
+    selection: dict[str, float] = field(default_factory=dict)  # the task selector's metrics
 
     def __add__(self, part: "Batch") -> "Batch":
         return replace(part, groups=self.groups + part.groups)

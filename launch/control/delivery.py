@@ -1,25 +1,29 @@
-"""Move groups from their actors to the learner and the record, or find that an actor is gone."""
+"""Move groups from their actors to the learner and to the run's record of episodes."""
 
 import asyncio
 import contextlib
 import dataclasses
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.staleness import StalenessConfig
 from offbeat.launch.control.batch import Batch, HeldGroup, by_actor
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.fleet.members import LiveActor
-from offbeat.launch.roles.actor import ActorService
+from offbeat.launch.fleet.live_actor import LiveActor
+from offbeat.rollout.actor_service import ActorService
 from offbeat.runtime.process_handle import Lost
 
 
 class Delivery:
-    def __init__(self, config: Config, learners: Learners, recorder: Recorder) -> None:
-        self._staleness, self._learners, self._recorder = config.staleness, learners, recorder
-        self._fewest = config.method.fewest_samples
+    """Gets each part of a batch to the learner, or finds that an actor was lost on the way."""
+
+    def __init__(
+        self, staleness: StalenessConfig, fewest: int, learners: Learners, recorder: Recorder
+    ) -> None:
+        self._staleness, self._learners, self._recorder = staleness, learners, recorder
+        self._fewest = fewest  # episodes that a group needs to train
 
     async def deliver(self, part: Batch) -> Batch | None:
-        """The groups as they will train, or None unless all their actors were alive to the last."""
+        """Deliver a part, and give it as it will train. None if one of its actors was lost."""
         part = dataclasses.replace(part, fewest=self._fewest)
         try:
             if self._staleness.overdue == "mask":
@@ -36,6 +40,8 @@ class Delivery:
         await self._learners.prefetch(Batch(part.step, groups, fewest=self._fewest))
 
     async def release(self, groups: list[HeldGroup]) -> None:
+        """Let the actors and the learner drop these groups."""
+
         async def release_from(actor: LiveActor, held: list[HeldGroup]) -> None:
             with contextlib.suppress(Lost):
                 await actor.call(ActorService.release, [group.group_id for group in held])
@@ -44,7 +50,7 @@ class Delivery:
         await asyncio.gather(*(release_from(*held) for held in by_actor(groups).items()))
 
     async def _masked(self, part: Batch) -> Batch:
-        """The actor changes the group itself, so that what is recorded is what trains."""
+        """Mask tokens past the lag bound. The actor does that, so the record shows what trains."""
         oldest = self._oldest_version(part)
         groups = {group.group_id: group for group in part.groups}
 

@@ -1,28 +1,27 @@
-"""Keep the best groups of recent steps, to stand in for groups whose rewards are all equal."""
+"""A replay buffer of the best recent groups, to replace groups whose rewards are all equal."""
 
 import random
 import statistics
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import FilterConfig
+from offbeat.configs.sections.staleness import StalenessConfig
 from offbeat.launch.control.batch import HeldGroup
 
 
-def admission_lag(config: Config) -> int:
-    """A stored group obeys the lag bound too, so fresh ones leave it half."""
-    max_lag = config.staleness.max_lag
-    return max_lag // 2 if config.method.filter.replay else max_lag
+def admission_lag(staleness: StalenessConfig, filters: FilterConfig) -> int:
+    """The lag that new groups may have. Stored groups obey the bound too, and get half of it."""
+    return staleness.max_lag // 2 if filters.replay else staleness.max_lag
 
 
 class GroupStore:
-    """Actors go on holding the stored groups."""
+    """Keeps up to `size` trained groups for reuse. Their actors go on holding the tokens."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, size: int, max_lag: int, seed: int) -> None:
         self.groups: list[HeldGroup] = []
-        self._size, self._max_lag = config.method.filter.replay, config.staleness.max_lag
-        self._seed = config.train.seed
+        self._size, self._max_lag, self._seed = size, max_lag, seed
 
     def substitute(self, groups: list[HeldGroup], step: int) -> list[HeldGroup]:
-        """Each stored group trains at most once in a step."""
+        """Replace each flat group with a stored one. No stored group trains twice in a step."""
         spare = [group for group in self.groups if not group.actor.handle.cause]
         rng, chosen = random.Random(f"{self._seed}/{step}"), []
         for group in groups:
@@ -33,7 +32,7 @@ class GroupStore:
         return chosen
 
     def renew(self, fresh: list[HeldGroup], step: int) -> list[HeldGroup]:
-        """After a step. Gives the groups that are no longer needed."""
+        """Store the best groups after a step, and give those that are no longer needed."""
         if not self._size:
             return fresh
         known = [*self.groups, *fresh]
@@ -51,7 +50,7 @@ class GroupStore:
 
 
 def _merit(group: HeldGroup) -> float:
-    """The rewards' deviation times the sum of the normalised advantages' sizes."""
+    """A group's worth: the sum of its advantages' sizes, before they are scaled."""
     rewards = [episode.reward for episode in group.summary.episodes]
     mean = statistics.mean(rewards)  # which is exact, so equal rewards give 0
     return sum(abs(reward - mean) for reward in rewards)

@@ -1,10 +1,10 @@
-"""All learner ranks, driven as one."""
+"""The controller's handle on the learner."""
 
 import asyncio
 import contextlib
 import math
 import statistics
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -12,21 +12,25 @@ from msgspec.structs import replace
 
 from offbeat.configs import hiding
 from offbeat.configs.errors import RunError
-from offbeat.configs.sections.train import TrainConfig
-from offbeat.launch.backends.tinker.weights import TinkerWeights
 from offbeat.launch.control.batch import Batch, HeldGroup
-from offbeat.launch.control.sharding import deal
+from offbeat.launch.control.sharding import shard_groups
+from offbeat.launch.job import Job
 from offbeat.launch.monitor.timeline import Timeline
-from offbeat.launch.preflight import Job
-from offbeat.launch.roles.learner import LearnerService, LearnerSpec, MinibatchOrder, Position
+from offbeat.launch.roles.learner import MegatronLearner
+from offbeat.launch.roles.learner_service import (
+    LearnerService,
+    LearnerSpec,
+    MinibatchOrder,
+    Position,
+)
 from offbeat.launch.storage.checkpoints import Checkpoint
-from offbeat.runtime.deadlines import all_within
+from offbeat.runtime.deadlines import all_within, call_all
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.rpc import Peer
+from offbeat.trainer.learning_rate import learning_rate
 from offbeat.trainer.objective.entropy_control import EntropyControl
 from offbeat.trainer.samples import StepInfo, UpdateStats
-from offbeat.weight_sync.colocation import Turns
-from offbeat.weight_sync.learner_weights import LearnerWeights
+from offbeat.weight_sync.colocation import GpuSharing
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,27 +38,18 @@ T = TypeVar("T")
 _MAX_NON_FINITE_STEPS = 5  # in a row
 
 
-def learning_rate(config: TrainConfig, step: int) -> float:
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
-    decay = {
-        "constant": 1,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-    }
-    return config.lr * decay[config.schedule]
-
-
 class Learners:
+    """Drives all ranks of the learner as one: delivers their groups, trains and saves."""
+
     def __init__(
-        self, job: Job, ranks: list[tuple[Peer, Position]], turns: Turns, timeline: Timeline
+        self, job: Job, ranks: list[tuple[Peer, Position]], sharing: GpuSharing, timeline: Timeline
     ) -> None:
-        self._job, self._ranks, self._turns, self._timeline = job, ranks, turns, timeline
-        self._is_resting = False
+        self._job, self._ranks, self.sharing, self._timeline = job, ranks, sharing, timeline
         self._peers = [peer for peer, _ in ranks]
-        kind = TinkerWeights if job.config.backend == "tinker" else LearnerWeights
-        self.weights = kind(job, ranks, self.awake)
+        leaders_first = sorted(ranks, key=lambda rank: not rank[1].leads_stage)
+        stages = range(job.config.parallel.pp)
+        by_stage = [[peer for peer, at in leaders_first if at.pp == stage] for stage in stages]
+        self.weights = job.backend.weights(job, by_stage, sharing)
         self.entropy = EntropyControl.start(job.config.method.entropy)
         self._non_finite_steps = 0
         self._prefetched: dict[int, tuple[HeldGroup, int]] = {}  # by id, with its replica
@@ -65,17 +60,16 @@ class Learners:
         cls,
         job: Job,
         peers: list[Peer],
-        turns: Turns,
+        sharing: GpuSharing,
         timeline: Timeline,
         checkpoint: Checkpoint | None,
         our_address: str,
     ) -> "Learners":
+        """Have the ranks meet and load the model, from the checkpoint if there is one."""
         placement, env = job.placement, hiding.inherited()
         if placement.device == "cuda" and job.config.parallel.tp > 1:
             env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's TP overlap needs it
-            env["CUDA_DEVICE_MAX_COPY_CONNECTIONS"] = (
-                "8"  # or offload's copies would share one queue
-            )
+            env["CUDA_DEVICE_MAX_COPY_CONNECTIONS"] = "8"  # or offload's copies share one queue
 
         def spec(peer: Peer) -> LearnerSpec:
             return LearnerSpec(
@@ -94,26 +88,27 @@ class Learners:
             )
 
         size, timeout_s = len(peers), job.config.run.timeout_s
-        await turns.put_engines_to_sleep()
+        await sharing.admit_learner(
+            lambda to_host: call_all(timeout_s, peers, MegatronLearner.offload, to_host)
+        )
         store, *_ = await all_within(
             timeout_s, {p: p.call(LearnerService.prepare, spec(p), r) for r, p in enumerate(peers)}
         )
         assert store is not None
         starts = {
-            peer: peer.call(LearnerService.start, store, rank, size, max(seat.gpus, default=0))
-            for rank, (peer, seat) in enumerate(zip(peers, placement.learners, strict=True))
+            peer: peer.call(LearnerService.start, store, rank, size, max(device.gpus, default=0))
+            for rank, (peer, device) in enumerate(zip(peers, placement.learners, strict=True))
         }
         positions = await all_within(timeout_s, starts)
-        learners = cls(job, list(zip(peers, positions, strict=True)), turns, timeline)
+        learners = cls(job, list(zip(peers, positions, strict=True)), sharing, timeline)
         if checkpoint:
             learners.entropy = checkpoint.progress().entropy or learners.entropy
         return learners
 
     async def kernel_lines(self) -> list[str]:
         """What the launch prints of the kernels in use, and of any that failed their check."""
-        if self._job.config.backend == "tinker":
+        if not (ranks := [*filter(None, await self.call(LearnerService.kernels))]):
             return []
-        ranks = await self.call(LearnerService.kernels)
         in_use = ", ".join(f"{name}: {what}" for name, what in ranks[0].summary.items())
         failures = {name: why for rank in ranks for name, why in rank.failures.items()}
         return [f"kernels {in_use}"] + [
@@ -128,7 +123,7 @@ class Learners:
                 f"Step {batch.step} got tokens with a lag of {batch.max_lag}, above "
                 "staleness.max_lag. An engine served older weights than it had confirmed."
             )
-        if is_fetched := await self._transfer(LearnerService.fetch, batch, self._deal(batch)):
+        if is_fetched := await self._transfer(LearnerService.fetch, batch, self._shard(batch)):
             self.forget(batch.groups)
         return is_fetched
 
@@ -138,7 +133,7 @@ class Learners:
         No other `fetch` or `prefetch` may be under way.
         """
         try:
-            shares, groups = self._deal(batch), {group.group_id: group for group in batch.groups}
+            shares, groups = self._shard(batch), {group.group_id: group for group in batch.groups}
         except RunError:  # bad rewards must not end an earlier step, so `fetch` reports them
             return
         if await self._transfer(LearnerService.prefetch, batch, shares):
@@ -147,17 +142,17 @@ class Learners:
                     self._prefetched[order.group_id] = groups[order.group_id], replica
 
     def forget(self, groups: list[HeldGroup]) -> None:
-        """At their next fetch, the ranks drop any copies that they prefetched of these."""
+        """Have the ranks drop any prefetched copies of these groups, at their next fetch."""
         for group in groups:
             self._prefetched.pop(group.group_id, None)
 
-    def _deal(self, batch: Batch) -> list[list[MinibatchOrder]]:
-        """A prefetched copy is void once its actor is lost, or has masked the group."""
+    def _shard(self, batch: Batch) -> list[list[MinibatchOrder]]:
+        """Assign the groups to replicas. Prefetched copies of lost or masked groups are void."""
         now = {group.group_id: group for group in batch.groups}
         held = (group for group, _ in self._prefetched.values())
         self.forget([g for g in held if g.actor.handle.cause or now.get(g.group_id, g) is not g])
         holders = {group_id: replica for group_id, (_, replica) in self._prefetched.items()}
-        return deal(batch.trained, self._job.config, self._job.placement.dp, holders)
+        return shard_groups(batch.trained, self._job.config, self._job.placement.dp, holders)
 
     async def _transfer(
         self,
@@ -186,14 +181,15 @@ class Learners:
     async def accumulate(self, part: Batch) -> None:
         """Add the gradient of the groups that were fetched last. The weights stay as they are."""
         arguments = StepInfo(part.step, self.entropy.applied), part.is_complete, part.recorded
-        async with self.awake():
+        async with self.sharing.for_learner():
             with self._timeline.phase("update", call="forward_backward", groups=len(part.groups)):
                 await self.call(LearnerService.accumulate, *arguments)
 
     async def update(self, step: int) -> UpdateStats:
+        """Make the step's optimizer update, and give its statistics."""
         config = self._job.config
         lr = learning_rate(config.train, step)
-        async with self.awake():
+        async with self.sharing.for_learner():
             with self._timeline.phase("update", call="optim_step"):
                 replies = await self.call(LearnerService.update, lr)
         stats = self._total(replies)
@@ -215,7 +211,7 @@ class Learners:
         return UpdateStats.total(self._by_replica(replies))
 
     def _by_replica(self, replies: list[T]) -> list[T]:
-        """Those of one rank of each replica's last stage."""
+        """The replies of one rank in each replica's last stage, which has the loss."""
         last, pairs = self._job.config.parallel.pp - 1, zip(self._ranks, replies, strict=True)
         return [r for (_, at), r in pairs if at.tp == at.cp == 0 and at.pp == last]
 
@@ -229,30 +225,17 @@ class Learners:
             )
 
     async def snapshot(self, copy: bool) -> None:
-        copy |= self._job.config.engine.colocate  # the learner may rest before it is written
-        async with self.awake():
+        copy |= not self.sharing.allows_overlap  # it may be offloaded before the copy is written
+        async with self.sharing.for_learner():
             await self.call(LearnerService.snapshot, copy)
 
     async def write_snapshot(self, folder: Path) -> None:
         await self.call(LearnerService.write_snapshot, str(folder))
 
-    @contextlib.asynccontextmanager
-    async def awake(self) -> AsyncIterator[None]:
-        """With engine.colocate, the engines sleep from now until their next sync."""
-        async with self._turns.for_learner(self._rest):
-            if self._is_resting:
-                await self.call(LearnerService.wake)
-                self._is_resting = False
-            yield
-
-    async def _rest(self) -> None:
-        self._is_resting = True
-        await self.call(LearnerService.rest)
-
     async def call_replicas(
         self, method: Callable[..., Awaitable[T]], shares: list[Any], *args: Any
     ) -> list[T]:
-        """Each replica gets its share as the first argument, and gives one reply."""
+        """Call each replica with its share as the first argument, and give one reply for each."""
         calls = {peer: peer.call(method, shares[at.dp], *args) for peer, at in self._ranks}
         return self._by_replica(await all_within(self._timeout_s, calls))
 
@@ -262,6 +245,4 @@ class Learners:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[T]:
-        return await all_within(
-            self._timeout_s, {p: p.call(method, *args, **kwargs) for p in self._peers}
-        )
+        return await call_all(self._timeout_s, self._peers, method, *args, **kwargs)

@@ -1,16 +1,13 @@
-"""A step's line of metrics.jsonl. docs/run-folder.md explains each name."""
+"""Compute a step's line of metrics.jsonl. docs/run-folder.md explains each name."""
 
 import math
-import statistics
-from collections import defaultdict
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import FilterConfig, MethodConfig
 from offbeat.launch.control.batch import Batch
-from offbeat.rollout.records import EpisodeSummary, GroupSummary
+from offbeat.launch.storage.run_folder import Metrics
+from offbeat.rollout.scores import mean, outcome_metrics, reward_metrics, saved_tokens
 from offbeat.trainer.objective.shaping import has_loss, kept
 from offbeat.trainer.samples import UpdateStats
-
-Metrics = dict[str, float | None]
 
 # Every line has these, even if the learner saw no token.
 _FROM_LEARNER = (
@@ -19,19 +16,21 @@ _FROM_LEARNER = (
 )
 
 
-def step_metrics(batch: Batch, stats: UpdateStats, config: Config) -> Metrics:
-    """A mean over nothing, as in a step whose groups all failed, is None."""
+def step_metrics(
+    batch: Batch, stats: UpdateStats, method: MethodConfig, pass_reward: float
+) -> Metrics:
+    """All of a step's metrics but those of time. A mean over nothing is None."""
     trained = [group.summary for group in batch.trained]
     episodes, groups = batch.episodes, [group.summary for group in batch.groups] + batch.filtered
     tokens = sum(episode.trained_tokens for episode in episodes)
     version_sum = sum(episode.version_sum for episode in episodes)
-    filters = config.method.filter
+    filters = method.filter
     used = [group.episodes[index] for group in trained for index in kept(group.episodes, filters)]
-    is_sampled = not config.method.is_supervised
+    is_sampled = not method.is_supervised
     return {
         "step": batch.step,
-        **_rewards(trained if is_sampled else []),
-        **_outcomes(trained + batch.filtered if is_sampled else [], config.eval.pass_reward),
+        **reward_metrics(trained if is_sampled else []),
+        **outcome_metrics(trained + batch.filtered if is_sampled else [], pass_reward),
         **_learning(stats),
         "lag/max": batch.max_lag,
         "lag/mean": batch.step - 1 - version_sum / tokens if tokens and is_sampled else None,
@@ -39,13 +38,13 @@ def step_metrics(batch: Batch, stats: UpdateStats, config: Config) -> Metrics:
         "length/mean": mean([episode.sampled_tokens for episode in episodes]),
         "length/max": max((episode.sampled_tokens for episode in episodes), default=None),
         "length/truncated": mean([episode.is_truncated for episode in episodes]),
-        **_left_out(batch, config),
+        **_left_out(batch, filters),
         "turns/mean": mean([episode.turns for episode in episodes]),
         "turns/exhausted": mean([episode.finish_reason == "turns" for episode in episodes]),
         "groups/trained": len(trained),
         "groups/failed": len(batch.groups) - len(trained),
         "groups/filtered": len(batch.filtered),
-        "groups/skipped": batch.skipped,
+        "groups/skipped": 0,
         "groups/reused": batch.reused,
         "groups/flat": sum(len(group.episodes) > 1 and group.is_flat for group in trained),
         "episodes/trained": len(episodes),
@@ -56,18 +55,13 @@ def step_metrics(batch: Batch, stats: UpdateStats, config: Config) -> Metrics:
         "tokens/masked": sum(episode.masked_tokens for episode in episodes),
         "tokens/total": sum(episode.tokens for episode in episodes),
         **saved_tokens(episodes),
+        **batch.selection,
     }
 
 
-def saved_tokens(episodes: list[EpisodeSummary]) -> Metrics:
-    """Only with a catalog."""
-    saved = [episode.saved_tokens for episode in episodes]
-    return {"tokens/saved": sum(saved)} if any(saved) else {}
-
-
-def _left_out(batch: Batch, config: Config) -> Metrics:
-    """Episodes that lose their say, wholly or in part. If their lengths differ, that is a bias."""
-    filters, dropped = config.method.filter, []
+def _left_out(batch: Batch, filters: FilterConfig) -> Metrics:
+    """Counts and lengths of episodes that don't fully train. Unusual lengths there are a bias."""
+    dropped = []
     for episodes in (group.summary.episodes for group in batch.trained):
         used = {index for index in kept(episodes, filters) if has_loss(episodes[index], filters)}
         dropped += [episode for index, episode in enumerate(episodes) if index not in used]
@@ -98,59 +92,3 @@ def _learning(stats: UpdateStats) -> Metrics:
         "grad_norm": mean(stats.grad_norms),
         "updates/skipped": sum(not math.isfinite(norm) for norm in stats.grad_norms),
     }
-
-
-def _rewards(groups: list[GroupSummary]) -> Metrics:
-    rewards = [episode.reward for group in groups for episode in group.episodes]
-    signals: dict[str, list[float]] = defaultdict(list)
-    variances: dict[str, list[float]] = defaultdict(list)
-    sets: dict[str, list[float]] = defaultdict(list)
-    for group in groups:
-        within = defaultdict(list)
-        for episode in group.episodes:
-            for name, value in episode.signals.items():
-                within[name].append(value)
-        for name, values in within.items():
-            signals[name] += values
-            centre = statistics.fmean(values)
-            variances[name].append(statistics.fmean((value - centre) ** 2 for value in values))
-        if group.set:
-            sets[group.set] += [episode.reward for episode in group.episodes]
-    return {
-        "reward/mean": mean(rewards),
-        "reward/std": statistics.pstdev(rewards) if rewards else None,
-        **{f"reward/{name}/mean": mean(values) for name, values in signals.items()},
-        **{f"reward/{name}/variance": mean(values) for name, values in variances.items()},
-        **{f"sets/{name}/episodes": len(values) for name, values in sets.items()},
-        **{f"sets/{name}/reward": mean(values) for name, values in sets.items()},
-    }
-
-
-def _outcomes(groups: list[GroupSummary], pass_reward: float) -> Metrics:
-    """Before any filter."""
-    episodes = [episode for group in groups for episode in group.episodes]
-    passed = [episode for episode in episodes if episode.reward >= pass_reward]
-    several = [group for group in groups if len(group.episodes) > 1]
-    flat = [group.episodes[0].reward for group in several if group.is_flat]
-    lengths = (_wrong_to_right(group.episodes, pass_reward) for group in several)
-    return {
-        "sampled/reward": mean([episode.reward for episode in episodes]),
-        "sampled/passed": len(passed) / len(episodes) if episodes else None,
-        "sampled/all_right": sum(r >= pass_reward for r in flat) / len(several)
-        if several
-        else None,
-        "sampled/all_wrong": sum(r < pass_reward for r in flat) / len(several) if several else None,
-        "sampled/distinct": mean([group.distinct / len(group.episodes) for group in several]),
-        "length/wrong_to_right": mean([ratio for ratio in lengths if ratio]),
-        "turns/passed": mean([episode.turns for episode in passed]),
-    }
-
-
-def _wrong_to_right(episodes: list[EpisodeSummary], pass_reward: float) -> float | None:
-    wrong = mean([e.sampled_tokens for e in episodes if e.reward < pass_reward])
-    right = mean([e.sampled_tokens for e in episodes if e.reward >= pass_reward])
-    return wrong / right if wrong and right else None
-
-
-def mean(values: list[float]) -> float | None:
-    return sum(values) / len(values) if values else None

@@ -8,18 +8,18 @@ from pathlib import Path
 from offbeat.configs.errors import DataError
 from offbeat.launch.control.batch import Batch, HeldGroup
 from offbeat.launch.control.delivery import Delivery
-from offbeat.launch.control.evaluation import Evaluation, is_due
+from offbeat.launch.control.evaluator import is_due
 from offbeat.launch.control.learners import Learners
-from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.members import LiveActor
+from offbeat.launch.fleet.live_actor import LiveActor
+from offbeat.launch.job import Job
 from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.placement.engine_limits import replayed_routing
-from offbeat.launch.preflight import Job
-from offbeat.launch.roles.actor import ActorService
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
-from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.launch.storage.evaluations import Evaluation
+from offbeat.launch.storage.run_folder import Metrics, RunFolder
+from offbeat.rollout.actor_service import ActorService
 from offbeat.rollout.data.order import training_order
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.records import GroupSummary
@@ -34,6 +34,8 @@ Load = Callable[[LiveActor], Awaitable[list[GroupSummary]]]
 
 
 class Offline:
+    """The BatchSource of a replay, and of supervised training."""
+
     def __init__(
         self,
         job: Job,
@@ -55,7 +57,7 @@ class Offline:
             )
 
     async def publish(self, version: int) -> None:
-        """There is no engine to give weights to. Examples that are held out get their loss."""
+        """Compute the loss on held-out examples if that is due. There is no engine to sync."""
         self._fleet.note_step()
         sets = self._job.dataset.eval_sets if self._job.dataset else {}
         if sets and is_due(self._config, version, self._recorder.last_evaluated):
@@ -79,17 +81,18 @@ class Offline:
         return Progress(LedgerState(draft.step), [])
 
     def observe(self, line: Metrics) -> None:
-        """There is no lag to govern."""
+        """There is no lag to control."""
 
-    async def settle(self) -> None:
+    async def wait_for_sync(self) -> None:
         """Nothing reads the weights in the background."""
 
-    finish = settle
+    finish = wait_for_sync
 
     async def _prefetch(self, step: int) -> list[HeldGroup] | None:
-        """Load a step and send it to the learner, while that computes the one before.
+        """Load a step and send it to the learner, while the learner computes the step before.
 
-        A stop or a damaged recording must let that one end, so `next_part` meets them anew.
+        A stop or a damaged recording must let that earlier step end, so `next_part` meets them
+        anew.
         """
         with contextlib.suppress(Stopped, DataError):
             groups = await self._load(step)
@@ -116,6 +119,7 @@ class Offline:
         return Batch(step, kept, filtered=filtered)
 
     async def _held(self, turn: int, load: Load) -> list[HeldGroup]:
+        """Have an actor load some groups. If it is lost, try the next."""
         fleet = self._fleet
         while True:
             await fleet.changes.until(lambda: fleet.actors or self._stop.requested)

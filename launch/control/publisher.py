@@ -1,156 +1,111 @@
-"""Give the engines each version while the learner goes on, and evaluate those that are due."""
+"""Give the engines each new version of the weights, while the learner goes on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from offbeat.launch.control.actors import Actors
-from offbeat.launch.control.evaluation import Evaluator
-from offbeat.launch.control.learners import Learners
-from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.members import LiveEngine
+from offbeat.launch.control.actor_pool import ActorPool
 from offbeat.launch.monitor.timeline import Timeline
-from offbeat.launch.preflight import Job
 from offbeat.runtime.stop import Stop
-from offbeat.runtime.supervisor import Background
+from offbeat.runtime.supervisor import Background, Changes
 from offbeat.weight_sync.driver import WeightSync
-from offbeat.weight_sync.transports.lora import AdapterSync
+from offbeat.weight_sync.live_engine import LiveEngine
 
 
 @dataclass(eq=False)
-class _Serving:
-    """Engines that change version together."""
+class EngineSet:
+    """Engines that change version together, with their sync and the actors' access to them."""
 
-    engines: list[LiveEngine]  # the fleet's own list
-    sync: WeightSync | AdapterSync
-    actors: Actors
+    engines: list[LiveEngine]  # the fleet's own list, which changes as engines come and go
+    sync: WeightSync
+    actors: ActorPool
     version: int | None = None  # that they should have
+    evaluation: asyncio.Task[None] | None = None  # while it runs, they must keep their version
 
 
 class Publisher:
+    """Schedules the syncs, one at a time, and catches up engines that join between two versions.
+
+    The first of `sets` samples for training. A second one, if there is one, only evaluates.
+    """
+
     def __init__(
         self,
-        job: Job,
-        fleet: Fleet,
-        learners: Learners,
-        recorder: Recorder,
+        sets: list[EngineSet],
+        changes: Changes,
         timeline: Timeline,
         stop: Stop,
         background: Background,
     ) -> None:
-        def serving(engines: list[LiveEngine]) -> _Serving:
-            sync = (
-                AdapterSync(job, learners, fleet)
-                if job.config.lora.rank
-                else WeightSync(job, learners, fleet, deltas=engines is fleet.engines)
-            )
-            return _Serving(engines, sync, Actors(job.config, fleet, engines, timeline.trace))
-
-        assert job.dataset
-        self._fleet, self._recorder, self._timeline = fleet, recorder, timeline
+        self._sets, self._changes, self._timeline = sets, changes, timeline
         self._stop, self._background = stop, background
-        self._sampling = serving(fleet.engines)
-        self._evaluating = (
-            serving(fleet.eval_engines) if job.config.eval.engines else self._sampling
-        )
-        self._sets = [*dict.fromkeys([self._sampling, self._evaluating])]
-        self._evaluator = Evaluator(job.config, job.dataset.eval_sets, self._evaluating.actors)
-        self._last_version = job.steps
-        self._version = 0  # of the learner's weights
+        self.version = 0  # of the learner's weights
         self._is_publishing = False
-        self._evaluation: asyncio.Task[None] | None = None
-        self.actors = self._sampling.actors
 
-    @property
-    def is_evaluating(self) -> bool:
-        return self._evaluation is not None
+    async def start(self, version: int, then: Callable[[], Awaitable[None]]) -> None:
+        """Start to publish a version. It returns as soon as the learner may compute.
 
-    async def start(self, version: int, on_served: Callable[[], None]) -> None:
-        """`on_served` is called once the engines that sample have this version."""
-        self._version, self._is_publishing = version, True
-        self._background(self._publish(on_served))
-        if not self._sampling.sync.overlaps_training:
-            await self.settle()
+        `then` runs once the sampling engines have the version, and before the weights may change.
+        """
 
-    async def settle(self) -> None:
-        await self._fleet.changes.until(lambda: not self._is_publishing)
+        async def publish() -> None:
+            if await self.serve(self._sets[0]):
+                await then()
+            self._is_publishing = False
+            self._changes.notify()
+
+        self.version, self._is_publishing = version, True
+        self._background(publish())
+        if not self._sets[0].sync.overlaps_training:
+            await self.wait_idle()
+
+    async def wait_idle(self) -> None:
+        await self._changes.until(lambda: not self._is_publishing)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Wait, and meanwhile give any new engine the weights. Raises Stopped."""
+        """Wait for a condition, and meanwhile give any new engine the weights. Raises Stopped."""
         while not (self._stop.requested or condition()):
             behind = [] if self._is_publishing else [*filter(self._can_catch_up, self._sets)]
-            await (self._sync(behind[0]) if behind else self._fleet.changes.next())
+            await (self._sync(behind[0]) if behind else self._changes.next())
         self._stop.check()
 
-    async def finish(self) -> None:
-        await self.settle()
-        if self._evaluator.is_due(self._version, self._recorder.last_evaluated):
-            await self.until(lambda: not self.is_evaluating)
-
-    async def aclose(self) -> None:
-        await asyncio.gather(*(serving.sync.aclose() for serving in self._sets))
-
-    async def _publish(self, on_served: Callable[[], None]) -> None:
-        if await self._serve(self._sampling):
-            self._fleet.note_step()
-            on_served()
-            if self._is_evaluation_due() and await self._serve(self._evaluating):
-                self._recorder.being_evaluated = self._version
-                self._evaluation = self._background(self._evaluate(self._version))
-        self._is_publishing = False
-        self._fleet.changes.notify()
-
-    async def _serve(self, serving: _Serving) -> bool:
-        """False if the run is to stop, or if an evaluation is left to a later version."""
-        if serving is self._evaluating and self._evaluation:
+    async def serve(self, target: EngineSet, waits_for_engine: bool = True) -> bool:
+        """Bring a set to the learner's version. False if the run stops, or the set is empty."""
+        if target.evaluation:
             with self._timeline.phase("eval"):
-                await self._fleet.changes.until(self._has_evaluation_ended)
-        serving.version = self._version
+                await self._changes.until(lambda: self.is_free(target))
+        target.version = self.version
         while not self._stop.requested:
-            if self._can_catch_up(serving):
-                await self._sync(serving)
-            elif serving.engines:
-                return True
-            elif serving is not self._sampling and self._version < self._last_version:
-                break  # a replacement may take minutes to start
+            if self._can_catch_up(target):
+                await self._sync(target)
+            elif target.engines or not waits_for_engine:
+                return bool(target.engines)
             else:
-                await self._fleet.changes.next()
+                await self._changes.next()
         return False
 
-    def _can_catch_up(self, serving: _Serving) -> bool:
-        is_current = serving.version == self._version
-        return is_current and any(engine.version != self._version for engine in serving.engines)
+    def is_free(self, target: EngineSet) -> bool:
+        """Whether no evaluation holds the set.
 
-    async def _sync(self, serving: _Serving) -> None:
-        engines = list(serving.engines)
-        with (
-            self._timeline.phase("sync", version=self._version),
-            serving.actors.switching_to(self._version),
-        ):
-            await serving.sync.publish(self._version, engines)
-        if serving is self._sampling:
-            self._timeline.sync_bytes = serving.sync.bytes_sent
+        One whose engines have all lost their version is given up, since the learner has moved on.
+        """
+        is_hopeless = all(engine.version is None for engine in target.engines)
+        if target.evaluation and (is_hopeless or self._stop.requested):
+            target.evaluation.cancel()
+            target.evaluation = None
+        return target.evaluation is None
+
+    def _can_catch_up(self, target: EngineSet) -> bool:
+        is_current = target.version == self.version
+        return is_current and any(engine.version != self.version for engine in target.engines)
+
+    async def _sync(self, target: EngineSet) -> None:
+        engines, version = list(target.engines), self.version
+        with self._timeline.phase("sync", version=version), target.actors.switching_to(version):
+            await target.sync.publish(version, engines)
+        if target is self._sets[0]:
+            self._timeline.sync_bytes = target.sync.bytes_sent
         for engine in engines:
             if engine.paused_at and engine.version is not None:
                 self._timeline.was_paused(engine.handle.name, engine.paused_at)
                 engine.paused_at = None
-
-    def _is_evaluation_due(self) -> bool:
-        last = self._recorder.last_evaluated
-        if not self._has_evaluation_ended():
-            last = self._evaluating.version
-        return self._evaluator.is_due(self._version, last)
-
-    def _has_evaluation_ended(self) -> bool:
-        """The learner has moved on. So if no engine has the version left, it is given up."""
-        is_hopeless = all(engine.version is None for engine in self._evaluating.engines)
-        if self._evaluation and (is_hopeless or self._stop.requested):
-            self._evaluation.cancel()
-            self._evaluation = None
-        return self._evaluation is None
-
-    async def _evaluate(self, version: int) -> None:
-        self._recorder.evaluated(await self._evaluator.run(version))
-        self._evaluation = None
-        self._fleet.changes.notify()

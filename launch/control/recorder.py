@@ -1,4 +1,4 @@
-"""Write each step and evaluation to the run folder, and show it."""
+"""Record each step and evaluation in the run folder, and print it."""
 
 import asyncio
 import contextlib
@@ -8,21 +8,22 @@ from dataclasses import dataclass, field
 
 from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import Batch, HeldGroup
-from offbeat.launch.control.evaluation import Evaluation, mean_scores, read_evaluations
-from offbeat.launch.control.learners import learning_rate
-from offbeat.launch.control.metrics import Metrics, mean, step_metrics
-from offbeat.launch.fleet.members import LiveActor
+from offbeat.launch.control.metrics import step_metrics
+from offbeat.launch.fleet.live_actor import LiveActor
 from offbeat.launch.monitor.diagnosis import Finding, Watch
 from offbeat.launch.monitor.display import Display
 from offbeat.launch.monitor.timeline import Timeline
-from offbeat.launch.roles.actor import ActorService
+from offbeat.launch.storage.evaluations import Evaluation, mean_scores, read_evaluations
 from offbeat.launch.storage.layout import read_layout
-from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.launch.storage.run_folder import Metrics, RunFolder
+from offbeat.rollout.actor_service import ActorService
 from offbeat.rollout.episode_log import step_file, with_advantages
 from offbeat.rollout.records import Runs
 from offbeat.rollout.routing import Routing
+from offbeat.rollout.scores import mean
 from offbeat.runtime.files import append_lines, read_lines, writing
 from offbeat.runtime.process_handle import Lost
+from offbeat.trainer.learning_rate import learning_rate
 from offbeat.trainer.samples import Credit, UpdateStats
 
 SAMPLE_BYTES = 4 << 20
@@ -41,6 +42,8 @@ class _StepRecord:
 
 
 class Recorder:
+    """Writes metrics and episodes, after those that the folder has, and watches for failures."""
+
     def __init__(
         self,
         config: Config,
@@ -49,7 +52,6 @@ class Recorder:
         timeline: Timeline,
         routing: Routing | None = None,
     ) -> None:
-        """It goes on from the lines that the folder holds."""
         self.evaluations = read_evaluations(folder)
         self.being_evaluated: int | None = None
         self.last_step: Metrics = {}
@@ -75,7 +77,7 @@ class Recorder:
 
     @property
     def final_score(self) -> float | None:
-        """Without evaluation sets, the last tenth of the steps' mean reward, or negated loss."""
+        """The last evaluation's score, or else the last tenth's mean reward or negated loss."""
         if self.last_evaluated is None:
             return mean(self._late_rewards)
         return self.scores.get(self.last_evaluated)
@@ -98,15 +100,12 @@ class Recorder:
         self._announce()
 
     async def collect(self, part: Batch) -> bool:
-        """Get the episodes before they train, so that all that trains is on record.
-
-        False if an actor was lost.
-        """
+        """Get a part's episodes from their actors before they train. False if an actor was lost."""
         record, in_full = self._record, self._config.run.record == "all"
         sample, room = _sample(part.trained, self._bytes_per_token, record.room)
-        rest = [group.group_id for group in part.trained if group.group_id not in sample]
+        others = [group.group_id for group in part.trained if group.group_id not in sample]
         if not in_full:  # but one group, however large
-            rest = [] if sample or record.has_any else rest[:1]
+            others = [] if sample or record.has_any else others[:1]
         is_complete = in_full or not self._has_experts  # else experts would dwarf the budget
         files = {
             actor: step_file(
@@ -118,7 +117,7 @@ class Recorder:
 
         async def collect_from(actor: LiveActor, groups: list[HeldGroup]) -> None:
             held = {group.group_id for group in groups}
-            to_return, to_write = sorted(held & sample), sorted(held.intersection(rest))
+            to_return, to_write = sorted(held & sample), sorted(held.intersection(others))
             with contextlib.suppress(Lost):
                 texts = await actor.call(
                     ActorService.record, to_return, to_write, str(files[actor]), is_complete
@@ -132,16 +131,17 @@ class Recorder:
             return False
         record.lines |= lines
         record.room, record.parts = room, record.parts + 1
-        record.whole_groups += len(sample) + len(rest) * is_complete
+        record.whole_groups += len(sample) + len(others) * is_complete
         record.has_any |= bool(part.trained)
         return True
 
     def step(self, batch: Batch, stats: UpdateStats) -> Metrics:
-        """The metrics line comes last, so a step that has one has its episodes too."""
+        """Record a step. Its metrics come last, so a step that has them has its episodes too."""
         record, self._record = self._record, _StepRecord(SAMPLE_BYTES)
         with writing(path := step_file(self._folder.episodes, batch.step)):
             path.write_bytes(_episode_lines(record.lines, stats.credits))
-        line = step_metrics(batch, stats, self._config) | {"groups/recorded": record.whole_groups}
+        line = step_metrics(batch, stats, self._config.method, self._config.eval.pass_reward)
+        line["groups/recorded"] = record.whole_groups
         line["lr"] = learning_rate(self._config.train, batch.step)
         line |= self._timeline.end_step(line, stats.seconds_at_peak)
         append_lines(self._folder.metrics, line)
@@ -183,7 +183,7 @@ def _episode_lines(by_group: dict[int, bytes], credits: list[Credit]) -> bytes:
 
 
 def _sample(groups: list[HeldGroup], bytes_per_token: int, room: int) -> tuple[set[int], int]:
-    """The leading groups that fit, and the room that is left."""
+    """The leading groups whose lines fit into `room` bytes, and the room that is left."""
     chosen: set[int] = set()
     for group in groups:
         sampled = sum(episode.sampled_tokens for episode in group.summary.episodes)

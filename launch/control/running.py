@@ -1,4 +1,4 @@
-"""The groups that are admitted and not finished, and the time in which only a few are left."""
+"""Track the groups that are being sampled, to tell how long steps wait for stragglers."""
 
 import contextlib
 import time
@@ -10,6 +10,8 @@ _STRAGGLING_SHARE = 0.25  # of a batch
 
 
 class RunningGroups:
+    """The groups that have been admitted and have not finished."""
+
     def __init__(self, batch_size: int) -> None:
         self._few = max(1, int(batch_size * _STRAGGLING_SHARE))
         self._started: dict[int, tuple[float, str]] = {}  # the oldest first
@@ -26,13 +28,13 @@ class RunningGroups:
             del self._started[group_id]
 
     def straggling_s(self) -> float:
-        """So far."""
+        """The total time in which only a few groups were still running."""
         before, self._counted_to = self._counted_to, time.monotonic()
         if 0 < len(self._started) <= self._few:
             self._straggling_s += self._counted_to - before
         return self._straggling_s
 
-    def backlog(self, free_seats: int, finished: int) -> Backlog:
+    def backlog(self, free_slots: int, finished: int) -> Backlog:
         now = time.monotonic()
         start, task_id = next(iter(self._started.values()), (now, ""))
-        return Backlog(free_seats, finished, len(self._started), task_id, round(now - start))
+        return Backlog(free_slots, finished, len(self._started), task_id, round(now - start))

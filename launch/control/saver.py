@@ -9,15 +9,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from msgspec.structs import replace
 
 from offbeat.configs.errors import RunError
-from offbeat.launch.control.evaluation import last_scheduled
+from offbeat.launch.control.evaluator import last_scheduled
 from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.recorder import Recorder
-from offbeat.launch.launchers.slurm_job import this_job
+from offbeat.launch.job import Job
 from offbeat.launch.monitor.timeline import Timeline
-from offbeat.launch.preflight import Job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.checkpoints import Checkpoint, Progress
 from offbeat.launch.storage.code_copy import changed_files
+from offbeat.runtime.machine import this_job
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.supervisor import Background
 from offbeat.trainer.model.model_files import copy_description
@@ -26,6 +26,8 @@ SaveGroups = Callable[[Checkpoint], Awaitable[Progress]]
 
 
 class Saver:
+    """Takes a snapshot between steps, writes it in the background, and prunes old checkpoints."""
+
     def __init__(
         self,
         job: Job,
@@ -65,7 +67,7 @@ class Saver:
             await asyncio.to_thread(self._pruning())
 
     def _pruning(self) -> Callable[[], None]:
-        """A checkpoint whose score is still to come may turn out the best."""
+        """A function that prunes. It spares a checkpoint whose score is still to come."""
         config, recorder = self._config, self._recorder
         scores = recorder.scores if config.keep_best else {}
         spared = recorder.being_evaluated if config.keep_best else None
@@ -111,6 +113,7 @@ class Saver:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Add the disk's free space, and a way to go on, to the error of a failed save."""
         try:
             yield
         except Lost:

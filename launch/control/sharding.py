@@ -1,20 +1,21 @@
-"""Deal scored groups to the learner's updates and replicas."""
+"""Split a batch's groups into minibatches, and balance those over the data-parallel replicas."""
 
 from collections.abc import Mapping
 
 from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import HeldGroup
-from offbeat.launch.roles.learner import GroupOrder, MinibatchOrder
+from offbeat.launch.roles.learner_service import GroupOrder, MinibatchOrder
 from offbeat.trainer.objective.shaping import denominator, is_flat, scored_samples
 from offbeat.trainer.objective.traits import ignores_flat_groups
 
 
-def deal(
+def shard_groups(
     groups: list[HeldGroup], config: Config, replicas: int, holders: Mapping[int, int] = {}
 ) -> list[list[MinibatchOrder]]:
-    """By replica and minibatch. Which groups make a minibatch doesn't depend on the replicas.
+    """The orders for each replica and minibatch. The minibatches don't depend on the replicas.
 
-    `holders` gives the replica of each prefetched group. The other groups even out the load.
+    `holders` gives the replica of each prefetched group. The other groups even out the load. A flat
+    group, whose rewards are all equal, may be skipped and still count in the loss's denominator.
     """
     summaries = [group.summary for group in groups]
     by_group = scored_samples(summaries, config.method, config.rollout.max_new_tokens)

@@ -16,6 +16,8 @@ _SILENT_S = 3  # a busy process may miss a ping or two
 
 
 class StatusWriter:
+    """Writes the run's state, its phases under way and each role's health, every few seconds."""
+
     def __init__(self, folder: RunFolder, timeline: Timeline) -> None:
         self.state: State = "starting"
         self.backlog: Callable[[], Backlog | None] = lambda: None
@@ -36,9 +38,9 @@ class StatusWriter:
 def _details(fleet: Fleet) -> dict[str, str]:
     details = {actor.handle.name: f"{actor.episodes} episodes" for actor in fleet.actors}
     for engine in fleet.engines + fleet.eval_engines:
-        resting = "asleep" if engine.is_asleep else "paused"
+        idle = "asleep" if engine.is_asleep else "paused"
         details[engine.handle.name] = (
-            resting if engine.version is None else f"version {engine.version}"
+            idle if engine.version is None else f"version {engine.version}"
         )
     return details
 

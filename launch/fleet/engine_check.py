@@ -5,45 +5,33 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
-from offbeat.launch.placement.engine_limits import length_keys, replayed_routing
-from offbeat.launch.preflight import Job, check_cache_size
-from offbeat.rollout.engines.client import UNCHANGED_WEIGHTS, EngineClient, RequestFailed
+from offbeat.configs.sections.sync import TRANSPORTS
+from offbeat.launch.job import Job
+from offbeat.launch.placement.engine_limits import check_cache_size, length_keys, replayed_routing
+from offbeat.rollout.engines.client import EngineClient, RequestFailed
 from offbeat.runtime import network
 from offbeat.trainer.model.adapters import adapter_targets
+from offbeat.weight_sync.engine_checks import check_layout, check_weights
 from offbeat.weight_sync.engine_layout import EngineLayout
 
 _DTYPE_NAMES = {"float": "float32", "auto": "bfloat16"}  # other spellings that SGLang takes
-_QUANTISED_ENDINGS = ("weight_scale", "weight_scale_inv", "qweight", "weight_packed")
-# With other values SGLang reorders, moves or copies weights, and no checksum would hold.
-_PLAIN_LAYOUT: dict[str, tuple[Any, ...]] = {
-    "attn_dp_size": (1,),
-    "attn_cp_size": (1,),
-    "moe_dp_size": (1,),
-    "moe_dense_tp_size": (None,),
-    "moe_a2a_backend": ("none",),
-    "moe_runner_backend": ("triton", "auto"),
-    "enable_eplb": (False,),
-    "enable_paged_experts": (False,),
-    "ep_num_redundant_experts": (0,),
-    "init_expert_location": ("trivial",),
-}
 
 
 async def take_over(
     job: Job, engine: EngineClient, our_address: str, is_managed: bool
 ) -> EngineLayout:
-    """It is left paused, so it serves nothing until it has had a sync."""
+    """Check a server, and leave it paused, so that it serves nothing until its first sync."""
     info, where = await engine.server_info(), f"{engine.name} at {engine.endpoint.url}"
     if _DTYPE_NAMES.get(info["dtype"], info["dtype"]) != job.dtype or info.get("quantization"):
         raise ConfigError(f"{where} must be started with --dtype {job.dtype}, unquantised.")
     if info.get("dp_size", 1) > 1 or info.get("pp_size", 1) > 1:
         raise ConfigError(f"{where} has --dp-size or --pp-size. Start separate servers instead.")
     if not info.get("embedded"):
-        _check_layout(job, info, where)
+        check_layout(job.architecture, info, where)
         _check_features(job, info, where)
     if not is_managed:
-        await _check_weights(job, engine, where)
-    if job.placement.transport == "broadcast":
+        await check_weights(engine, job.dtype, bool(job.config.lora.rank), where)
+    if TRANSPORTS[job.placement.transport].is_collective:
         if info["device"] != job.placement.device:
             raise ConfigError(
                 f"{where} runs on {info['device']} and the learner on {job.placement.device}, "
@@ -72,7 +60,7 @@ def check_cache(job: Job, info: dict[str, Any], where: str) -> None:
 
 
 def _check_context(job: Job, info: dict[str, Any], where: str) -> None:
-    """SGLang serves a context that YaRN has stretched only if it is told to."""
+    """Check the context length. SGLang serves one that YaRN stretches only if it is told to."""
     longest, model = job.dataset.longest_episode if job.dataset else 0, job.architecture
     if longest > max(model.max_position_embeddings, info.get("max_req_input_len", longest)):
         raise ConfigError(
@@ -80,22 +68,6 @@ def _check_context(job: Job, info: dict[str, Any], where: str) -> None:
             f"--context-length {model.context_tokens} and SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
             f"=1, or lower {length_keys(job.config)}."
         )
-
-
-def _check_layout(job: Job, info: dict[str, Any], where: str) -> None:
-    for key, allowed in _PLAIN_LAYOUT.items():
-        applies = job.architecture.experts or key.startswith("attn_")
-        if applies and info.get(key, allowed[0]) not in allowed:
-            flag = f"--{key.replace('_', '-')}"
-            fix = f"with {flag} triton" if "triton" in allowed else f"without {flag}"
-            raise ConfigError(
-                f"{where} has {flag} {info[key]}, under which a sync can't be checked. "
-                f"Start it {fix}."
-            )
-    experts = job.architecture.experts
-    may_fuse = info["device"] != "cpu" and not info["disable_shared_experts_fusion"]
-    if experts and experts.shared_width and may_fuse:
-        raise ConfigError(f"{where} must be started with --disable-shared-experts-fusion.")
 
 
 def _check_features(job: Job, info: dict[str, Any], where: str) -> None:
@@ -113,14 +85,3 @@ def _check_features(job: Job, info: dict[str, Any], where: str) -> None:
         )
     if info["enable_lora"] and not lora.rank:
         raise ConfigError(f"{where} has --enable-lora. Start it without, or set lora.rank.")
-
-
-async def _check_weights(job: Job, engine: EngineClient, where: str) -> None:
-    # Its flags don't show a quantisation that came with its checkpoint.
-    if any(name.endswith(_QUANTISED_ENDINGS) for name in (await engine.checksums(None))[0]):
-        raise ConfigError(
-            f"{where} holds quantised weights, and a sync sends {job.dtype}. Start it on a "
-            "config.json without quantization_config, with --load-format dummy."
-        )
-    if job.config.lora.rank and (await engine.model_info())["weight_version"] != UNCHANGED_WEIGHTS:
-        raise ConfigError(f"{where} has had its weights changed, so LoRA has no base. Restart it.")

@@ -1,4 +1,4 @@
-"""Keep a run's actors and engines: replace those that are lost, and let servers come and go."""
+"""Keep a run's actors and engines going: replace lost ones, and let the user's servers join."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,16 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from offbeat.configs.errors import OffbeatError, RunError
-from offbeat.launch.fleet import engine_list
-from offbeat.launch.fleet.members import LiveActor, LiveEngine
+from offbeat.launch.fleet.live_actor import LiveActor
 from offbeat.launch.fleet.starter import Starter
-from offbeat.launch.preflight import Job
+from offbeat.launch.job import Job
+from offbeat.rollout.engines import engine_list
 from offbeat.rollout.engines.client import Endpoint, EngineNotAnswering
 from offbeat.runtime.process_handle import Lost, ProcessHandle
 from offbeat.runtime.rpc import Peer
 from offbeat.runtime.supervisor import Changes, Supervisor
-from offbeat.weight_sync.colocation import Turns
+from offbeat.weight_sync.colocation import Colocation, GpuSharing, SeparateGpus
+from offbeat.weight_sync.live_engine import LiveEngine
 
 Member = TypeVar("Member", LiveActor, LiveEngine)
 
@@ -24,6 +25,8 @@ _RETRY_S = 2
 
 
 class Fleet:
+    """Starts the roles, and keeps lists of the actors and engines that are up."""
+
     def __init__(
         self, job: Job, starter: Starter, supervisor: Supervisor, say: Callable[[str], None]
     ) -> None:
@@ -33,7 +36,8 @@ class Fleet:
         self.teacher: tuple[Endpoint, int] | None = None  # as a GroupJob takes it
         self.handles: dict[str, ProcessHandle] = {}  # the last of each name
         self.changes = Changes()
-        self.turns = Turns(job.config.engine.colocate, self.engines)
+        colocates = job.config.engine.colocate
+        self.sharing: GpuSharing = Colocation(self.engines) if colocates else SeparateGpus()
         self.is_running = False  # until then, a loss is more likely a mistake than an accident
         self._job, self._starter, self._supervisor, self._say = job, starter, supervisor, say
         self._listeners: list[Callable[[], object]] = [self.changes.notify]
@@ -46,11 +50,11 @@ class Fleet:
         self._servers: dict[str, asyncio.Task[None]] = {}
 
     def on_change(self, listener: Callable[[], object]) -> None:
-        """It is called at once when a member comes or goes."""
+        """Call `listener` at once whenever an actor or engine comes or goes."""
         self._listeners.append(listener)
 
     def note_step(self) -> None:
-        """Call once the engines have a step's weights, or those that the run starts from."""
+        """Note that the engines have a step's weights, so their later loss is no crash loop."""
         self.is_running = True
         serving = [engine.handle for engine in self.engines if engine.syncs > 1]
         serving += [engine.handle for engine in self.eval_engines if engine.syncs]
@@ -58,16 +62,16 @@ class Fleet:
             handle.has_worked = True
 
     async def start_learners(self) -> list[Peer]:
-        """They are not replaced: their state is lost with any one of them."""
+        """Start the learner's ranks. None is ever replaced, since each holds part of the state."""
 
         async def start(rank: int) -> Peer:
-            return await self._starter.learner(self._vital(f"learner-{rank}"), rank)
+            return await self._starter.learner(self._essential(f"learner-{rank}"), rank)
 
         ranks = range(len(self._job.placement.learners))
         return await asyncio.gather(*(self._supervisor.background(start(rank)) for rank in ranks))
 
-    def _vital(self, name: str) -> ProcessHandle:
-        """With its end, the run starts again from its last checkpoint."""
+    def _essential(self, name: str) -> ProcessHandle:
+        """A handle for a role whose loss restarts the run from its last checkpoint."""
         handle = self.handles[name] = ProcessHandle(name)
         self._supervisor.depend_on(handle)
         self._supervisor.background(_close_in_the_end(handle))
@@ -80,34 +84,34 @@ class Fleet:
         await self.changes.until(lambda: len(self.actors) == len(self._job.placement.actors))
 
     async def start_engines(self, required_urls: list[str]) -> None:
-        """Other servers of engines.txt join when they answer."""
+        """Start our engines, and wait for those and the required servers. Others may join later."""
         if not self._job.config.is_online:
             return
-        seats = itertools.count()
+        places = itertools.count()
         for role, members in (("engine", self.engines), ("eval-engine", self.eval_engines)):
             for index in range(self._kept[role]):
-                start = functools.partial(self._start_engine, index=next(seats))
+                start = functools.partial(self._start_engine, index=next(places))
                 self._supervisor.background(self._keep_ours(role, index, start, members))
         required = {url.rstrip("/") for url in required_urls}
         self._supervisor.background(self._follow_list(required))
         expected = self._kept["engine"] + self._kept["eval-engine"] + len(required)
         if teacher := self._job.teacher:
             vocab_size = min(teacher.architecture.vocab_size, self._job.architecture.vocab_size)
-            self.teacher = await self._starter.teacher(self._vital("teacher")), vocab_size
+            self.teacher = await self._starter.teacher(self._essential("teacher")), vocab_size
         await self.changes.until(lambda: len(self.engines + self.eval_engines) >= expected)
         self._supervisor.background(self._insist_on_an_engine())
 
     async def _start_engine(self, handle: ProcessHandle, index: int) -> LiveEngine:
-        async with self.turns.for_engines(starting=handle):
+        async with self.sharing.for_engines([], starting=handle):
             return await self._starter.engine(handle, index)
 
-    async def _live(
+    async def _run_member(
         self,
         handle: ProcessHandle,
         start: Callable[[ProcessHandle], Awaitable[Member]],
         members: list[Member],
     ) -> OffbeatError:
-        """Start a member and hold it until it ends. Gives the reason."""
+        """Start an actor or engine, list it in `members` until it ends, and give the reason."""
         self.handles[handle.name] = handle
         async with contextlib.aclosing(handle):
             try:
@@ -135,10 +139,11 @@ class Fleet:
         start: Callable[[ProcessHandle], Awaitable[Member]],
         members: list[Member],
     ) -> None:
+        """Run one of our actors or engines, and replace it up to `recovery.replacements` times."""
         limit, replaced = self._job.config.recovery.replacements, 0
         while True:
             handle = ProcessHandle(f"{role}-{index}")
-            error = await self._live(handle, start, members)
+            error = await self._run_member(handle, start, members)
             if not self.is_running:
                 raise error
             replaced = 0 if handle.has_worked else replaced
@@ -166,12 +171,12 @@ class Fleet:
                     self._servers[url] = self._supervisor.background(keeping)
 
     async def _keep_server(self, name: str, url: str, is_required: bool) -> None:
-        """We can't restart a user's server, but we take it back when it answers again."""
+        """Use a server of the user's. We can't restart it, but take it back when it answers."""
         start = functools.partial(self._starter.server, url=url)
         failures, was_silent = 0, False
         while failures <= self._job.config.recovery.replacements:
             handle = ProcessHandle(name)
-            error = await self._live(handle, start, self.engines)
+            error = await self._run_member(handle, start, self.engines)
             if is_required and not self.is_running:
                 raise error
             is_silent = isinstance(error, EngineNotAnswering)
@@ -185,7 +190,7 @@ class Fleet:
         self._say(f"Going on without {name}. To try again, list it anew in engines.txt.")
 
     async def _insist_on_an_engine(self) -> None:
-        """Our own have a deadline to start. This one is for the user's."""
+        """End the run if only the user's servers are left, and none of them answers in time."""
         timeout_s = self._job.config.run.timeout_s
         while True:
             await self.changes.until(lambda: not (self.engines or self._kept["engine"]))

@@ -1,33 +1,37 @@
-"""Start one role's processes on their seats, and wait until it is ready for work."""
+"""Start one role's processes on their devices, and wait until it is ready for work."""
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import secrets
 from collections.abc import AsyncIterator, Mapping
 
 import aiohttp
+from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
+from offbeat.configs.sections.lora import LoraConfig
 from offbeat.launch.fleet.engine_check import take_over
-from offbeat.launch.fleet.engine_process import EngineSite, engine_process, teacher_job
-from offbeat.launch.fleet.members import LiveActor, LiveEngine
-from offbeat.launch.launchers.cluster import Cluster, HostGone, Node
+from offbeat.launch.fleet.live_actor import LiveActor
+from offbeat.launch.job import EngineSite, Job
+from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.placement.devices import DeviceAssignment
 from offbeat.launch.placement.engine_limits import context_limit
-from offbeat.launch.preflight import Job
-from offbeat.launch.roles.actor import ActorService
-from offbeat.rollout.engines.client import Endpoint, EngineClient, EngineError
+from offbeat.rollout.actor_service import ActorService
+from offbeat.rollout.engines.client import Endpoint, EngineClient, key_variables
 from offbeat.runtime import rpc
 from offbeat.runtime.child_process import python_module
+from offbeat.runtime.host import HostGone, Node
 from offbeat.runtime.process_handle import Lost, ProcessHandle
 from offbeat.runtime.registry import Registry
 from offbeat.runtime.service import Service, Ticket
-
-_READY_POLL_S = 0.1
+from offbeat.weight_sync.live_engine import LiveEngine
 
 
 class Starter:
+    """Starts learner ranks, actors and engines on the reserved nodes, each under a deadline."""
+
     def __init__(
         self,
         job: Job,
@@ -42,20 +46,23 @@ class Starter:
         self._limits = job.config.run
 
     async def learner(self, handle: ProcessHandle, rank: int) -> rpc.Peer:
-        seats = self._job.placement.learners
+        learners = self._job.placement.learners
+        node = learners[rank].node
         # It sees the GPUs of its node's other ranks too, which NCCL needs to reach them directly.
-        gpus = tuple(gpu for seat in seats if seat.node == seats[rank].node for gpu in seat.gpus)
+        gpus = tuple(gpu for other in learners if other.node == node for gpu in other.gpus)
         async with self._starting(handle):
             if self._cluster.ranks:
                 return await self._greet(handle, handle.name)
-            is_hosted = self._job.config.backend == "tinker"
-            role = "backends.tinker.learner" if is_hosted else "roles.learner"
-            return await self._role(handle, role, DeviceAssignment(seats[rank].node, gpus))
+            return await self._role(
+                handle, self._job.backend.learner_module, DeviceAssignment(node, gpus)
+            )
 
     async def actor(self, handle: ProcessHandle, index: int) -> LiveActor:
         job = self._job
         async with self._starting(handle):
-            peer = await self._role(handle, "roles.actor", job.placement.actors[index])
+            peer = await self._role(
+                handle, "offbeat.launch.roles.actor", job.placement.actors[index]
+            )
             actor = LiveActor(handle, peer)
             if job.dataset:
                 folders = str(job.model_dir), str(job.folder.code)
@@ -69,7 +76,7 @@ class Starter:
             return await self._adopt(handle, client, is_managed=True)
 
     async def teacher(self, handle: ProcessHandle) -> Endpoint:
-        """Ours has the last engine's seats."""
+        """Connect to the teacher's server, or start one on the last engine's devices."""
         job, url = self._job, self._job.config.method.teacher.url
         async with self._starting(handle):
             if url:
@@ -77,7 +84,7 @@ class Starter:
                 client = self._client(Endpoint(handle.name, url.rstrip("/"), key))
             else:
                 client = await self._spawn_engine(
-                    handle, teacher_job(job), len(job.placement.engines) - 1
+                    handle, _teacher_job(job), len(job.placement.engines) - 1
                 )
             try:
                 await client.score([0, 0], 1, job.config.method.teacher.top_k or 0)
@@ -89,22 +96,23 @@ class Starter:
         return client.endpoint
 
     async def _spawn_engine(self, handle: ProcessHandle, job: Job, index: int) -> EngineClient:
-        seats, token = job.placement.engines[index], self._cluster.token
-        nodes = [self._nodes[seat.node] for seat in seats]
+        devices, token = job.placement.engines[index], self._cluster.token
+        nodes = [self._nodes[device.node] for device in devices]
         ports = [await node.reserve_port() for node in nodes]
         first = nodes[0].info.address
         meeting = f"{first}:{await nodes[0].reserve_port()}" if len(nodes) > 1 else None
-        for part, (seat, node, port) in enumerate(zip(seats, nodes, ports, strict=True)):
+        for part, (device, node, port) in enumerate(zip(devices, nodes, ports, strict=True)):
             site = EngineSite(node.info, port, part, len(nodes), meeting)
-            command, env = engine_process(job, index, site, token)
+            command, env = job.backend.engine_command(job, index, site)
+            env |= key_variables(token)
             log = job.folder.log(f"{handle.name}.{part}" if part else handle.name)
-            await handle.spawn(node, command, env | self._visible(seat), log)
+            await handle.spawn(node, command, env | self._visible(device), log)
         client = self._client(Endpoint(handle.name, f"http://{first}:{ports[0]}", token, token))
-        await until_ready(client)
+        await client.until_ready()
         return client
 
     async def server(self, handle: ProcessHandle, url: str) -> LiveEngine:
-        """A server of the user's."""
+        """Take over a server that the user has started."""
         key = os.environ.get("SGLANG_API_KEY", "")
         endpoint = Endpoint(handle.name, url, key, os.environ.get("SGLANG_ADMIN_API_KEY", key))
         try:
@@ -130,12 +138,12 @@ class Starter:
             handle.lost_its_node = True
             raise Lost(f"{handle.name} can't start. {error}") from None
 
-    async def _role(self, handle: ProcessHandle, role: str, seat: DeviceAssignment) -> rpc.Peer:
-        node, key = self._nodes[seat.node], secrets.token_hex(8)
+    async def _role(self, handle: ProcessHandle, module: str, device: DeviceAssignment) -> rpc.Peer:
+        node, key = self._nodes[device.node], secrets.token_hex(8)
         ticket = Ticket(self._registry_url, self._cluster.token, node.info.address, key)
-        command = [*python_module(f"offbeat.launch.{role}"), handle.name]
+        command = [*python_module(module), handle.name]
         log = self._job.folder.log(handle.name)
-        await handle.spawn(node, command, ticket.to_env() | self._visible(seat), log)
+        await handle.spawn(node, command, ticket.to_env() | self._visible(device), log)
         return await self._greet(handle, key)
 
     async def _greet(self, handle: ProcessHandle, key: str) -> rpc.Peer:
@@ -145,9 +153,9 @@ class Starter:
         )
         return peer
 
-    def _visible(self, seat: DeviceAssignment) -> dict[str, str]:
-        names = self._nodes[seat.node].info.gpus
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names[gpu] for gpu in seat.gpus)}
+    def _visible(self, device: DeviceAssignment) -> dict[str, str]:
+        names = self._nodes[device.node].info.gpus
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names[gpu] for gpu in device.gpus)}
 
     def _client(self, endpoint: Endpoint) -> EngineClient:
         return EngineClient(self._session, endpoint, self._limits.timeout_s)
@@ -164,8 +172,13 @@ class Starter:
         return engine
 
 
-async def until_ready(client: EngineClient) -> None:
-    while True:
-        with contextlib.suppress(EngineError):
-            return await client.ready()
-        await asyncio.sleep(_READY_POLL_S)
+def _teacher_job(job: Job) -> Job:
+    """The job as the teacher's engine sees it, which gets no syncs and records no experts."""
+    assert job.teacher
+    train = replace(job.config.train, replay_routing=False)
+    return dataclasses.replace(
+        job,
+        config=replace(job.config, lora=LoraConfig(), train=train),
+        model_dir=job.teacher.model_dir,
+        architecture=replace(job.teacher.architecture, fp8_block=None),
+    )

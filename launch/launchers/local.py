@@ -1,4 +1,4 @@
-"""This machine, with the roles as children of the controller."""
+"""The local launcher, which starts the roles as children of the controller."""
 
 import contextlib
 import socket
@@ -8,14 +8,15 @@ from urllib.parse import urlsplit
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch.launchers.cluster import Node
-from offbeat.launch.launchers.machine import gpu_names, this_machine
-from offbeat.launch.placement.devices import Machine, Placement, Ranks
+from offbeat.launch.placement.devices import Placement, Ranks
 from offbeat.runtime import network
-from offbeat.runtime.host import Host
+from offbeat.runtime.host import Host, Node
+from offbeat.runtime.machine import Machine, gpu_names, this_machine
 
 
 class LocalCluster:
+    """This one machine. Under torchrun, the `ranks` and the `listener` they call exist already."""
+
     def __init__(
         self,
         config: Config,
@@ -23,7 +24,6 @@ class LocalCluster:
         listener: socket.socket | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        """Under torchrun, the ranks and the socket that they call exist already."""
         self.token, self.ranks, self._listener = token, ranks, listener
         self._interface = config.launcher.interface
         self.address = own_address(config, listener.getsockname()[0] if listener else None)
@@ -42,7 +42,7 @@ class LocalCluster:
 
 
 def own_address(config: Config, known: str | None = None) -> str:
-    """Loopback, unless other hosts must reach this one."""
+    """The address to serve on, which is loopback unless other hosts must reach this one."""
     hosts = (urlsplit(url).hostname or "" for url in config.engine.urls)
     try:
         addresses = [known or network.LOOPBACK, *map(network.address_towards, hosts)]

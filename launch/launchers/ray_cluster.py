@@ -1,4 +1,4 @@
-"""A Ray cluster. One placement group reserves the nodes, and an actor on each starts the roles.
+"""The Ray launcher. One placement group reserves the nodes, and a Ray actor on each starts roles.
 
 Roles talk to each other as they do under any launcher, so nothing of theirs passes through Ray.
 """
@@ -18,12 +18,11 @@ from typing import Any, Protocol, cast
 from offbeat.configs.errors import ConfigError, OffbeatError, RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers import ray_node
-from offbeat.launch.launchers.cluster import HostGone, Node
 from offbeat.launch.launchers.local import own_address
-from offbeat.launch.launchers.machine import this_machine
-from offbeat.launch.placement.devices import CORES_PER_PROCESS, Machine, Placement, Ranks
+from offbeat.launch.placement.devices import CORES_PER_PROCESS, Placement, Ranks
 from offbeat.runtime import network
-from offbeat.runtime.host import Host, HostInfo
+from offbeat.runtime.host import Host, HostGone, HostInfo, Node
+from offbeat.runtime.machine import Machine, this_machine
 
 _CONNECT_TIMEOUT_S = 10
 _RESERVE_TIMEOUT_S = 120
@@ -33,10 +32,10 @@ _FORWARDED = ("HF_", "NCCL_", "GLOO_", "SGLANG_", "TRITON_", "PYTHONPATH")
 
 
 class OwnCluster(Protocol):
-    """A cluster that lasts as long as the run."""
+    """Starts a Ray cluster that lasts as long as the run."""
 
     def start(self, stack: contextlib.ExitStack, token: str) -> str:
-        """Gives the head's address."""
+        """Start the head, and give its address."""
 
     def wait_for_nodes(self, joined: Callable[[], int]) -> None: ...
 
@@ -49,16 +48,17 @@ class _OneNode:
         return stack.enter_context(ray_node.running(self._address, this_machine())).head
 
     def wait_for_nodes(self, joined: Callable[[], int]) -> None:
-        """It has no others."""
+        """Return at once, since there are no other nodes."""
 
 
 class RayCluster:
+    """The nodes of `own`, or else of the user's cluster, or else of a new one on this machine."""
+
     ranks: Ranks | None = None
 
     def __init__(
         self, config: Config, token: str, stack: contextlib.ExitStack, own: OwnCluster | None
     ) -> None:
-        """Without `own`, it joins the user's cluster or starts one on this machine."""
         self.token, self.address = token, ""
         self._config, self._stack = config, stack
         self._theirs = config.launcher.address or os.environ.get("RAY_ADDRESS", "")
@@ -160,19 +160,21 @@ class RayCluster:
 
 
 def bundles(placement: Placement) -> dict[int, dict[str, float]]:
-    """What to reserve of each node. A node's GPUs are used from the first on."""
+    """The resources to reserve on each node. A node's GPUs are used from the first on."""
     gpus: Counter[int] = Counter()
     processes: Counter[int] = Counter()
-    for seat in placement.seats:
-        gpus[seat.node] = max([gpus[seat.node], *(gpu + 1 for gpu in seat.gpus)])
-        processes[seat.node] += not seat.gpus
+    for device in placement.devices:
+        gpus[device.node] = max([gpus[device.node], *(gpu + 1 for gpu in device.gpus)])
+        processes[device.node] += not device.gpus
     amounts = {n: {"GPU": gpus[n], "CPU": processes[n] * CORES_PER_PROCESS} for n in sorted(gpus)}
     return {node: {k: v for k, v in bundle.items() if v} for node, bundle in amounts.items()}
 
 
 class _RayHost(Host):
+    """A Host that runs as a Ray actor."""
+
     def __init__(self) -> None:
-        """`open` does the work, since its errors reach the caller as they are."""
+        """Leave the work to `open`, whose errors reach the caller as they are."""
 
     async def open(self, interface: str | None, folder: str, env: dict[str, str]) -> HostInfo:
         import ray
@@ -188,6 +190,8 @@ class _RayHost(Host):
 
 
 class _RemoteHost:
+    """The controller's end of a _RayHost."""
+
     def __init__(self, actor: Any, info: HostInfo) -> None:
         self.info, self._actor = info, actor
 
@@ -209,7 +213,7 @@ async def _call(actor: Any, method: str, *args: Any, where: str = "a node") -> A
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Fail at once if no head answers, where Ray itself would try for many minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offbeat.configs.errors import RunError
-from offbeat.launch.placement.devices import Machine
 from offbeat.runtime import child_process, network
 from offbeat.runtime.child_process import short_temporary_folder
+from offbeat.runtime.machine import Machine
 
 _LOOPBACK = "127.0.0.2"  # Ray would replace 127.0.0.1 with an outward address
 REAL_HOME = "OFFBEAT_HOME"
@@ -28,17 +28,19 @@ _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum. Nothing of ours goes thro
 
 @dataclass(frozen=True)
 class RayNode:
+    """A running `ray start` process."""
+
     head: str  # the cluster's address
     process: "subprocess.Popen[bytes]"
     log: Path
 
 
 class _GaveUp(RunError):
-    pass
+    """`ray start` exited before it was up, so another try may work."""
 
 
 def use_token(token: str) -> None:
-    """Ray reads these when it is imported."""
+    """Make Ray require the run's token. Call it before Ray is imported."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
 
 
@@ -50,7 +52,7 @@ def running(
     local_caches: bool = False,
     is_over: Callable[[], bool] = lambda: False,
 ) -> Iterator[RayNode]:
-    """Join `head`, or without one, be it. Call `use_token` first.
+    """Run a node that joins `head`, or is the head if there is none. Call `use_token` first.
 
     Ray tries for minutes to reach a head that is gone, so `is_over` ends the wait.
     """
@@ -125,7 +127,7 @@ def _quiet_env(folder: Path) -> dict[str, str]:
 
 
 def _cache_env(folder: Path) -> dict[str, str]:
-    """Compilers lock and rewrite their caches, which breaks on a home folder that nodes share."""
+    """Put compilers' caches on the local disk. Their locks break on a shared home folder."""
     names = (
         "SGLANG_CACHE_DIR",
         "TRITON_CACHE_DIR",

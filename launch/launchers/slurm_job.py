@@ -1,7 +1,7 @@
-"""A Ray cluster over a Slurm job's nodes. Each node runs one task, and the first is the head.
+"""Start a Ray cluster over a Slurm job's nodes. Each runs one task, and the first is the head.
 
-They meet through a file that only the user can read. It is empty at first, then holds the
-invitation, and at last says that the job is over.
+The tasks meet through a file that only the user can read. It is empty at first, then holds the
+head's invitation, and at last says that the job is over.
 """
 
 import contextlib
@@ -23,10 +23,9 @@ from offbeat.configs.errors import OffbeatError, RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers import ray_node
 from offbeat.launch.launchers.local import own_address
-from offbeat.launch.launchers.machine import this_machine, usable_cores
-from offbeat.launch.placement.devices import Machine
 from offbeat.runtime import network
 from offbeat.runtime.child_process import STOP_SIGNALS
+from offbeat.runtime.machine import Machine, this_machine, usable_cores
 
 _OVER = b"over"
 _POLL_S = 0.5
@@ -39,13 +38,6 @@ class _Invitation(Struct):
     interface: str | None
 
 
-def this_job() -> tuple[str, int] | None:
-    """Its id, which a requeue keeps, and how often it has been requeued."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return None
-    return os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
-
-
 def node_count() -> int:
     return int(os.environ.get("SLURM_NNODES", 1))
 
@@ -55,6 +47,8 @@ def is_head() -> bool:
 
 
 class SlurmHead:
+    """The OwnCluster of the job's first task, which also runs the controller."""
+
     def __init__(self, meeting: Path, config: Config) -> None:
         self._meeting, self._config = meeting, config
 
@@ -83,7 +77,7 @@ class SlurmHead:
 
 
 def relay_stop(meeting: Path) -> None:
-    """The batch script asks for a stop with a file. Make that a signal to this process alone."""
+    """Turn the file by which the batch script asks for a stop into a signal to this process."""
 
     def watch() -> None:
         while not _beside(meeting, "stop").exists():
@@ -94,6 +88,7 @@ def relay_stop(meeting: Path) -> None:
 
 
 def end(meeting: Path, exit_code: int | None = None) -> None:
+    """Tell the other nodes that the job is over, and leave the exit code for the batch script."""
     with contextlib.suppress(OSError):  # the others also end when they lose the head
         if exit_code is not None:
             _beside(meeting, "code").write_text(str(exit_code))
@@ -140,7 +135,7 @@ def _await_invitation(meeting: Path) -> _Invitation | None:
 
 
 def _allocated() -> Machine:
-    """Other jobs may have the rest of the node."""
+    """The part of this node that Slurm has given to the job."""
     machine = this_machine()
     cores = min(usable_cores(), int(os.environ.get("SLURM_CPUS_ON_NODE", 1 << 30)))
     gpus = min(machine.gpus, int(os.environ.get("SLURM_GPUS_ON_NODE", machine.gpus)))
@@ -154,7 +149,7 @@ def _allocated() -> Machine:
 
 
 def _last_node() -> str:
-    """Of a list such as a[01-04,07],b[1-2]. A container has no scontrol to ask."""
+    """The last name in a list such as a[01-04,07],b[1-2]. A container has no scontrol to ask."""
     nodes = os.environ.get("SLURM_JOB_NODELIST", "")
     return re.sub(r"\[(?:[^\]]*[,-])?(\d+)\]", r"\1", nodes).rpartition(",")[2]
 

@@ -1,4 +1,4 @@
-"""Under torchrun, its processes are the learner ranks, and rank 0 starts the controller."""
+"""The torchrun launcher. Its processes are the learner ranks, and rank 0 starts the controller."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.launcher import LauncherConfig
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.placement.devices import Ranks
-from offbeat.launch.roles.learner import LearnerService
+from offbeat.launch.roles.learner import MegatronLearner
 from offbeat.runtime import cpu_tuning, network, rpc
 from offbeat.runtime.child_process import STOP_SIGNALS, Child, describe_exit, python_module
 from offbeat.runtime.registry import Registry
@@ -32,6 +32,8 @@ _DISMISS_TIMEOUT_S = 300
 
 
 class _Handover(Struct):
+    """What rank 0 passes to the controller, through the environment."""
+
     ranks: Ranks
     listener_fd: int
     token: str
@@ -42,7 +44,7 @@ def is_rank() -> bool:
 
 
 def take_handover(config: Config) -> LocalCluster | None:
-    """In the controller: what rank 0 prepared, or None without torchrun."""
+    """The cluster that rank 0 prepared for this controller, or None without torchrun."""
     if _HANDOVER not in os.environ:
         return None
     given = msgspec.json.decode(os.environ.pop(_HANDOVER), type=_Handover)
@@ -55,7 +57,7 @@ def take_handover(config: Config) -> LocalCluster | None:
 
 
 def dismiss_ranks() -> None:
-    """In a controller that has no work for them: let the ranks exit as after a finished run."""
+    """Let the ranks exit as after a finished run, when the controller has no work for them."""
     if _HANDOVER not in os.environ:
         return
     given = msgspec.json.decode(os.environ.pop(_HANDOVER), type=_Handover)
@@ -74,6 +76,7 @@ def dismiss_ranks() -> None:
 
 
 def run_rank(argv: list[str]) -> NoReturn:
+    """Be one of torchrun's processes: serve as a learner rank until the run ends."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for number in STOP_SIGNALS:  # the controller acts on these, and needs every rank to save
         signal.signal(number, lambda *_: None)
@@ -83,7 +86,7 @@ def run_rank(argv: list[str]) -> NoReturn:
 
 
 def _exit_with_parent(parent: int) -> None:
-    """torchrun gives its workers sessions of their own, so they would outlive its SIGKILL."""
+    """End with torchrun. Its workers have sessions of their own, so would outlive its SIGKILL."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
@@ -97,7 +100,7 @@ async def _rank(argv: list[str]) -> NoReturn:
 
     async def learn() -> bool:
         shared = await asyncio.to_thread(_share, ticket)
-        return await attend(LearnerService(shared.token), f"learner-{rank}", shared, host)
+        return await attend(MegatronLearner(shared.token), f"learner-{rank}", shared, host)
 
     if controller is None:
         if await learn():
@@ -151,7 +154,7 @@ _stores: list[object] = []  # if rank 0 hosts torchrun's store, it must outlast 
 
 
 def _share(ticket: Ticket | None) -> Ticket:
-    """Rank 0 gives its ticket to the others, through torchrun's store."""
+    """Pass rank 0's ticket to the other ranks, through torchrun's store."""
     from torch.distributed import rendezvous
 
     store, _, _ = next(rendezvous("env://"))

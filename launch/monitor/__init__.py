@@ -1,1 +1,1 @@
-"""Watch a run: diagnose it, say what it does now, and feed its metrics to other tools."""
+"""Watch a run: print its progress, time it, diagnose it, and export its metrics."""

@@ -1,7 +1,7 @@
-"""The sign of each failure in a run's metrics. Each function gives its evidence, or None.
+"""Detectors of training failures. Each gives its evidence as a sentence, or None.
 
-docs/watching.md lists the thresholds. Most symptoms also show in a run that learns well, so those
-count only while the reward is not rising.
+A function's name is its finding's id. docs/watching.md lists the thresholds. Most symptoms also
+show in a run that learns well, so those count only while the reward is not rising.
 """
 
 import math
@@ -9,8 +9,8 @@ import re
 import statistics
 from collections.abc import Callable
 
-from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.monitor.window import Window, spread
+from offbeat.launch.storage.evaluations import Evaluation
 
 FEWEST_STEPS = 10
 _REWARD = "sampled/reward"

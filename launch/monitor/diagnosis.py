@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from offbeat.configs.presets import FAILURES
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import GROUP_BASELINES
-from offbeat.launch.control.evaluation import Evaluation
-from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.monitor import detectors
-from offbeat.launch.monitor.suggested_fixes import remedies, speed_fixes
+from offbeat.launch.monitor.suggested_fixes import speed_fixes, suggest_fixes
 from offbeat.launch.monitor.window import STEPS, Window
+from offbeat.launch.storage.evaluations import Evaluation
 from offbeat.launch.storage.layout import Layout
+from offbeat.launch.storage.run_folder import Metrics
 
 _EVERY_STEP_UNTIL = 100  # later it looks twice in a window, so that a long history reads quickly
 _TIE = 0.1  # of the time. A smaller lead of the learner or the engines is within the noise
@@ -32,10 +32,12 @@ _BOUNDS = {
 
 
 class Finding(Struct, frozen=True):
+    """A failure or a bottleneck that the metrics show, with its evidence and suggested fixes."""
+
     id: str
     title: str
     evidence: str  # as of `last_step`
-    remedies: list[str]  # overrides, each to be tried on its own
+    remedies: list[str]  # suggested overrides, each to be tried on its own
     first_step: int
     last_step: int
     is_current: bool = True
@@ -49,10 +51,11 @@ class Finding(Struct, frozen=True):
 
 
 class Watch:
+    """Runs the detectors over a run's metrics, and over `evaluations`, a list that may grow."""
+
     def __init__(
         self, config: Config, evaluations: list[Evaluation], layout: Layout | None = None
     ) -> None:
-        """`evaluations` may grow."""
         self._layout, self._trends = layout, _trends(config)
         self._config, self._evaluations, self._window = config, evaluations, Window()
         self._found: dict[str, Finding] = {}
@@ -70,12 +73,13 @@ class Watch:
         return [*self._found.values()]
 
     def news(self) -> list[Finding]:
-        """Each failure once."""
+        """The current failures that no earlier call has given."""
         new = [f for f in self.findings() if f.is_current and f.id not in self._told]
         self._told |= {finding.id for finding in new}
         return new
 
     def bottleneck(self) -> Finding | None:
+        """Which part of the system has set the pace of the recent steps."""
         if not (self._config.is_online and self._window.values("time/step")):
             return None
         w = self._window
@@ -93,16 +97,16 @@ class Watch:
         }
         if kind in causes:
             evidence += f". {causes[kind]} for {w.share_of_time(kind):.0%}"
-        cures = speed_fixes(kind, self._config, self._layout)
-        return Finding(kind, _BOUNDS[kind], f"{evidence}.", cures, first, self._step)
+        fixes = speed_fixes(kind, self._config, self._layout)
+        return Finding(kind, _BOUNDS[kind], f"{evidence}.", fixes, first, self._step)
 
     def _look(self) -> None:
         if self._config.method.is_supervised:
             return
         self._note("train_infer_mismatch", detectors.train_infer_mismatch(self._window))
         if len(self._window.lines) >= detectors.FEWEST_STEPS:
-            for signature in self._trends:
-                self._note(signature.__name__, signature(self._window))
+            for detector in self._trends:
+                self._note(detector.__name__, detector(self._window))
 
     def _note(self, id: str, evidence: str | None) -> None:
         known, step = self._found.get(id), self._step
@@ -111,11 +115,12 @@ class Watch:
         elif known:
             self._found[id] = replace(known, is_current=False)
         elif evidence:
-            cures = remedies(id, self._config)
-            self._found[id] = Finding(id, FAILURES[id], evidence, cures, step, step)
+            fixes = suggest_fixes(id, self._config)
+            self._found[id] = Finding(id, FAILURES[id], evidence, fixes, step, step)
 
 
 def _trends(config: Config) -> list[Callable[[Window], str | None]]:
+    """The detectors that apply to the run's method."""
     method = config.method
     if method.teacher.path:  # it learns from the teacher, whatever the reward does
         return [detectors.stale_policy, detectors.ratio_outliers, detectors.moe_instability]

@@ -1,4 +1,4 @@
-"""Run a process for each of `log.sinks`. One that crashes or hangs costs the run nothing."""
+"""Export metrics to `log.sinks`, each from a process whose crash or hang can't harm the run."""
 
 import contextlib
 import signal
@@ -15,7 +15,7 @@ from offbeat.runtime import child_process, log_file
 from offbeat.runtime.files import read_lines
 
 END_FILE = "end"  # asks them to send what is left
-_LAST_WORDS_S, _IN_A_HURRY_S = 60, 5
+_FLUSH_S, _IN_A_HURRY_S = 60, 5
 
 
 def check_sinks(config: LogConfig) -> None:
@@ -24,8 +24,10 @@ def check_sinks(config: LogConfig) -> None:
 
 
 @contextlib.contextmanager
-def feeding(config: Config, folder: RunFolder, say: Callable[[str], None]) -> Iterator[None]:
-    """Enter it after a rewind. The sinks read the folder's own files."""
+def exporting_metrics(
+    config: Config, folder: RunFolder, say: Callable[[str], None]
+) -> Iterator[None]:
+    """Keep the sinks running during the block. They read the folder, so rewind it first."""
     with contextlib.ExitStack() as stack:
         waiters = []
         try:
@@ -36,7 +38,7 @@ def feeding(config: Config, folder: RunFolder, say: Callable[[str], None]) -> It
         patience_s = _IN_A_HURRY_S
         try:
             yield
-            patience_s = _LAST_WORDS_S
+            patience_s = _FLUSH_S
         finally:
             if waiters:
                 with contextlib.suppress(OSError):
@@ -49,16 +51,12 @@ def feeding(config: Config, folder: RunFolder, say: Callable[[str], None]) -> It
 def _start(
     kind: str, folder: RunFolder, say: Callable[[str], None], stack: contextlib.ExitStack
 ) -> threading.Thread:
-    """The thread ends with the process."""
+    """Start one sink, and give a thread that ends with its process."""
     folder.sinks.mkdir(exist_ok=True)
     (folder.sinks / END_FILE).unlink(missing_ok=True)
     kept = [str(sum(1 for _ in read_lines(path))) for path in (folder.metrics, folder.evals)]
-    command = [
-        *child_process.python_module("offbeat.launch.monitor.sinks"),
-        kind,
-        str(folder.path),
-        *kept,
-    ]
+    command = child_process.python_module("offbeat.launch.monitor.sinks")
+    command += [kind, str(folder.path), *kept]
 
     def wait() -> None:
         code = process.wait()

@@ -19,15 +19,14 @@ from offbeat.configs.schema import Config
 from offbeat.launch.monitor.metric_export import END_FILE
 from offbeat.launch.storage.config_file import saved_config, shown_config
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.runtime.files import (
-    read_json,
-    write_json,
-)
+from offbeat.runtime.files import read_json, write_json
 
 _POLL_S = 0.5
 
 
 class Sink(Protocol):
+    """A service or library that takes metrics."""
+
     id: str  # by which a resumed run finds its own again
 
     def send(self, step: int, values: dict[str, float]) -> None: ...
@@ -36,11 +35,15 @@ class Sink(Protocol):
 
 
 class _Sent(Struct):
+    """What a sink has had so far. It is stored, so that a resume sends nothing twice."""
+
     id: str = ""
     lines: tuple[int, int] = (0, 0)  # of metrics, and of evaluations
 
 
 class TensorBoard:
+    """Writes event files into the run folder."""
+
     def __init__(self, config: Config, folder: RunFolder, sent: _Sent) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -68,6 +71,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs to a W&B run, which a resume continues."""
+
     def __init__(self, config: Config, folder: RunFolder, sent: _Sent) -> None:
         import wandb
 
@@ -95,6 +100,8 @@ class WeightsAndBiases:
 
 
 class MLflow:
+    """Logs to an MLflow run, which a resume continues."""
+
     def __init__(self, config: Config, folder: RunFolder, sent: _Sent) -> None:
         import mlflow
 
@@ -112,7 +119,7 @@ class MLflow:
 
     @staticmethod
     def _name(name: str) -> str:
-        """It takes only what would be a plain relative path."""
+        """A metric's name in the form that MLflow takes, which is that of a plain relative path."""
         parts = re.sub(r"[^\w/ -]", "_", name.replace("@", "_at_")).split("/")
         return "/".join(filter(None, parts))[:250]
 
@@ -125,7 +132,7 @@ _SINKS: dict[str, Callable[[Config, RunFolder, _Sent], Sink]] = {
 
 
 class _Tail:
-    """A growing file's whole lines."""
+    """Reads the complete lines that have been added to a growing file."""
 
     def __init__(self, path: Path, skipped: int) -> None:
         self.count, self._path, self._skipped, self._offset = 0, path, skipped, 0
@@ -146,7 +153,7 @@ def _numbers(line: dict[str, Any], prefix: str = "") -> dict[str, float]:
     return {prefix + name: value for name, value in line.items() if isinstance(value, int | float)}
 
 
-def feed(kind: str, folder: RunFolder, kept: tuple[int, int]) -> None:
+def export(kind: str, folder: RunFolder, kept: tuple[int, int]) -> None:
     memory = folder.sinks / f"{kind}.json"
     sent = read_json(memory, _Sent) if memory.exists() else _Sent()
     sent.lines = min(sent.lines[0], kept[0]), min(sent.lines[1], kept[1])
@@ -167,4 +174,4 @@ def feed(kind: str, folder: RunFolder, kept: tuple[int, int]) -> None:
 
 
 if __name__ == "__main__":
-    feed(sys.argv[1], RunFolder(Path(sys.argv[2])), (int(sys.argv[3]), int(sys.argv[4])))
+    export(sys.argv[1], RunFolder(Path(sys.argv[2])), (int(sys.argv[3]), int(sys.argv[4])))

@@ -1,4 +1,4 @@
-"""The overrides to try for a finding. Each is new to the run, and its config would accept it."""
+"""Suggest config overrides for a finding. Each would change the run, and pass its rules."""
 
 import contextlib
 import shlex
@@ -15,7 +15,8 @@ _MOST = 4
 SuggestedFix = str | dict[str, Any]  # a preset to stack, or settings
 
 
-def remedies(finding: str, config: Config) -> list[str]:
+def suggest_fixes(finding: str, config: Config) -> list[str]:
+    """Overrides to try against a failure, as they would be typed."""
     if finding == "critic_cost":  # these take the method's place
         defaults, keys = as_dotted_keys(Config()), as_dotted_keys(config).items()
         resets = {k: defaults[k] for k, v in keys if "method.critic." in k and v != defaults[k]}
@@ -26,28 +27,18 @@ def remedies(finding: str, config: Config) -> list[str]:
 
 
 def speed_fixes(bound: str, config: Config, layout: Layout | None) -> list[str]:
-    rollout, lag, on_gpus = (
-        config.rollout,
-        config.staleness.max_lag,
-        layout and layout.device != "cpu",
-    )
+    """Overrides to try against what bounds the run's speed."""
+    rollout, lag = config.rollout, config.staleness.max_lag
+    on_gpus = layout and layout.device != "cpu"
     more_lag: SuggestedFix = {"staleness.max_lag": lag + 1}
-    more_learners: list[SuggestedFix] = (
-        [{"parallel.dp": 2 * layout.dp}] if layout and on_gpus else []
-    )
-    more_engines: list[SuggestedFix] = (
-        [{"engine.count": 2 * layout.engines}] if layout and on_gpus else []
-    )
-    more_of_both: list[SuggestedFix] = (
-        [{"parallel.dp": 2 * layout.dp, "engine.count": 2 * layout.engines}]
-        if layout and on_gpus
-        else []
-    )
+    # Without GPUs these change nothing, and so are not suggested.
+    more_learners = {"parallel.dp": 2 * layout.dp} if layout and on_gpus else {}
+    more_engines = {"engine.count": 2 * layout.engines} if layout and on_gpus else {}
     is_short = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpus)
     candidates: dict[str, list[SuggestedFix]] = {
-        "learner": more_learners,
-        "engines": [*more_engines, *([] if lag else [more_lag])],
-        "both": [*([] if lag else [more_lag]), *more_of_both],
+        "learner": [more_learners],
+        "engines": [more_engines, *([] if lag else [more_lag])],
+        "both": [*([] if lag else [more_lag]), more_learners | more_engines],
         "stragglers": [more_lag, {"staleness.overdue": "mask"}],
         "actors": [
             {"rollout.reward_workers": 2 * rollout.reward_workers},
@@ -62,16 +53,17 @@ def speed_fixes(bound: str, config: Config, layout: Layout | None) -> list[str]:
 
 def _acceptable(candidates: list[SuggestedFix], config: Config) -> list[str]:
     found = []
-    for remedy in candidates:
+    for fix in candidates:
         with contextlib.suppress(ConfigError):
-            if isinstance(remedy, str):
-                found.append(_stacked(remedy, config))
-            elif with_settings(config, remedy) != config:
-                found.append(as_overrides(remedy))
+            if isinstance(fix, str):
+                found.append(_stacked(fix, config))
+            elif with_settings(config, fix) != config:
+                found.append(as_overrides(fix))
     return [*filter(None, found)][:_MOST]
 
 
 def _stacked(preset: str, config: Config) -> str | None:
+    """The override that adds a preset to the run's method, or None if that changes nothing."""
     present = [p for p in named_presets(config.method.name) if p.id != "grpo"]
     presets = [*present, read_preset(preset)]
     before = stack(present) | {"method.name": None}

@@ -1,4 +1,4 @@
-"""Where a step's time went, for its metrics and for the trace. All is on the controller's clock."""
+"""Measure where each step's time goes, on the controller's clock, for its metrics and the trace."""
 
 import contextlib
 import logging
@@ -7,9 +7,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from offbeat.launch.control.metrics import Metrics
-from offbeat.launch.storage.trace import Trace
+from offbeat.launch.storage.run_folder import Metrics
 from offbeat.rollout.busy import Span, length, union
+from offbeat.runtime.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ _LANES = {
 
 
 class Timeline:
+    """Adds up the time of each phase, and the engines' idle time, over one step."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.sync_bytes = 0
@@ -49,7 +51,7 @@ class Timeline:
         log.info("ended %s", name)
 
     def had_requests(self, spans: dict[str, list[Span]]) -> None:
-        """Takes an actor's spans as they arrive."""
+        """Take an actor's spans of requests to each engine, whose times count from now."""
         now = time.monotonic()
         for engine, held in spans.items():
             self._requests[engine] += [(now + start, now + end) for start, end in held]
@@ -59,7 +61,9 @@ class Timeline:
         self.trace.span(engine, "paused", *span)
 
     def measure_engines(self, sampling: list[str], end: float) -> None:
-        """From the last call to `end`. An engine is idle while it is paused or has no request."""
+        """Measure the engines' idle share up to `end`. An engine idles if paused or without
+        requests.
+        """
         window, self._engines_start = (self._engines_start, end), end
         busy_s = {}
         for engine in {*self._requests, *sampling}:
@@ -75,7 +79,7 @@ class Timeline:
         self._engines_idle = statistics.fmean(shares) if shares else None
 
     def end_step(self, line: Metrics, seconds_at_peak: float) -> Metrics:
-        """The step's figures of speed. The next step starts now."""
+        """Give the step's metrics of time and speed, and start the next step."""
         start, self._step_start = self._step_start, time.monotonic()
         self.trace.span("controller", "step", start, self._step_start, step=line["step"])
         self.trace.flush()

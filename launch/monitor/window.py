@@ -1,17 +1,19 @@
-"""The recent steps of a run, and what can be asked of them."""
+"""Statistics over the metrics of a run's recent steps, for the detectors."""
 
 import math
 import statistics
 from collections import deque
 
-from offbeat.launch.control.metrics import Metrics
+from offbeat.launch.storage.run_folder import Metrics
 
 STEPS = 20
 _EARLY_STEPS = 3
 
 
 class Window:
-    """An answer is NaN where a metric is missing, so that every comparison with it is false."""
+    """The last STEPS lines of metrics. A missing metric gives NaN, so comparisons with it are
+    false.
+    """
 
     def __init__(self) -> None:
         self.lines: deque[Metrics] = deque(maxlen=STEPS)
@@ -31,11 +33,11 @@ class Window:
         return _mean(self.values(name))
 
     def early(self, name: str) -> float:
-        """At the start of the run."""
+        """The mean over the run's first steps."""
         return _mean(_values(self._first, name))
 
     def late(self, name: str) -> float:
-        """In the newer half, or else when it was last seen."""
+        """The mean over the newer half of the window, or else the last value seen."""
         seen = self._latest.get(name)
         return _mean(self.halves(name)[1] or ([] if seen is None else [seen]))
 
@@ -68,12 +70,12 @@ def _mean(values: list[float]) -> float:
 
 
 def spread(values: list[float]) -> float:
-    """The standard deviation. That of `statistics` is exact, and many times slower."""
+    """The standard deviation. `statistics.pstdev` is exact, and many times slower."""
     centre = _mean(values)
     return math.sqrt(_mean([(value - centre) * (value - centre) for value in values]))
 
 
 def _has_risen(before: list[float], after: list[float]) -> bool:
-    """By more than the standard error of the difference."""
+    """Whether the mean has risen by more than the standard error of the difference."""
     error = math.hypot(*(spread(half) / math.sqrt(len(half) or 1) for half in (before, after)))
     return _mean(after) - _mean(before) > error

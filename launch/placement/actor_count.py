@@ -22,7 +22,7 @@ def actors_needed(
     on_gpus: bool,
     free_cores: float = math.inf,
 ) -> int:
-    """Enough to keep up with `engines` sampling engines, as far as the free cores allow.
+    """The actors that keep up with `engines` sampling engines, as far as the free cores allow.
 
     Without a `model`, routing records are not counted.
     """

@@ -1,4 +1,4 @@
-"""Which role gets which node and device. One pure function serves every launcher."""
+"""Decide which role gets which node and device. One pure function serves every launcher."""
 
 import itertools
 import math
@@ -10,18 +10,13 @@ from urllib.parse import urlsplit
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.parallel import ParallelConfig
+from offbeat.configs.sections.sync import DEFAULT_TRANSPORT, FALLBACK_TRANSPORT
 from offbeat.launch.placement.actor_count import actors_needed
+from offbeat.runtime.machine import Machine
 from offbeat.trainer.model.architecture import Architecture
 
 CORES_PER_PROCESS = 0.25  # what a process without a GPU reserves of a Ray cluster
 _MOST_THREADS = 16  # small matrices gain nothing from more
-
-
-@dataclass(frozen=True)
-class Machine:
-    gpus: int
-    cores: float
-    gpu_bytes: int = 0  # of the smallest; 0 if unknown
 
 
 @dataclass(frozen=True)
@@ -34,16 +29,20 @@ class Ranks:
 
 @dataclass(frozen=True)
 class DeviceAssignment:
+    """The node and the GPUs of one process."""
+
     node: int  # an index into the machines
     gpus: tuple[int, ...] = ()  # indices into that machine's GPUs
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where every process of a job runs, and the settings that follow from that."""
+
     device: str  # "cpu" or "cuda"
     dp: int
     learners: list[DeviceAssignment]  # by rank
-    engines: list[list[DeviceAssignment]]  # for each engine to start, a seat on each of its nodes
+    engines: list[list[DeviceAssignment]]  # for each engine to start, its part on each node
     actors: list[DeviceAssignment]
     idle_gpus: int
     shares_gpus: bool  # engines run on GPUs of the learner's, or with engine.colocate, as if so
@@ -52,8 +51,12 @@ class Placement:
     engine_threads: int
 
     @property
-    def seats(self) -> list[DeviceAssignment]:
-        return [*self.learners, *(seat for seats in self.engines for seat in seats), *self.actors]
+    def devices(self) -> list[DeviceAssignment]:
+        return [
+            *self.learners,
+            *(device for devices in self.engines for device in devices),
+            *self.actors,
+        ]
 
 
 class _Room:
@@ -65,18 +68,20 @@ class _Room:
     def take(
         self, width: int, nodes: int = 1, spread: bool = False
     ) -> list[DeviceAssignment] | None:
-        """`width` on each of so many nodes: the first that fit, or with `spread`, the emptiest."""
+        """Take `width` on each of `nodes` nodes: the first that fit, or with `spread`, the
+        emptiest.
+        """
         roomy = (n for n, size in enumerate(self.sizes) if self.used[n] + width <= size)
         fitting = [*itertools.islice(roomy, None if spread else nodes)]
         if len(fitting) < nodes:
             return None
-        seats = []
+        devices = []
         for node in (sorted(fitting, key=self.used.__getitem__) if spread else fitting)[:nodes]:
             first, self.used[node] = self.used[node], self.used[node] + width
-            seats.append(
+            devices.append(
                 DeviceAssignment(node, tuple(range(first, first + width)) if self._of_gpus else ())
             )
-        return seats
+        return devices
 
 
 def place(
@@ -85,9 +90,9 @@ def place(
     ranks: Ranks | None = None,
     model: Architecture | None = None,
 ) -> Placement:
-    """The learner fills the first nodes, and a tensor-parallel group never leaves its node.
+    """Place a training job. The learner fills the first nodes, and engines and actors follow.
 
-    The `model` matters only to the default number of actors.
+    A tensor-parallel group never leaves its node. `model` matters only to the number of actors.
     """
     dp, tp = _data_parallel(config.parallel, ranks), config.parallel.tp
     total = _replica_ranks(config.parallel) * dp
@@ -141,7 +146,9 @@ def place(
     actors = _actors(actor_count, machines, slots, room.used)
     if actors is None:
         raise _too_few_cores(machines, sum(slots.used) * (not on_gpus), actor_count)
-    engine_ranks = [seat for seats in sampling for seat in seats * (config.engine.tp // len(seats))]
+    engine_ranks = [
+        device for devices in sampling for device in devices * (config.engine.tp // len(devices))
+    ]
     return Placement(
         device="cuda" if on_gpus else "cpu",
         dp=dp,
@@ -157,7 +164,7 @@ def place(
 
 
 def place_engines(config: Config, machine: Machine) -> Placement:
-    """For an evaluation, which has no learner and stays on one machine."""
+    """Place an evaluation, which has only engines and stays on one machine."""
     engine, on_gpus = config.engine, machine.gpus > 0
     room = _Room([machine.gpus or math.inf], on_gpus)
     count = engine.count or max(1, machine.gpus // engine.tp)
@@ -174,7 +181,7 @@ def place_engines(config: Config, machine: Machine) -> Placement:
         actors=[],
         idle_gpus=machine.gpus - room.used[0] if on_gpus else 0,
         shares_gpus=False,
-        transport="disk",
+        transport=FALLBACK_TRANSPORT,
         learner_threads=0,
         engine_threads=_threads([machine], [DeviceAssignment(0)] * count * engine.tp),
     )
@@ -187,15 +194,15 @@ def _fewest_engines(config: Config, count: int | None) -> int:
 def _engines(
     config: Config, room: _Room, count: int | None, on_gpus: bool
 ) -> list[list[DeviceAssignment]] | None:
-    """Without a count, as many as the GPUs hold, and at least one for training."""
+    """Place `count` engines, or without a count as many as fit. None if too few fit."""
     tp, widest = config.engine.tp, max(room.sizes)
     spans = (nodes for nodes in range(1, tp + 1) if tp % nodes == 0 and tp // nodes <= widest)
     nodes = config.engine.nodes or next(spans, 1)
     fewest = _fewest_engines(config, count)
     most = math.inf if count is None and on_gpus else fewest
     engines: list[list[DeviceAssignment]] = []
-    while len(engines) < most and (seats := room.take(tp // nodes, nodes, spread=not on_gpus)):
-        engines.append(seats)
+    while len(engines) < most and (devices := room.take(tp // nodes, nodes, spread=not on_gpus)):
+        engines.append(devices)
     return engines if len(engines) >= fewest else None
 
 
@@ -211,7 +218,7 @@ def _colocated_engines(config: Config, learner_gpus: list[int]) -> list[list[Dev
 
 
 def _free_cores(machines: Sequence[Machine], ranks: list[int]) -> int:
-    """After one for each learner or engine rank. A node whose GPUs are all idle is left alone."""
+    """The cores left after one for each rank. A node whose GPUs are all idle is not counted."""
     nodes = zip(machines, ranks, strict=True)
     return sum(max(0, int(m.cores) - taken) for m, taken in nodes if taken or not m.gpus)
 
@@ -219,20 +226,20 @@ def _free_cores(machines: Sequence[Machine], ranks: list[int]) -> int:
 def _actors(
     count: int, machines: Sequence[Machine], slots: _Room, in_use: list[int]
 ) -> list[DeviceAssignment] | None:
-    """Nodes without GPUs come first, and then those that the run has already."""
+    """Place the actors: first on nodes without GPUs, then on those that the run has already."""
     nodes = range(len(machines))
     kinds = [
         (machine.gpus > 0, machine.gpus > 0 and not in_use[n]) for n, machine in enumerate(machines)
     ]
-    used, seats = list(slots.used), []
+    used, devices = list(slots.used), []
     for _ in range(count):
         free = [node for node in nodes if used[node] + 1 <= slots.sizes[node]]
         if not free:
             return None
         node = min(free, key=lambda node: (kinds[node], used[node]))
         used[node] += 1
-        seats.append(DeviceAssignment(node))
-    return seats
+        devices.append(DeviceAssignment(node))
+    return devices
 
 
 def _too_small(
@@ -275,7 +282,7 @@ def _gpus(machines: Sequence[Machine]) -> int:
 
 
 def _threads(machines: Sequence[Machine], ranks: list[DeviceAssignment]) -> int:
-    shares = (machines[n].cores // k for n, k in Counter(seat.node for seat in ranks).items())
+    shares = (machines[n].cores // k for n, k in Counter(device.node for device in ranks).items())
     return int(max(1, min(min(shares, default=1), _MOST_THREADS)))
 
 
@@ -306,29 +313,38 @@ def _data_parallel(parallel: ParallelConfig, ranks: Ranks | None) -> int:
 
 
 def _transport(config: Config, shares_gpus: bool, on_gpus: bool) -> str:
+    """The sync transport that the job will use."""
+    sync = config.sync
     if config.lora.rank:
-        return "disk"
-    if config.sync.transport == "delta":
-        if config.model.dtype == "float32" or (config.model.dtype == "auto" and not on_gpus):
+        return FALLBACK_TRANSPORT
+    if sync.traits.is_incremental:
+        if dtype_on("cuda" if on_gpus else "cpu", config) == "float32":
             raise ConfigError(
-                "In float32 a step changes nearly every weight, so sync.transport=delta gains "
-                "nothing. Set model.dtype=bfloat16, or unset it."
+                "In float32 a step changes nearly every weight, so "
+                f"sync.transport={sync.transport} gains nothing. Set model.dtype=bfloat16, or "
+                "unset it."
             )
-        return "disk" if config.engine.urls else "delta"  # the user's servers lack our loader
+        # The user's servers lack our loader.
+        return FALLBACK_TRANSPORT if config.engine.urls else sync.transport
     # A user's server on this machine may be on the learner's GPU, and nothing tells us.
     hosts = {urlsplit(url).hostname for url in config.engine.urls}
-    if on_gpus and config.sync.transport == "auto" and hosts & {"127.0.0.1", "localhost"}:
-        if config.sync.pause == "in_place":
+    if on_gpus and sync.transport == "auto" and hosts & {"127.0.0.1", "localhost"}:
+        if sync.pause == "in_place":
             raise ConfigError(
                 "sync.pause=in_place needs a broadcast. If the servers of engine.urls have GPUs "
                 "of their own, set sync.transport=broadcast."
             )
         shares_gpus = True
-    if not shares_gpus:
-        return "broadcast" if config.sync.transport == "auto" else config.sync.transport
-    if config.sync.transport == "broadcast" or config.sync.pause == "in_place":
+    if shares_gpus and (sync.traits.is_collective or sync.pause == "in_place"):
         raise ConfigError(
             "The learner and an engine share a GPU, where NCCL can't broadcast. "
             "Leave sync.transport and sync.pause at their defaults, or add GPUs."
         )
-    return "disk"
+    default = FALLBACK_TRANSPORT if shares_gpus else DEFAULT_TRANSPORT
+    return default if sync.transport == "auto" else sync.transport
+
+
+def dtype_on(device: str, config: Config) -> str:
+    if config.model.dtype != "auto":
+        return config.model.dtype
+    return "bfloat16" if device == "cuda" else "float32"

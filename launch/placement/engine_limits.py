@@ -27,7 +27,7 @@ def replayed_routing(config: Config, model: Architecture) -> Routing | None:
     """The shape of the expert choices that engines must report, if the learner replays them."""
     experts, method = model.experts, config.method
     is_wanted = config.train.replay_routing and method.routing != "old" and not method.is_supervised
-    if not (experts and is_wanted) or config.backend == "tinker":
+    if not (experts and is_wanted) or not config.has_local_weights:
         return None
     return Routing(model.num_hidden_layers, experts.per_token, experts.count, experts.layers)
 
@@ -38,7 +38,7 @@ def length_keys(config: Config) -> str:
 
 
 def check_engine_support(config: Config, model: Architecture, longest_episode: int) -> None:
-    if config.lora.rank and model.fp8_block and config.backend == "megatron":
+    if config.lora.rank and model.fp8_block and config.has_local_weights:
         raise ConfigError(
             "lora.rank is set, and model.path has a quantization_config. A sync sends only the "
             "adapter, so the engines would never get the dequantised weights that the learner "
@@ -79,3 +79,11 @@ def check_sglang_on_cpu(config: Config, model: Architecture) -> None:
         )
     if limit := model.attention.sglang_cpu_limit(model):
         raise ConfigError(f"On a CPU, SGLang {limit}. Use engine=embedded.")
+
+
+def check_cache_size(config: Config, tokens: int, longest_episode: int, engine: str) -> None:
+    if tokens <= longest_episode:
+        raise ConfigError(
+            f"{engine} can cache {tokens} tokens, and an episode may need {longest_episode}. "
+            f"Raise its --max-total-tokens (see engine.args), or lower {length_keys(config)}."
+        )

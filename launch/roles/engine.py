@@ -1,4 +1,4 @@
-"""An embedded engine's process. Its flags are named as SGLang's are."""
+"""The process of an embedded engine. Its flags are named as SGLang's are."""
 
 import argparse
 import asyncio

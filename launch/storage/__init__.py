@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its folder, lock, checkpoints and models."""
+"""What a run keeps on disk: its folder, config, checkpoints and results."""

@@ -38,6 +38,8 @@ class Progress(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one saved step."""
+
     path: Path
     step: int
 
@@ -47,7 +49,7 @@ class Checkpoint:
 
     @property
     def description(self) -> Path:
-        """The model's config and tokenizer."""
+        """The folder with the model's config and tokenizer."""
         return self.path / "model"
 
     @property
@@ -62,6 +64,7 @@ class Checkpoint:
 
 
 def damaged(part: Path, error: object) -> DataError:
+    """The error for an unreadable part of a checkpoint, with advice on how to go on."""
     checkpoint = part.parent
     if not checkpoint.exists():
         advice = "The run has removed that checkpoint meanwhile. Try again."
@@ -73,7 +76,7 @@ def damaged(part: Path, error: object) -> DataError:
 
 
 def saved(folder: RunFolder) -> list[Checkpoint]:
-    """Oldest first."""
+    """The run's checkpoints, oldest first."""
     matches = ((p, re.fullmatch(r"step-(\d+)", p.name)) for p in folder.checkpoints.glob("step-*"))
     return sorted((Checkpoint(p, int(m[1])) for p, m in matches if m), key=lambda c: c.step)
 
@@ -83,6 +86,7 @@ def latest(folder: RunFolder) -> Checkpoint | None:
 
 
 def begin(folder: RunFolder, step: int) -> Checkpoint:
+    """Make a draft to write a checkpoint into."""
     draft = Checkpoint(folder.checkpoints / f"{_UNFINISHED}{step}", step)
     for part in (draft.learner, draft.description):
         part.mkdir(parents=True)
@@ -90,6 +94,7 @@ def begin(folder: RunFolder, step: int) -> Checkpoint:
 
 
 def commit(folder: RunFolder, draft: Checkpoint, progress: Progress) -> None:
+    """Flush a draft to disk, and make it a checkpoint."""
     draft.progress_file.write_bytes(msgspec.json.encode(progress))
     # The lines up to this step must outlast a crash too, since a resume writes none of them again.
     lines = [path for path in (folder.metrics, folder.evals) if path.exists()]
@@ -100,7 +105,7 @@ def commit(folder: RunFolder, draft: Checkpoint, progress: Progress) -> None:
 
 
 def best(found: list[Checkpoint], scores: Mapping[int, float]) -> Checkpoint | None:
-    """Of equals, the latest."""
+    """The checkpoint with the best score. Of equal ones, it is the latest."""
     scored = (checkpoint for checkpoint in found if checkpoint.step in scores)
     return max(scored, key=lambda c: (scores[c.step], c.step), default=None)
 

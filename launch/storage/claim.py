@@ -1,7 +1,6 @@
-"""Hold a folder, and log into it, for as long as a command runs."""
+"""Claim a run folder, so that only one command at a time writes to it."""
 
 import contextlib
-import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,10 +9,6 @@ from offbeat.configs.errors import ConfigError
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime import lock
 from offbeat.runtime.files import writing
-from offbeat.runtime.log_file import LogFile
-from offbeat.runtime.process_setup import LOG_FORMAT
-
-log = logging.getLogger(__name__)
 
 _CHANGED_IN_PLACE = (
     *("metrics.jsonl", "eval.jsonl", "engines.txt"),
@@ -49,20 +44,3 @@ def _unshare(folder: RunFolder) -> None:
 def _remove_if_empty(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.rmdir()
-
-
-@contextlib.contextmanager
-def logging_to(path: Path) -> Iterator[None]:
-    file = LogFile(path)
-    root, handler = logging.getLogger("offbeat"), logging.StreamHandler(file)
-    handler.setFormatter(logging.Formatter(LOG_FORMAT))
-    root.addHandler(handler)
-    root.setLevel(logging.INFO)
-    try:
-        yield
-    except (Exception, KeyboardInterrupt):
-        log.exception("The run stopped.")
-        raise
-    finally:
-        root.removeHandler(handler)
-        file.close()

@@ -5,18 +5,16 @@ from pathlib import Path
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch.launchers.slurm_job import this_job
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.user_code import files_read
 from offbeat.rollout.user_code.importing import source_files
 from offbeat.rollout.user_code.named_code import code_home, user_files
 from offbeat.runtime.files import writing
+from offbeat.runtime.machine import this_job
 
 MAX_FILES = 5000
-_SUBMITTED = (
-    ".submitted"  # names the files that were copied, and the Slurm job once that has started
-)
+_SUBMITTED = ".submitted"  # names the copied files, and the Slurm job once that has started
 
 
 def _marks(originals: list[Path]) -> tuple[bytes, bytes]:
@@ -36,7 +34,7 @@ def is_fixed(folder: RunFolder, config: Config, is_submitting: bool = False) -> 
 
 
 def submit(folder: RunFolder, config: Config) -> bool:
-    """Take the copy now, for a job that starts later. Says whether it took one."""
+    """Take the copy now, for a job that starts later. False if the run needs no new one."""
     originals = user_files(config)
     if (
         not originals
@@ -51,8 +49,8 @@ def submit(folder: RunFolder, config: Config) -> bool:
     return True
 
 
-def settle(folder: RunFolder, config: Config) -> list[Path]:
-    """As a run starts. Gives the user's files that differ from the copies which it will use."""
+def snapshot_code(folder: RunFolder, config: Config) -> list[Path]:
+    """Take the copy as a run starts, unless it has one to keep. Gives files that differ from it."""
     if not (originals := user_files(config)):
         return []
     if not is_fixed(folder, config):

@@ -33,16 +33,13 @@ class _Digests(Struct):
 
 
 def digest(value: Any, salt: str) -> str:
-    """A slow hash, as for a password."""
+    """A salted, slow hash of a value, since the value may be a password."""
     encoded = msgspec.json.encode(value, order="sorted")
     return hashlib.scrypt(encoded, salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=16).hex()
 
 
 def write_config(folder: RunFolder, config: Config) -> None:
-    values, salt = (
-        msgspec.json.decode(msgspec.json.encode(as_dotted_keys(config))),
-        secrets.token_hex(8),
-    )
+    values, salt = _as_json(as_dotted_keys(config)), secrets.token_hex(8)
     if digests := {key: digest(values[key], salt) for key in references.restored(values)}:
         write_json(_digest_file(folder), _Digests(salt, digests))
     write_whole(folder.config, to_yaml(config).encode())
@@ -51,9 +48,10 @@ def write_config(folder: RunFolder, config: Config) -> None:
 
 
 def saved_config(folder: RunFolder, is_for_show: bool = False) -> Config:
-    """With the values that the environment gives now. Text whose variable is unset stays as typed.
+    """Read a folder's config, with its references filled in from the present environment.
 
-    Any other key whose variable is unset or has changed is an error, or `is_for_show`, its default.
+    Text whose variable is unset stays as typed. Any other key whose variable is unset or has
+    changed is an error, or with `is_for_show`, takes its default.
     """
     tree, digests = _read(folder)
     stored, found = references.dotted(tree), {}
@@ -78,7 +76,7 @@ def saved_config(folder: RunFolder, is_for_show: bool = False) -> Config:
 
 
 def shown_config(folder: RunFolder) -> dict[str, Any]:
-    """By dotted keys and with its references, for a report or a metric sink."""
+    """A folder's config by dotted keys, with its references unfilled, for a report or a sink."""
     tree, digests = _read(folder)
     typed = {key: value for key, value in references.dotted(tree).items() if key in digests.of}
     return msgspec.to_builtins(as_dotted_keys(saved_config(folder, is_for_show=True))) | typed
@@ -86,11 +84,8 @@ def shown_config(folder: RunFolder) -> dict[str, Any]:
 
 def differences(folder: RunFolder, config: Config) -> dict[str, str]:
     """A phrase for each key whose value is not the folder's. It quotes no variable's value."""
-    digests, now = (
-        _read(folder)[1],
-        msgspec.json.decode(msgspec.json.encode(as_dotted_keys(config))),
-    )
-    before = msgspec.json.decode(msgspec.json.encode(shown_config(folder)))
+    digests, now = _read(folder)[1], _as_json(as_dotted_keys(config))
+    before = _as_json(shown_config(folder))
     shown, phrases = now | references.restored(now), {}
     for key, value in now.items():
         if digests.matches(key, value) if key in digests.of else before[key] == value:
@@ -100,6 +95,10 @@ def differences(folder: RunFolder, config: Config) -> dict[str, str]:
         if before[key] == shown[key]:
             phrases[key] = f"{key} is {shown[key]!r:.80}, and that variable has changed"
     return phrases
+
+
+def _as_json(values: dict[str, Any]) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(values))
 
 
 def _digest_file(folder: RunFolder) -> Path:

@@ -1,4 +1,4 @@
-"""Digests of the model files that a run reads and doesn't keep, by which a change is noticed."""
+"""Digests of the model files that a run reads at each start, by which it notices a change."""
 
 import hashlib
 import json

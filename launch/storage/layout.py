@@ -1,15 +1,15 @@
-"""layout.json: what the config left to the machines, as the last start of a run settled it."""
+"""layout.json, which records the devices and process counts of a run's last start."""
 
 import msgspec
 from msgspec import Struct
 
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.runtime.files import (
-    write_json,
-)
+from offbeat.runtime.files import write_json
 
 
 class Layout(Struct, frozen=True):
+    """The parts of a placement that the config leaves open."""
+
     device: str  # "cpu" or "cuda"
     dp: int
     engines: int

@@ -1,4 +1,4 @@
-"""Folders that can be replayed: check an earlier run's, or write one."""
+"""Recordings, which are run folders whose episodes `data.replay` can train on again."""
 
 import json
 from pathlib import Path
@@ -52,7 +52,7 @@ def check_recording(config: Config) -> tuple[Config, list[int]]:
 
 
 def write_recording(folder: RunFolder, steps: list[list[bytes]], temperature: float) -> None:
-    """From the lines of each step's groups, which the starting model sampled."""
+    """Write a recording from the episode lines of each step's groups, all of the starting model."""
     folder.create()
     for step, groups in enumerate(steps, 1):
         write_whole(step_file(folder.episodes, step), b"".join(groups))

@@ -1,4 +1,4 @@
-"""Whether a command may go on with a run folder, and taking the folder back to a checkpoint."""
+"""Check that a command may resume a run folder, and take the folder back to its last checkpoint."""
 
 import contextlib
 import json
@@ -14,22 +14,19 @@ from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.keys import may_change_on_resume
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
-from offbeat.launch.backends.tinker import state_files
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.config_file import differences
 from offbeat.launch.storage.config_file import saved_config as saved_config
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.rollout.data.dataset import Dataset
-from offbeat.runtime.files import (
-    read_json,
-)
+from offbeat.runtime.files import read_json
 from offbeat.trainer.model import model_files
 from offbeat.trainer.model.architecture import Architecture, read_architecture
 
 
 def check_config(folder: RunFolder, config: Config) -> None:
-    """A folder whose run ended before its first step may be used for anything."""
+    """Refuse a config that differs in keys which may not change, once the run has made a step."""
     checkpoint = checkpoints.latest(folder)
     if not (checkpoint or folder.metrics.exists()):
         return
@@ -54,7 +51,7 @@ class _Finished(msgspec.Struct):
 
 
 def check_length(folder: RunFolder, steps: int) -> None:
-    """For a run that has steps left, or that was asked for another number of them."""
+    """Refuse a number of steps that the folder's run can't go on to."""
     checkpoint = checkpoints.latest(folder)
     finished = 0
     if folder.result.exists():
@@ -75,7 +72,7 @@ def check_length(folder: RunFolder, steps: int) -> None:
 
 
 def check_inputs(checkpoint: Checkpoint, model: Architecture, dataset: Dataset | None) -> None:
-    """The config may be the same while the files that it names have changed."""
+    """Refuse a model or training rows that have changed behind an unchanged config."""
     if read_architecture(checkpoint.description).as_trained() != model.as_trained():
         raise ConfigError(f"model.path now has another architecture than {checkpoint.path}.")
     if dataset and dataset.fingerprint != checkpoint.progress().tasks:
@@ -118,7 +115,7 @@ def part_from_original(folder: RunFolder, config: Config) -> None:
     That is its W&B and MLflow runs, and its states at a Tinker service. A moved run keeps them.
     Call this before the folder's config is written again.
     """
-    owned = [*folder.sinks.glob("*.json"), *folder.checkpoints.glob(state_files.STATES_FILE)]
+    owned = [*folder.sinks.glob("*.json"), *filter(Path.exists, [folder.hosted_states])]
     if not owned or "run.dir" not in differences(folder, config):
         return
     original = user_path(saved_config(folder, is_for_show=True).run.dir or "")
@@ -155,7 +152,7 @@ def described_model(folder: RunFolder, config: Config) -> Path | None:
 
 
 def _cut_after(path: Path, key: str, last: int) -> None:
-    """In place, so that it works on a full disk. A crash may have left the end of it torn."""
+    """Drop a file's lines after step `last`, and any torn end. In place, it needs no free disk."""
     if not path.exists():
         return
     size, torn = 0, None

@@ -6,17 +6,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.paths import user_path
 from offbeat.rollout.user_code import files_read
 from offbeat.runtime.files import read_lines, write_whole
+from offbeat.runtime.version import __version__
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"
 
+Metrics = dict[str, float | None]  # a line of metrics.jsonl
+
 
 class RunFolder:
+    """The paths in a run folder, and the marker that gives its format."""
+
     def __init__(self, path: Path) -> None:
         self.path = user_path(path).absolute()
         self.config = self.path / "config.yaml"
@@ -27,6 +31,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.scratch = self.path / "scratch"
         self.checkpoints = self.path / "checkpoints"
+        self.hosted_states = self.checkpoints / "tinker-states.txt"  # those that we may delete
         self.code = self.path / "code"
         self.files_read = self.path / files_read.FOLDER
         self.engines = self.path / "engines.txt"
@@ -39,15 +44,16 @@ class RunFolder:
 
     @classmethod
     def named(cls, path: str | None) -> "RunFolder":
+        """The folder of `run.dir`, or a new name under runs/ if that is unset."""
         return cls(Path(path or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}"))
 
     @property
     def is_marked(self) -> bool:
-        """A training run has made it."""
+        """Whether a training run has made this folder."""
         return (self.path / _MARKER).exists()
 
     def check_usable(self, *more: Path) -> None:
-        """It must be a run folder already, or hold nothing that a run would overwrite."""
+        """Refuse a folder that is no run, and holds something that a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"run.dir={self.path} is a file.")
         if self.is_marked:

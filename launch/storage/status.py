@@ -20,6 +20,8 @@ State = Literal["starting", "training", "exporting", "finished", "stopped", "fai
 
 
 class Role(Struct, frozen=True):
+    """The health of one process."""
+
     name: str
     health: Literal["starting", "up", "silent", "lost"]
     where: str
@@ -27,16 +29,21 @@ class Role(Struct, frozen=True):
 
 
 class Backlog(Struct, frozen=True):
-    """In groups."""
+    """What the next batch is waiting for, as `offbeat status` shows it.
 
-    free_seats: int  # of the next step
-    finished: int  # and without a seat yet
+    The counts are of groups. A group is all the episodes that are sampled for one prompt.
+    """
+
+    free_seats: int  # the batch slots of the next step that no group fills yet
+    finished: int  # and not in a batch yet
     running: int
     oldest_task: str
     oldest_s: int
 
 
 class Status(Struct, frozen=True):
+    """The content of status.json."""
+
     state: State
     phases_s: dict[str, int] = field(default_factory=dict)  # how long each has been under way
     backlog: Backlog | None = None
@@ -63,6 +70,7 @@ def read(folder: RunFolder) -> Status | None:
 
 @contextlib.contextmanager
 def ending_noted(folder: RunFolder) -> Iterator[None]:
+    """Write how the block ended: finished, stopped or failed."""
     write(folder, Status("starting"))
     ending = Status("finished")
     try:

@@ -79,9 +79,9 @@ def check(config: Config, options: Options, own_cluster: "OwnCluster | None" = N
     fetch, has_folder, given = options.fetch, config.run.dir is not None, config
     if options.hardware and options.hardware.device == "cpu":
         raise ConfigError("--gpu names the job's GPUs. For a job on a CPU, leave it out.")
-    if config.backend == "tinker":
+    if not config.has_local_weights:
         raise ConfigError("`offbeat check` is for backend=megatron. Unset backend.")
-    config, steps = preflight.settle(config)
+    config, steps = preflight.resolve_config(config)
     folder = RunFolder.named(config.run.dir)
     folder.check_usable()
     resume.check_config(folder, config)

@@ -11,17 +11,17 @@ from offbeat.configs.errors import RunError
 from offbeat.configs.schema import Config
 from offbeat.launch import controller
 from offbeat.launch.control.learners import Learners
-from offbeat.launch.control.metrics import Metrics
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.saver import Saver
+from offbeat.launch.job import Job
 from offbeat.launch.launchers.ray_cluster import OwnCluster
 from offbeat.launch.loop import BatchSource, train
 from offbeat.launch.monitor.detectors import train_infer_mismatch
 from offbeat.launch.monitor.window import Window
-from offbeat.launch.preflight import Job, preflight, settle, with_placement
-from offbeat.launch.roles.learner import LearnerService
+from offbeat.launch.preflight import preflight, resolve_config, with_placement
+from offbeat.launch.roles.learner import MegatronLearner
 from offbeat.launch.storage.recording import longest_recorded
-from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.launch.storage.run_folder import Metrics, RunFolder
 from offbeat.runtime.stop import Stop
 from offbeat.trainer.gpus import GB
 
@@ -30,7 +30,7 @@ def check_cluster(config: Config, stop: Stop, own_cluster: OwnCluster | None) ->
     """Train one step, save and resume. The folder lies beside run.dir, to try the run's disk."""
     beside = RunFolder.named(config.run.dir).path
     folder = RunFolder(beside.with_name(f"{beside.name}-check-{time.time_ns():x}"))
-    config, _ = settle(with_settings(config, {"run.dir": str(folder.path)}))
+    config, _ = resolve_config(with_settings(config, {"run.dir": str(folder.path)}))
     with contextlib.ExitStack() as stack:
         stack.enter_context(trial.kept_on_failure(folder, "The check"))
         with stop.reacting(stop.check):
@@ -63,18 +63,18 @@ class _Drills:
         recorder: Recorder,
         saver: Saver,
     ) -> None:
-        async with learners.awake():
+        async with learners.sharing.for_learner():
             await self._collectives(learners)
             await self._full_length(learners)
         await train(steps, source, learners, recorder, saver)
-        async with learners.awake():
-            self._saved = await learners.call(LearnerService.fingerprint)
+        async with learners.sharing.for_learner():
+            self._saved = await learners.call(MegatronLearner.fingerprint)
 
     async def after_resume(
         self, steps: range, source: BatchSource, learners: Learners, *_: object
     ) -> None:
-        async with learners.awake():
-            loaded = await learners.call(LearnerService.fingerprint)
+        async with learners.sharing.for_learner():
+            loaded = await learners.call(MegatronLearner.fingerprint)
         for rank, (before, after) in enumerate(zip(self._saved, loaded, strict=True)):
             if before != after:
                 raise RunError(
@@ -84,7 +84,7 @@ class _Drills:
         self.notes.append(Note("resume", text))
 
     async def _collectives(self, learners: Learners) -> None:
-        ranks = await learners.call(LearnerService.test_collectives)
+        ranks = await learners.call(MegatronLearner.test_collectives)
         slowest = (f"{name} {min(rank[name] for rank in ranks) / GB:.3g}" for name in ranks[0])
         if speeds := ", ".join(slowest):
             self.notes.append(Note("network", f"all-reduces are right. In GB/s: {speeds}"))
@@ -94,7 +94,9 @@ class _Drills:
         tokens = job.dataset.longest_episode if job.dataset else longest_recorded(job.config)
         for _ in range(2):  # the second has the optimizer's moments beside its activations
             start = time.monotonic()
-            peaks = await learners.call(LearnerService.train_at_length, tokens, job.config.train.lr)
+            peaks = await learners.call(
+                MegatronLearner.train_at_length, tokens, job.config.train.lr
+            )
         text = f"an update on sequences of {tokens:,} tokens took {time.monotonic() - start:.1f} s"
         text += f", and {max(peaks) / GB:.1f} GB of a GPU" if any(peaks) else ""
         self.notes.append(Note("learner", text))

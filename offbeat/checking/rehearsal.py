@@ -16,7 +16,7 @@ from offbeat.checking.shrink import write_shrunken
 from offbeat.configs.compose import with_settings
 from offbeat.configs.schema import Config
 from offbeat.launch.launchers.local import LocalCluster
-from offbeat.launch.preflight import preflight, settle
+from offbeat.launch.preflight import preflight, resolve_config
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning.costs import LearnerCosts, PlannedJob, sync_s
 from offbeat.rollout.busy import length, union
@@ -36,7 +36,7 @@ def rehearse(real: PlannedJob, model_dir: Path, stop: Stop) -> Iterator[Note]:
         small = folder.path / "shrunken"
         write_shrunken(model_dir, real.model, Prompter(model_dir, {}).stop_ids, small)
         settings = trial.brief_settings(config, _STEPS, 1, folder) | _on_a_cpu(config, small)
-        brief, _ = settle(with_settings(config, settings))
+        brief, _ = resolve_config(with_settings(config, settings))
         cluster = LocalCluster(brief, rpc.new_token())
         lines = trial.attempt(trial.shortened(preflight(brief, cluster), brief), cluster, stop)
         outside_s = _longest_outside_the_model_s(folder)

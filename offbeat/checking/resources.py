@@ -9,8 +9,7 @@ from offbeat.checking.notes import Note, warning
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.placement import memory
-from offbeat.launch.placement.devices import Placement, place
-from offbeat.launch.preflight import dtype_on
+from offbeat.launch.placement.devices import Placement, dtype_on, place
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning.hardware import Hardware, describe_hardware
 from offbeat.trainer.gpus import GB

@@ -15,16 +15,15 @@ from offbeat.configs.errors import OffbeatError, RunError
 from offbeat.configs.schema import Config
 from offbeat.launch import controller
 from offbeat.launch.attempt import Attempt
-from offbeat.launch.control.metrics import Metrics
+from offbeat.launch.job import Job
 from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.loop import Loop
 from offbeat.launch.monitor.display import Display
-from offbeat.launch.preflight import Job
 from offbeat.launch.storage import resume
-from offbeat.launch.storage.claim import logging_to
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.runtime.files import read_lines
+from offbeat.runtime.log_file import logging_to
 from offbeat.runtime.stop import Stop, Stopped
 
 _TASKS, _EVAL_TASKS = 4, 2  # of each set

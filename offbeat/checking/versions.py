@@ -10,7 +10,8 @@ from packaging.requirements import Requirement
 from offbeat.checking.notes import Note, warning
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch.launchers.machine import check_sglang_version, check_transformer_engine
+from offbeat.launch.backends.megatron import check_transformer_engine
+from offbeat.rollout.engines.sglang_server.interpreter import check_sglang_version
 from offbeat.rollout.user_code.named_code import reward_names
 
 _SHOWN = ("torch", "megatron-core", "transformers", "ray")

@@ -24,20 +24,22 @@ from offbeat.evaluation.scores import Scores, score
 from offbeat.evaluation.store import ROWS, EvalStore, TaskOutcome
 from offbeat.evaluation.tally import EvalTally
 from offbeat.evaluation.transcripts import as_text, write_transcripts
-from offbeat.launch.control.evaluation import eval_job
+from offbeat.launch.control.evaluator import eval_job
 from offbeat.launch.storage import digests
-from offbeat.launch.storage.claim import claimed, logging_to
+from offbeat.launch.storage.claim import claimed
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.output import Say
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.data.dataset import Dataset, TaskLimits, load_dataset, rows_digest
-from offbeat.rollout.engines.client import BASE_WEIGHTS, EngineClient, new_session
+from offbeat.rollout.engines.client import BASE_WEIGHTS, EngineClient
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.rewards.spec import check_task
 from offbeat.rollout.user_code import files_read
 from offbeat.rollout.user_code.named_code import check_names, user_files
 from offbeat.runtime.files import write_report
+from offbeat.runtime.http_client import new_session
+from offbeat.runtime.log_file import logging_to
 from offbeat.runtime.stop import Stop
 
 _EPISODES_AT_A_URL = 32  # at once, unless engine.max_episodes is set

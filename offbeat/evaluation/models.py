@@ -16,23 +16,21 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.model import ModelConfig
 from offbeat.export import export
 from offbeat.launch import preflight
+from offbeat.launch.backends.megatron import MegatronBackend, check_engines
 from offbeat.launch.fleet.engine_check import check_cache
-from offbeat.launch.fleet.engine_process import EngineSite, engine_process
-from offbeat.launch.fleet.starter import until_ready
-from offbeat.launch.launchers.cluster import Node
-from offbeat.launch.launchers.machine import gpu_names, this_machine
-from offbeat.launch.placement.devices import place_engines
+from offbeat.launch.job import EngineSite, Job
+from offbeat.launch.placement.devices import dtype_on, place_engines
 from offbeat.launch.placement.engine_limits import check_engine_support, context_limit
-from offbeat.launch.preflight import Job
 from offbeat.launch.storage import checkpoints, resume
 from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.data.dataset import Dataset
-from offbeat.rollout.engines.client import Endpoint, EngineClient, Sampling
+from offbeat.rollout.engines.client import Endpoint, EngineClient, Sampling, key_variables
 from offbeat.rollout.gateway.policy import ChatCodec
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.runtime import network, rpc
-from offbeat.runtime.host import Host
+from offbeat.runtime.host import Host, Node
+from offbeat.runtime.machine import gpu_names, this_machine
 from offbeat.runtime.process_handle import Lost, ProcessHandle
 
 _KEY_VARIABLE = "OFFBEAT_MODEL_API_KEY"
@@ -70,13 +68,13 @@ def check_weights(config: Config, folder: RunFolder, has_data: bool = True) -> L
             "bfloat16 checkpoint."
         )
     placement = place_engines(config, this_machine())
-    preflight.check_engines(config, model, placement)
+    check_engines(config, model, placement)
     dataset = preflight.checked_dataset(config, model_dir, model) if has_data else None
     longest = dataset.longest_episode if dataset else context_limit(config, model)
     check_engine_support(config, model, longest)
     model_dir = preflight.check_weights(config, model_dir, model)
-    dtype = preflight.dtype_on(placement.device, config)
-    job = Job(config, folder, model_dir, model, dtype, placement, dataset, [])
+    dtype = dtype_on(placement.device, config)
+    job = Job(config, MegatronBackend(), folder, model_dir, model, dtype, placement, dataset)
     files = sorted((checkpoint or model_dir).rglob("*" if checkpoint else "*.safetensors"))
     return LocalModel(job, repr([(str(file), file.stat().st_mtime_ns) for file in files]), name)
 
@@ -121,7 +119,8 @@ async def engines(job: Job, session: aiohttp.ClientSession) -> AsyncIterator[lis
     async def start(index: int) -> EngineClient:
         (devices,), name = job.placement.engines[index], f"engine-{index}"
         port = await host.reserve_port()
-        command, env = engine_process(job, index, EngineSite(host.info, port), token)
+        command, env = job.backend.engine_command(job, index, EngineSite(host.info, port))
+        env |= key_variables(token)
         env["CUDA_VISIBLE_DEVICES"] = ",".join(host.info.gpus[gpu] for gpu in devices.gpus)
         await handle.spawn(cast(Node, host), command, env, job.folder.log(name))
         endpoint = Endpoint(name, f"http://{host.info.address}:{port}", token, token)
@@ -132,7 +131,7 @@ async def engines(job: Job, session: aiohttp.ClientSession) -> AsyncIterator[lis
         try:
             async with asyncio.timeout(limits.timeout_s):
                 for client in clients:
-                    await until_ready(client)
+                    await client.until_ready()
                     check_cache(job, await client.server_info(), client.name)
                     handle.watch(client.name, client.server_info, limits.stall_timeout_s)
         except TimeoutError:

@@ -10,8 +10,7 @@ from msgspec import Struct
 
 from offbeat.configs.sections.eval import EvalConfig
 from offbeat.evaluation.store import TaskOutcome
-from offbeat.launch.control.evaluation import by_prompt, summarise
-from offbeat.launch.control.metrics import saved_tokens
+from offbeat.rollout.scores import by_prompt, saved_tokens, summarise
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 

@@ -18,13 +18,14 @@ from offbeat.improving.records import Figures, Pair, Round
 from offbeat.improving.stages import Episodes, Stages
 from offbeat.improving.summary import Summary, describe_round, summarise
 from offbeat.launch import preflight
-from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.storage import digests
-from offbeat.launch.storage.claim import claimed, logging_to
+from offbeat.launch.storage.claim import claimed
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.output import Say
 from offbeat.rollout.user_code.importing import source_files
 from offbeat.runtime.files import write_json
+from offbeat.runtime.log_file import logging_to
+from offbeat.runtime.machine import this_machine
 from offbeat.runtime.stop import Stop
 
 
@@ -140,5 +141,5 @@ def _checked(config: Config) -> tuple[Config, Domain, RoundsFolder]:
         _, model = preflight.check_model(config)
         if config.launcher.kind == "local":
             own = learner_config(config, config.model.path, "recording", "run", 1)
-            preflight.checked_placement(own, model, LocalCluster(own, ""))
+            preflight.BACKENDS[own.backend].check(own, model, [this_machine()], None)
     return config, domain, folder

@@ -19,8 +19,8 @@ from offbeat.export import export
 from offbeat.improving.records import Move, Playout
 from offbeat.launch import controller
 from offbeat.launch.monitor.display import Display
+from offbeat.launch.storage.config_file import saved_config
 from offbeat.launch.storage.recording import write_recording
-from offbeat.launch.storage.resume import saved_config
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.rollout.episode_log import EpisodeLine
 from offbeat.runtime.stop import Stop

@@ -28,10 +28,11 @@ from offbeat.rollout import episode_log
 from offbeat.rollout.actor import Actor, GroupJob
 from offbeat.rollout.actor_resources import start_resources
 from offbeat.rollout.data import tasks
-from offbeat.rollout.engines.client import BASE_WEIGHTS, Sampling, new_session
+from offbeat.rollout.engines.client import BASE_WEIGHTS, Sampling
 from offbeat.rollout.records import Episode, Group
 from offbeat.rollout.rewards.builtin import without_reasoning
 from offbeat.runtime.files import append_durably, reopen
+from offbeat.runtime.http_client import new_session
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,9 @@ import statistics
 from msgspec.structs import replace
 
 from offbeat.configs.errors import DataError
+from offbeat.launch.storage.config_file import saved_config
 from offbeat.launch.storage.layout import read_layout
-from offbeat.launch.storage.resume import described_model, saved_config
+from offbeat.launch.storage.resume import described_model
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics
 from offbeat.planning import workload
 from offbeat.planning.costs import PlannedJob, Slowness

@@ -19,7 +19,7 @@ from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.user_file import read_user_file
 from offbeat.launch.placement import memory
 from offbeat.launch.placement.actor_count import actors_needed
-from offbeat.launch.placement.devices import Machine, place
+from offbeat.launch.placement.devices import place
 from offbeat.launch.placement.engine_limits import context_limit
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.planning import workload
@@ -29,6 +29,7 @@ from offbeat.planning.hardware import Hardware
 from offbeat.planning.search import Search
 from offbeat.planning.simulation import StepTimes, simulate
 from offbeat.planning.table import LayoutPlan, Option, Range
+from offbeat.runtime.machine import Machine
 from offbeat.trainer.memory.state import fullest_state
 from offbeat.trainer.model import model_files
 from offbeat.trainer.model.adapters import check_lora
@@ -109,7 +110,7 @@ def _config(
     wants_sglang = (hardware.count or 1) > 1 and not {"engine", "engine.kind"} & {*pinned}
     implied = ["data.train=unread"] * (not has_data) + ["engine=sglang"] * wants_sglang
     config = compose([*implied, *overrides], config_file)
-    if config.backend == "tinker":
+    if not config.has_local_weights:
         raise ConfigError("With backend=tinker, the service lays the job out. Unset backend.")
     if not config.is_online or config.engine.urls:
         raise ConfigError(

@@ -11,8 +11,8 @@ from offbeat.configs.schema import Config
 from offbeat.configs.sections.sync import DEFAULT_TRANSPORT, TRANSPORTS, TransportTraits
 from offbeat.configs.sections.train import Kernel, Recompute
 from offbeat.launch.placement import memory
+from offbeat.launch.placement.devices import dtype_on
 from offbeat.launch.placement.engine_limits import context_limit
-from offbeat.launch.preflight import dtype_on
 from offbeat.planning.hardware import Hardware
 from offbeat.planning.workload import Workload
 from offbeat.trainer.gpus import GB

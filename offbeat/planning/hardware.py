@@ -6,8 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from offbeat.configs.errors import ConfigError
-from offbeat.launch.launchers.machine import usable_cores
-from offbeat.launch.placement.devices import Machine
+from offbeat.runtime.machine import Machine, usable_cores
 from offbeat.trainer.gpus import GB, GPUS, Gpu
 
 MAX_GPUS = 65_536

@@ -96,8 +96,15 @@ class _SimulatedRun:
         config, self._work = setup.config, setup.workload
         batch, samples = config.train.prompts_per_step, config.rollout.samples_per_prompt
         self._config, self._slots = config, min(batch, max(4, _EPISODES // samples))
-        self._scale, self._lag = batch / self._slots, min(admission_lag(config), _MOST_LAG)
-        self._part = math.ceil(smallest_part(config, setup.dp) / self._scale - 1e-9)
+        self._scale, self._lag = (
+            batch / self._slots,
+            min(admission_lag(config.staleness, config.method.filter), _MOST_LAG),
+        )
+        self._part = math.ceil(
+            smallest_part(config.train, config.method, setup.dp, not config.engine.colocate)
+            / self._scale
+            - 1e-9
+        )
         waits = config.staleness.overdue == "wait"
         self._ledger = Ledger(1 << 30, self._slots, self._lag, waits=waits)
         self._learner = LearnerCosts(setup, slowness.learner)
@@ -130,9 +137,9 @@ class _SimulatedRun:
         while not is_complete:
             self._review()
             self._until(lambda: self._can_train)
-            group_ids = ledger.seatable()
+            group_ids = ledger.eligible()
             is_complete = ledger.completes(len(group_ids))
-            ledger.seat(group_ids)
+            ledger.fill_slots(group_ids)
             self._learn(self._accumulate_s(group_ids))
         ledger.train()
         self._until(lambda: not self._left_s["sync"])
@@ -152,7 +159,7 @@ class _SimulatedRun:
         self._until(lambda: not self._left_s["learner"])
 
     def _review(self) -> None:
-        count = self._ledger.seatable_count()
+        count = self._ledger.eligible_count()
         self._can_train = self._ledger.completes(count) or self._slots > self._part <= count
 
     def _until(self, condition: Callable[[], object]) -> None:

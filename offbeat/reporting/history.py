@@ -6,10 +6,10 @@ from typing import Any
 
 from offbeat.configs.errors import DataError
 from offbeat.configs.schema import Config
-from offbeat.launch.control.evaluation import Evaluation, read_evaluations
 from offbeat.launch.monitor.diagnosis import Finding, Watch
 from offbeat.launch.storage import status
 from offbeat.launch.storage.config_file import saved_config
+from offbeat.launch.storage.evaluations import Evaluation, read_evaluations
 from offbeat.launch.storage.layout import read_layout
 from offbeat.launch.storage.resume import describe_missing, missing_steps
 from offbeat.launch.storage.run_folder import RunFolder, read_metrics

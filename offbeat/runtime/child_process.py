@@ -30,18 +30,18 @@ _GUARD = (
     'exec "$@" 3<&-'
 )
 _REAPER = (sys.executable, "-IS", reaper.__file__) if sys.platform == "linux" else ()
-_GUARDED = (*_REAPER, "/bin/sh", "-c", _GUARD, "offbeat-lifeline")
+_GUARDED = (*_REAPER, "/bin/sh", "-c", _GUARD, "offbeat-guard")
 
 
 class Child:
-    """`process` takes signals for the child and ends as it did. `pid` is the child's own."""
+    """A guarded child, for async code. `pid` is its own; `process` relays its signals and exit."""
 
-    def __init__(self, process: asyncio.subprocess.Process, lifeline: socket.socket) -> None:
-        self.process, self.pid, self._lifeline = process, process.pid, lifeline
+    def __init__(self, process: asyncio.subprocess.Process, link: socket.socket) -> None:
+        self.process, self.pid, self._link = process, process.pid, link
 
     @classmethod
     async def start(cls, command: Sequence[str], **options: Any) -> "Child":
-        """`options` go to subprocess.Popen."""
+        """Start a command. `options` go to subprocess.Popen."""
         theirs, ours = socket.socketpair()
         ours.setblocking(False)
         try:
@@ -60,13 +60,13 @@ class Child:
         """End the child and all that it started."""
         if self.process.returncode is None:
             _kill_group(self.pid)
-        self._lifeline.close()
+        self._link.close()
         await self.process.wait()
 
 
 @contextlib.contextmanager
 def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """A child that lasts as long as the block, for code outside an event loop."""
+    """Run a guarded child for as long as the block lasts, for code outside an event loop."""
     theirs, ours = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -83,7 +83,9 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
 
 @contextlib.contextmanager
 def ending_new_children() -> Iterator[None]:
-    """For a user's code that runs in the command's own process, which has no reaper above it."""
+    """Kill the children that the block starts. It is for a user's code in the command's own
+    process.
+    """
     import psutil
 
     before = set(psutil.Process().children())
@@ -104,7 +106,10 @@ def _kill_group(leader: int) -> None:
 
 @contextlib.contextmanager
 def short_temporary_folder() -> Iterator[Path]:
-    """For sockets, whose paths may have only 107 bytes. Ray and SGLang put theirs deep below."""
+    """A temporary folder with a short path, which is removed even if we are killed.
+
+    Ray and SGLang put sockets deep below it, and a socket's path may have only 107 bytes.
+    """
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp("", "ob-", parent if len(parent) <= _MAX_TEMP_PATH else "/tmp")
     # If we are killed, this shell removes it, once our other children have ended too.

@@ -14,6 +14,7 @@ _libraries: list[Any] = []  # a torch library's kernels last as long as the obje
 
 
 def before_torch() -> None:
+    """Set the options of OpenMP and malloc that must be in place before torch loads."""
     # Idle threads sleep, so that the learner and the engines can use each other's cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
@@ -48,9 +49,9 @@ def give_way(niceness: int) -> None:
 
 
 def multiply_with_onednn() -> None:
-    """torch gives float32 products to MKL, at half of oneDNN's speed on AMD cores with AVX-512.
+    """On AMD cores, give float32 matrix products to oneDNN where it is faster than torch's MKL.
 
-    On those without it, oneDNN wins only at a layer's forward pass on few tokens.
+    With AVX-512 it is twice as fast. Without, it wins only at a layer's forward pass on few tokens.
     """
     import torch
 

@@ -1,13 +1,25 @@
-"""Wait for calls to several learner ranks."""
+"""Make calls to several processes at once, under one deadline."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.rpc import Crashed, Peer, Unreachable
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+async def call_all(
+    timeout_s: float,
+    peers: Iterable[Peer],
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> list[T]:
+    """Make one call on each peer, as `all_within` does."""
+    return await all_within(timeout_s, {peer: peer.call(method, *args, **kwargs) for peer in peers})
 
 
 async def all_within(
@@ -15,7 +27,10 @@ async def all_within(
     calls: Mapping[Peer, Awaitable[T]],
     duty: str = "finish within run.timeout_s={:g}",
 ) -> list[T]:
-    """A rank whose computation is stuck still answers pings, so each call has a deadline."""
+    """Gather the calls' results, or raise Lost, naming the peers that failed or were late.
+
+    A rank whose computation is stuck still answers pings, which is why these calls have a deadline.
+    """
     tasks = {peer: asyncio.ensure_future(call) for peer, call in calls.items()}
     try:
         async with asyncio.timeout(timeout_s):

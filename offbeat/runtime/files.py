@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full disk's error names no file."""
+    """Name the path in any OSError of the block, since a full disk's error names no file."""
     try:
         yield
     except OSError as error:
@@ -31,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, even after a crash. The file keeps its mode."""
+    """Replace a file atomically, so that even a crash leaves the old or the new. Its mode stays."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     with writing(path):
         try:
@@ -51,12 +51,12 @@ def write_json(path: Path, value: T) -> T:
 
 
 def write_report(path: Path, value: Any) -> None:
-    """As JSON, with references in place of values from the environment."""
+    """Write JSON in which references stand for any values from the environment."""
     write_json(path, hidden_in(msgspec.to_builtins(value)))
 
 
 def make_output_private() -> None:
-    """Before a key is printed. If the output goes to a file, only its owner may then read that."""
+    """Let only its owner read the file that standard output goes to. It may show a key."""
     with contextlib.suppress(OSError):
         if stat.S_ISREG(mode := os.fstat(1).st_mode):
             os.fchmod(1, mode & stat.S_IRWXU)
@@ -81,7 +81,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def append_lines(path: Path, *records: Mapping[str, Any]) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Append records as JSON lines. JSON has no NaN or infinity, so those become null."""
 
     def plain(value: Any) -> Any:
         return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -92,7 +92,7 @@ def append_lines(path: Path, *records: Mapping[str, Any]) -> None:
 
 
 def read_lines(path: Path, kind: Any = dict[str, Any]) -> Iterator[Any]:
-    """A last line that a killed run left unfinished is passed over."""
+    """Read a file of JSON lines. A last line that a killed run left unfinished is passed over."""
     if not path.exists():
         return
     decoder = msgspec.json.Decoder(kind)
@@ -114,12 +114,13 @@ def append_durably(journal: Path, line: Any) -> None:
 
 
 def reopen(journal: Path, kind: type[T]) -> Iterator[T]:
+    """Read a journal of JSON lines, and make it ready for more."""
     cut_torn_line(journal)
     return read_lines(journal, kind)
 
 
 def cut_torn_line(journal: Path) -> None:
-    """One that a killed run left unfinished, so that more can follow."""
+    """Remove a last line that a killed run left unfinished, so that more can follow."""
     if journal.exists():
         with journal.open("rb") as file:
             whole = sum(len(line) for line in file if line.endswith(b"\n"))

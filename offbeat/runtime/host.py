@@ -5,24 +5,44 @@ import contextlib
 import os
 import subprocess
 import threading
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from offbeat.configs import hiding
-from offbeat.configs.errors import ConfigError
+from offbeat.configs.errors import ConfigError, RunError
 from offbeat.runtime import log_file, network
 from offbeat.runtime.child_process import Child, short_temporary_folder
 
 
 @dataclass(frozen=True)
 class HostInfo:
+    """What the controller needs to know of a machine."""
+
     name: str  # for messages
     address: str
     gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
     scratch: str  # on a local disk: file stores need locks, which the run folder's may lack
 
 
+class HostGone(RunError):
+    """A machine of the cluster was lost."""
+
+
+class Node(Protocol):
+    """A `Host`, here or on another machine. Any call may raise HostGone."""
+
+    info: HostInfo
+    reserve_port: Callable[[], Awaitable[int]]
+    spawn: Callable[[list[str], dict[str, str], str], Awaitable[int]]
+    wait: Callable[[int], Awaitable[int]]
+    kill: Callable[[int], Awaitable[None]]
+
+
 class Host:
+    """Runs child processes with their logs, and kills them all when it closes."""
+
     def __init__(self, address: str, interface: str | None, gpus: list[str]) -> None:
         address = network.address_on(interface, address)
         self._stack = contextlib.ExitStack()
@@ -36,7 +56,7 @@ class Host:
         return self._stack.enter_context(network.reserve_port(self.info.address)).getsockname()[1]
 
     async def spawn(self, command: list[str], env: dict[str, str], log: str) -> int:
-        """Gives the pid. `env` holds only what is added to this machine's own."""
+        """Start a process, and give its pid. `env` is added to this machine's own environment."""
         if not Path(log).parent.is_dir():
             raise ConfigError(
                 f"{self.info.name} can't see {Path(log).parent}. "
@@ -52,7 +72,7 @@ class Host:
         return child.pid
 
     async def wait(self, pid: int) -> int:
-        """Gives the exit code, once the log has the last of its output."""
+        """Wait until a process has ended and its log is complete, and give its exit code."""
         child, copier = self._children[pid]
         code = await child.process.wait()
         await asyncio.to_thread(copier.join, log_file.DRAIN_S)

@@ -1,8 +1,8 @@
-"""One run to a folder, on any file system.
+"""A lock that gives a folder to one run at a time, on any file system.
 
-The lock needs only exclusive creation, which NFS and Lustre have where `flock` may be missing.
-Its holder touches a file every second. Others watch that file, and compare no clocks. They take
-over by creating the next number, which only one of them can.
+It needs only exclusive creation, which NFS and Lustre have where `flock` may be missing. Its holder
+touches a numbered file every second. Others watch that file, and compare no clocks. They take over
+by creating the next number, which only one of them can.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class _Holder(Struct):
     pid_space: str | None  # equal wherever this pid means this process
 
     def has_ended(self) -> bool | None:
-        """None if that can't be seen from here."""
+        """Whether the holder's process has ended, or None if that can't be seen from here."""
         if self.pid_space is None or self.pid_space != _pid_space():
             return None
         try:
@@ -58,7 +58,7 @@ def _pid_space() -> str | None:
 
 @contextlib.contextmanager
 def hold(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
-    """`folder` is the lock's own. It is made, and removed again."""
+    """Hold the lock during the block. `folder` is the lock's own, and is made and removed here."""
     mine = _acquire(folder, say)
     released = threading.Event()
     beating = threading.Thread(target=_beat, args=(mine, released), daemon=True)
@@ -104,7 +104,7 @@ def _acquire(folder: Path, say: Callable[[str], None]) -> Path:
 
 
 def is_held(folder: Path, patience_s: float) -> bool | None:
-    """None if its holder is silent for so long, and not known to have ended."""
+    """Whether a live run holds the lock. None if its holder is silent for `patience_s`."""
     try:
         path = folder / str(_numbers(folder)[-1])
         if _holder(path)[1]:
@@ -120,7 +120,7 @@ def is_held(folder: Path, patience_s: float) -> bool | None:
 
 
 def is_abandoned(folder: Path) -> bool:
-    """Whether its holder is known to have ended, or has been silent for long."""
+    """Whether the lock's holder is known to have ended, or has been silent for long."""
     numbers = _numbers(folder) if folder.exists() else []
     path = folder / str(numbers[-1]) if numbers else folder.parent
     if numbers and (has_ended := _holder(path)[1]) is not None:
@@ -134,7 +134,7 @@ def _last_beat(path: Path) -> int:
 
 
 def _holder(path: Path) -> tuple[str, bool | None]:
-    """Who it is, and whether it has ended."""
+    """A name for the lock's holder, and whether it has ended."""
     try:
         holder = msgspec.json.decode(path.read_bytes(), type=_Holder)
     except msgspec.DecodeError:  # it is being written, or never was

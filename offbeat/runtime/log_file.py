@@ -5,6 +5,7 @@ Usage: python -m offbeat.runtime.log_file FILE, which copies its standard input 
 
 import codecs
 import contextlib
+import logging
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from offbeat.configs import hiding
 from offbeat.runtime.child_process import STOP_SIGNALS, python_module
+from offbeat.runtime.process_setup import LOG_FORMAT
 
 MAX_BYTES = 4 << 20  # of the log, and of the one older part that is kept beside it
 VARIABLE = "OFFBEAT_LOG"  # tells a process which log its output goes to
@@ -62,7 +64,10 @@ def pipe_into(path: Path) -> Iterator[tuple[int, threading.Thread]]:
 
 
 def redirect_output(path: Path) -> None:
-    """For a process that we did not start. Another one copies, so that a crash loses no output."""
+    """Send this process's output to a log, unless our Host has done so already.
+
+    Another process does the copying, so that a crash loses no output.
+    """
     if VARIABLE in os.environ:
         return
     command = [*python_module(__name__), str(path)]
@@ -71,6 +76,24 @@ def redirect_output(path: Path) -> None:
     with copier.stdin as pipe:
         os.dup2(pipe.fileno(), 1)
         os.dup2(pipe.fileno(), 2)
+
+
+@contextlib.contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Write offbeat's log records, and any error that ends the block, to a file."""
+    file = LogFile(path)
+    root, handler = logging.getLogger("offbeat"), logging.StreamHandler(file)
+    handler.setFormatter(logging.Formatter(LOG_FORMAT))
+    root.addHandler(handler)
+    root.setLevel(logging.INFO)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt):
+        root.exception("The run stopped.")
+        raise
+    finally:
+        root.removeHandler(handler)
+        file.close()
 
 
 def _copy(source: int, log: LogFile) -> None:

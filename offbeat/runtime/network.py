@@ -1,4 +1,4 @@
-"""Sockets. Ports bind loopback unless a peer is on another host."""
+"""Choose addresses and open sockets. Ports bind loopback unless a peer is on another host."""
 
 import ipaddress
 import os
@@ -38,7 +38,7 @@ def address_towards(host: str) -> str:
 
 
 def host_name() -> str:
-    """For messages. Slurm's name for a node is the one that its users know."""
+    """This host's name for messages. Under Slurm it is the node's name, which users know."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
@@ -54,7 +54,7 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def address_on(interface: str | None, default: str) -> str:
-    """`default`, unless the user chose an interface that doesn't have it."""
+    """An address on the user's interface. It is `default` if that has it, or if none was chosen."""
     if interface is None:
         return default
     usable = {name: addresses for name, addresses in _interfaces().items() if addresses}
@@ -67,7 +67,7 @@ def address_on(interface: str | None, default: str) -> str:
 
 
 def collective_env(address: str) -> dict[str, str]:
-    """Make gloo and NCCL meet on the interface that has this address."""
+    """The variables that make gloo and NCCL meet on the interface that has this address."""
     wanted = LOOPBACK if is_loopback(address) else address
     name = next((name for name, found in _interfaces().items() if wanted in found), None)
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), name) if name else {}

@@ -1,4 +1,4 @@
-"""One life of a role: from the start of its processes until it dies, freezes or leaves."""
+"""Watch a role's processes from their start until they die, freeze or leave."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ from typing import Any
 
 from offbeat.configs import hiding
 from offbeat.configs.errors import RunError
-from offbeat.launch.launchers.cluster import HostGone, Node
 from offbeat.runtime.child_process import describe_exit
+from offbeat.runtime.host import HostGone, Node
 
 CAUSE_GRACE_S = 2  # when a process dies, its peers may complain before we hear of it
 _HEARTBEAT_S = 1
@@ -22,6 +22,8 @@ class Lost(RunError):
 
 
 class ProcessHandle:
+    """Tracks whether one role is alive, and why it ended. A replacement gets a new handle."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.cause: str | None = None  # why it ended
@@ -42,7 +44,7 @@ class ProcessHandle:
         return max(self._silences_s, default=0)
 
     def end(self, cause: str) -> None:
-        """The first cause counts."""
+        """Declare the role lost. Only the first cause is kept."""
         if self.cause is None:
             self.cause = cause
             self._ended.set()
@@ -59,7 +61,7 @@ class ProcessHandle:
         return Lost(self.cause)
 
     async def blame(self, error: Exception) -> Lost:
-        """End it for an error, unless a better cause shows in a moment."""
+        """Declare the role lost for an error, unless a better cause shows in a moment."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CAUSE_GRACE_S):
                 await self._ended.wait()
@@ -68,7 +70,7 @@ class ProcessHandle:
 
     @contextlib.asynccontextmanager
     async def guard(self) -> AsyncIterator[None]:
-        """Break off the block with Lost when this life ends. A dead node closes no connection."""
+        """Raise Lost from the block when the role ends, since a dead node closes no connection."""
         if self.cause is not None:
             raise Lost(self.cause)
         try:
@@ -84,7 +86,7 @@ class ProcessHandle:
             raise Lost(self.cause) from None
 
     async def spawn(self, node: Node, command: list[str], env: dict[str, str], log: Path) -> None:
-        """Start a process whose exit ends this life."""
+        """Start a process whose exit ends the role."""
         pid = await node.spawn(command, env | hiding.inherited(), str(log))
         self._processes.append((node, pid))
         where = f"{self.name} on {node.info.name} (pid {pid})"
@@ -106,7 +108,7 @@ class ProcessHandle:
         stall_timeout_s: float,
         is_excused: Callable[[], bool] = lambda: False,
     ) -> None:
-        """End it if `ping` fails twice running, or goes unanswered for too long."""
+        """End the role if `ping` fails twice in a row, or goes unanswered for too long."""
         self.where = self.where or label.removeprefix(self.name).strip()
         place = len(self._silences_s)
         self._silences_s.append(0)
@@ -135,7 +137,7 @@ class ProcessHandle:
         self._watch(heartbeat())
 
     async def aclose(self) -> None:
-        """Kill its processes, so that a frozen one can't come back."""
+        """Kill the role's processes, so that a frozen one can't come back."""
         for watcher in self._watchers:
             watcher.cancel()
         for node, pid in self._processes:

@@ -26,6 +26,7 @@ LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
 
 def prepare_process() -> None:
+    """Turn telemetry off, set NCCL up for sync groups, and raise the limit on open files."""
     for name, value in (_QUIET | _NCCL).items():
         os.environ.setdefault(name, value)
     logging.raiseExceptions = False  # on a full disk, they would bury the error that says so
@@ -42,7 +43,7 @@ def log_to_stderr() -> None:
 
 @contextlib.contextmanager
 def long_lived() -> Iterator[None]:
-    """For heavy imports and a model's set-up, where the garbage collector would only cost time."""
+    """Pause the garbage collector while making objects that last, such as modules or a model."""
     gc.disable()
     try:
         yield
@@ -53,7 +54,7 @@ def long_lived() -> Iterator[None]:
 
 @contextlib.contextmanager
 def hidden(*libraries: str) -> Iterator[None]:
-    """As if these were not installed, for imports that would load them only because they are."""
+    """Hide libraries during the block, from imports that would load them if they are installed."""
     names = [name for name in libraries if name not in sys.modules]
     sys.modules.update(dict.fromkeys(names))  # type: ignore[arg-type]
     try:
@@ -64,7 +65,7 @@ def hidden(*libraries: str) -> Iterator[None]:
 
 
 def collect_garbage_rarely() -> None:
-    """For a process with thousands of open requests, which the collector scans over and over."""
+    """Spare a process with thousands of open requests from scanning them over and over."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
 
 

@@ -1,4 +1,4 @@
-"""Which calls take the site's proxy: those to outside services, and none between our own roles."""
+"""Decide which calls take the site's proxy: those to outside services, and not our own."""
 
 import contextlib
 import ipaddress
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 
 def proxy_for(url: str) -> str | None:
-    """As `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy` say. Loopback takes none."""
+    """A URL's proxy, by `http_proxy`, `no_proxy` and their like. Loopback has none."""
     parts, proxies = urlsplit(url), urllib.request.getproxies_environment()
     proxy, host = proxies.get(parts.scheme) or proxies.get("all"), parts.hostname or ""
     place = parts.netloc.rpartition("@")[2]
@@ -23,7 +23,7 @@ def proxy_for(url: str) -> str | None:
 
 
 def without_password(text: str, proxy: str | None) -> str:
-    """aiohttp's errors quote the proxy's whole URL."""
+    """Remove the proxy's login from an error, since aiohttp quotes the proxy's whole URL."""
     login, at, _ = urlsplit(proxy or "").netloc.rpartition("@")
     return text.replace(login + at, "") if at else text
 

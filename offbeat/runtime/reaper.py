@@ -71,7 +71,7 @@ def _reap() -> dict[int, int]:
 
 
 def _descendants() -> list[int]:
-    """Those that live, apart from the spared ones and theirs."""
+    """The pids of our living descendants, apart from the spared ones and their own."""
     children: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         if fields := _read(pid, "stat").rpartition(b")")[2].split():

@@ -1,4 +1,4 @@
-"""Where roles announce themselves to the controller."""
+"""The controller's service at which new processes announce their addresses."""
 
 import asyncio
 from collections import defaultdict
@@ -7,6 +7,8 @@ from offbeat.runtime.rpc import Address, remote
 
 
 class Registry:
+    """Gives the controller each process's address, and tells the processes when the run is over."""
+
     def __init__(self) -> None:
         loop = asyncio.get_running_loop()
         self._addresses: dict[str, asyncio.Future[Address]] = defaultdict(loop.create_future)
@@ -14,7 +16,7 @@ class Registry:
 
     @remote
     async def attend(self, key: str, address: Address) -> None:
-        """Returns when the run has finished. If it breaks off instead, the controller is gone."""
+        """Announce a process, and wait for the run's end. It fails if the controller is gone."""
         if not self._addresses[key].done():
             self._addresses[key].set_result(address)
         await self.finished.wait()

@@ -1,5 +1,6 @@
 """Calls between roles: HTTP with MessagePack bodies, arrays as binary, and the run's token."""
 
+import copy
 import functools
 import logging
 import secrets
@@ -15,8 +16,7 @@ import numpy as np
 from aiohttp import web
 from msgspec import Struct
 
-from offbeat.configs.errors import ConfigError, DataError, RunError
-from offbeat.rollout.engines.client import EngineError
+from offbeat.configs.errors import ConfigError, DataError, EngineError, RunError
 from offbeat.runtime.web_server import has_key, serve_app
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
 
 class Unreachable(RunError):
-    pass
+    """The peer could not be reached."""
 
 
 class Crashed(RunError):
@@ -39,6 +39,8 @@ class Crashed(RunError):
 
 
 class Address(Struct, frozen=True):
+    """Where a role serves its calls."""
+
     name: str
     host: str  # for messages
     url: str
@@ -84,15 +86,19 @@ def _decoders(method: Callable[..., Any]) -> tuple[Callable[[bytes], Any], Calla
 
 
 async def serve(service: object, listener: socket.socket, token: str) -> web.AppRunner:
+    """Serve the `remote` methods of an object and of its parts, to callers with the token."""
+
     async def handle(request: web.Request) -> web.Response:
         if not has_key(request, token):
             return web.Response(status=401)
-        method: Any = getattr(type(service), request.match_info["method"], None)
+        part, _, name = request.match_info["path"].rpartition("/")
+        target = service.part(part) if part and hasattr(service, "part") else service
+        method: Any = getattr(type(target), name, None)
         if not hasattr(method, "remote"):
             return web.Response(status=404)
         try:
             arguments = _decoders(method)[0](await request.read())
-            return web.Response(body=encode(await method(service, *arguments)))
+            return web.Response(body=encode(await method(target, *arguments)))
         except Exception as error:
             log.exception("%s failed", method.__name__)
             kind = next((name for name, cls in _DELIBERATE.items() if isinstance(error, cls)), None)
@@ -100,22 +106,29 @@ async def serve(service: object, listener: socket.socket, token: str) -> web.App
             return web.Response(status=500, body=encode([kind, message]))
 
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    app.router.add_post("/{method}", handle)
+    app.router.add_post("/{path:.+}", handle)
     return await serve_app(app, listener)
 
 
 class Peer:
-    """Calls have no deadline of their own. The supervisor checks that each peer lives."""
+    """Calls another process's service. A call has no deadline: its ProcessHandle pings the peer."""
 
     def __init__(self, session: aiohttp.ClientSession, address: Address, token: str) -> None:
         self.address = address
         self._session, self._headers = session, {"Authorization": f"Bearer {token}"}
+        self._url = address.url
+
+    def part(self, name: str) -> "Peer":
+        """A peer whose calls go to the object that the remote service's `part(name)` gives."""
+        peer = copy.copy(self)
+        peer._url = f"{self.address.url}/{name}"
+        return peer
 
     async def call(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         assert not kwargs, "arguments travel by position"
-        url = f"{self.address.url}/{method.__name__}"
+        url = f"{self._url}/{method.__name__}"
         try:
             async with self._session.post(url, data=encode(args), headers=self._headers) as reply:
                 body = await reply.read()

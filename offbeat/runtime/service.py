@@ -1,4 +1,4 @@
-"""What actors and learner ranks have in common: they serve calls until the run ends."""
+"""The base of a process that serves remote calls from its start until the run ends."""
 
 import asyncio
 import os
@@ -10,8 +10,8 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 from msgspec import Struct
 
-from offbeat.rollout.engines.client import new_session
 from offbeat.runtime import network, rpc
+from offbeat.runtime.http_client import new_session
 from offbeat.runtime.process_setup import log_to_stderr, prepare_process
 from offbeat.runtime.registry import Registry
 
@@ -33,6 +33,8 @@ class Ticket(Struct, frozen=True):
 
 
 class Service:
+    """An object whose `remote` methods other processes call."""
+
     def __init__(self, token: str) -> None:
         self.token = token
         self.session = new_session()
@@ -44,18 +46,18 @@ class Service:
 
 
 class ComputeService(Service):
-    """Calls compute on one thread, so that pings are always answered."""
+    """A service that computes on one separate thread, so that it always answers pings."""
 
     def __init__(self, token: str) -> None:
         super().__init__(token)
         self._thread = ThreadPoolExecutor(1)
 
-    async def _compute(self, function: Callable[..., T], *args: Any) -> T:
+    async def compute(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
 
 async def attend(service: Service, name: str, ticket: Ticket, host: str) -> bool:
-    """Serve until the run ends, and say whether it ended well."""
+    """Register with the controller, and serve until the run ends. True if it ended well."""
     log_to_stderr()
     service.host = host
     listener = network.listen(host)
@@ -71,6 +73,7 @@ async def attend(service: Service, name: str, ticket: Ticket, host: str) -> bool
 
 
 def main(make_service: Callable[[str], Service]) -> None:
+    """Run a service as this process, with the ticket that its environment holds."""
     prepare_process()
     ticket = msgspec.json.decode(os.environ.pop(_TICKET), type=Ticket)
 

@@ -1,4 +1,4 @@
-"""A signal asks the run to save and stop, as before a time limit or a preemption."""
+"""Handle the signals that ask a run to save and stop, as before a time limit or a preemption."""
 
 import contextlib
 import os
@@ -12,10 +12,12 @@ EXIT_CODE = 75  # EX_TEMPFAIL: run the same command again
 
 
 class Stopped(BaseException):
-    """Not an error, so like KeyboardInterrupt it passes `except Exception`."""
+    """A signal has stopped the run. Like KeyboardInterrupt, this passes `except Exception`."""
 
 
 class Stop:
+    """A flag that a stop signal sets."""
+
     def __init__(self) -> None:
         self.requested = False
         self._reaction: Callable[[], object] = lambda: None
@@ -26,7 +28,7 @@ class Stop:
 
     @contextlib.contextmanager
     def reacting(self, reaction: Callable[[], object]) -> Iterator[None]:
-        """`reaction` runs in the signal's handler. With `check`, the block is interrupted."""
+        """Run `reaction` in the signal's handler during the block. Pass `check` to interrupt."""
         before, self._reaction = self._reaction, reaction
         try:
             self.check()
@@ -42,7 +44,9 @@ class Stop:
 
 @contextlib.contextmanager
 def listening(restores: bool = False) -> Iterator[Stop]:
-    """Slurm sends several signals. Unless `restores` is set, late ones are ignored for good."""
+    """Handle stop signals. Slurm sends several, so later ones stay ignored unless `restores` is
+    set.
+    """
     stop = Stop()
     before = {number: signal.signal(number, stop.handle) for number in STOP_SIGNALS}
     try:
@@ -53,9 +57,10 @@ def listening(restores: bool = False) -> Iterator[Stop]:
 
 
 def shield_children() -> None:
-    """Slurm signals every process of a job, but the roles and Ray must live until we have saved.
+    """Keep Slurm's stop signals from our children, which must live until we have saved.
 
-    Children inherit blocked signals. One thread goes on receiving them for this process.
+    Slurm signals every process of a job, and children inherit blocked signals. One thread goes on
+    receiving them for this process.
     """
     if "SLURM_JOB_ID" in os.environ:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -12,11 +12,13 @@ _CANCEL_AGAIN_S = 5  # a library may have swallowed the first
 
 
 class Background(Protocol):
+    """Starts a task whose error ends the run. `Supervisor.background` is one."""
+
     def __call__(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]: ...
 
 
 class Changes:
-    """Wakes those who wait for a condition, when it may have come true."""
+    """A condition variable without a lock: `notify` makes each waiter test its condition again."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
@@ -34,6 +36,8 @@ class Changes:
 
 
 class Supervisor:
+    """Owns a set of tasks, and reports the first cause of a failure and not its consequences."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
         loop = asyncio.get_running_loop()
@@ -77,6 +81,8 @@ class Supervisor:
             self._first_error.set_result(error)
 
     def depend_on(self, handle: ProcessHandle) -> None:
+        """Fail as soon as this role is lost."""
+
         def died() -> None:
             if not self._first_death.done():
                 self._first_death.set_result(Lost(handle.cause))

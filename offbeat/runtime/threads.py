@@ -1,3 +1,5 @@
+"""Call a blocking function from async code."""
+
 import asyncio
 import threading
 from collections.abc import Callable
@@ -8,7 +10,7 @@ T = TypeVar("T")
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """On a thread of its own. A pool would make calls that wait on a model queue for each other."""
+    """Run a function on a new thread. In a pool, calls that wait on a model would queue up."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""What all of our HTTP servers share."""
+"""Start an HTTP server, and check a request's key."""
 
 import secrets
 import socket
@@ -7,7 +7,7 @@ from aiohttp import web
 
 
 async def serve_app(app: web.Application, *listeners: socket.socket) -> web.AppRunner:
-    """A client that hangs up cancels its handler."""
+    """Serve an app on bound sockets. A client that hangs up cancels its handler."""
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
     for listener in listeners:

@@ -8,8 +8,8 @@ import numpy as np
 from tinker import types
 
 from offbeat.configs.sections.lora import ATTENTION, MLP, LoraConfig
+from offbeat.launch.job import Job
 from offbeat.launch.placement.engine_limits import context_limit
-from offbeat.launch.preflight import Job
 from offbeat.serving.errors import Refused
 from offbeat.trainer.megatron.tenants.records import HEAD, AdapterSpec
 from offbeat.trainer.model.adapters import adapter_config, adapter_targets

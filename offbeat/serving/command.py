@@ -25,13 +25,14 @@ from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.launchers.ray_cluster import OwnCluster
 from offbeat.launch.monitor.timeline import Timeline
 from offbeat.launch.placement.engine_limits import check_engine_support
-from offbeat.launch.storage.claim import claimed, logging_to
+from offbeat.launch.storage.claim import claimed
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.storage.trace import Trace
 from offbeat.output import Say
 from offbeat.runtime import network
+from offbeat.runtime.log_file import logging_to
 from offbeat.runtime.stop import Stop, Stopped
 from offbeat.runtime.supervisor import Supervisor
+from offbeat.runtime.trace import Trace
 from offbeat.runtime.web_server import serve_app
 from offbeat.serving import folder as server_folder
 from offbeat.serving.base_model import BaseModel
@@ -148,8 +149,11 @@ def _checked_job(config: Config, folder: RunFolder, cluster: Cluster) -> preflig
     )
     model_dir, model = preflight.check_model(config)
     check_engine_support(config, model, longest_episode=1)  # BaseModel.context keeps to windows
-    placement, dtype = preflight.checked_placement(config, model, cluster)
+    backend = preflight.BACKENDS[config.backend]
+    placement, dtype = backend.check(config, model, cluster.machines(), cluster.ranks)
     placement = dataclasses.replace(placement, actors=[])
     model_dir = preflight.check_weights(config, model_dir, model)
-    job = preflight.Job(config, folder, model_dir, model, dtype, placement, None, [], None, True)
+    job = preflight.Job(
+        config, backend, folder, model_dir, model, dtype, placement, None, is_served=True
+    )
     return preflight.with_recompute(job, cluster)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.members import LiveEngine
 from offbeat.rollout.engines.client import BASE_WEIGHTS, Adapter, EngineClient, RequestFailed
 from offbeat.rollout.engines.pool import EnginePool
 from offbeat.runtime.process_handle import Lost
 from offbeat.serving.errors import Failed
+from offbeat.weight_sync.live_engine import LiveEngine
 
 T = TypeVar("T")
 Act = Callable[[EngineClient, Adapter], Awaitable[T]]

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from offbeat.launch.control.learners import Learners
-from offbeat.launch.roles.tenants import TenantService
 from offbeat.serving.base_model import BaseModel
 from offbeat.serving.errors import Failed, Refused
 from offbeat.serving.sessions import ClientModel
@@ -21,6 +20,7 @@ from offbeat.trainer.megatron.tenants.records import (
     LossChoice,
     Scored,
 )
+from offbeat.trainer.megatron.tenants.service import TenantService
 from offbeat.trainer.model.adapter_files import join_shards
 
 _SLICE_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 18}  # for each replica

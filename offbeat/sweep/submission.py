@@ -13,7 +13,7 @@ from offbeat.configs.errors import OffbeatError
 from offbeat.configs.schema import Config
 from offbeat.configs.sweeps import from_hydra
 from offbeat.launch.monitor.metric_export import check_sinks
-from offbeat.launch.preflight import check_model, check_user_code, settle
+from offbeat.launch.preflight import check_model, check_user_code, resolve_config
 from offbeat.launch.storage import code_copy, resume
 from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
@@ -50,7 +50,9 @@ class CheckingLauncher:
     def _check(self, trial: Trial, is_first_batch: bool) -> tuple[Config, int] | None:
         """Check a trial. A mistake in the first batch, which is all of a grid, ends the sweep."""
         try:
-            config, steps = settle(compose(self._task.overrides(trial), self._task.config_file))
+            config, steps = resolve_config(
+                compose(self._task.overrides(trial), self._task.config_file)
+            )
             folder = RunFolder(Path(trial.run_dir))
             folder.check_usable()
             resume.check_config(folder, config)

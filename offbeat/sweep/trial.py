@@ -19,6 +19,7 @@ from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime import child_process, stop
 from offbeat.runtime.files import write_json
+from offbeat.runtime.machine import this_job
 
 _MAX_NAME_BYTES = 120
 
@@ -71,7 +72,7 @@ class RunTrial:
         in_slurm = os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
         command = [*child_process.python_module("offbeat"), "train", *arguments]
         if in_slurm:
-            meeting = self.records / ".meeting-{}-{}".format(*slurm_job.this_job() or ())
+            meeting = self.records / ".meeting-{}-{}".format(*this_job() or ())
             command = [*child_process.python_module("offbeat.slurm"), str(meeting), *arguments]
             if not slurm_job.is_head():
                 _run(command)

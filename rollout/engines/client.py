@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import itertools
 import secrets
 from typing import Any
@@ -11,27 +12,24 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from offbeat.configs.errors import RunError
+from offbeat.configs.errors import EngineError
 from offbeat.rollout.routing import Routing
 
 UNCHANGED_WEIGHTS = "default"  # a server's version until its first update
 DELTA_LOADER = "delta_loader.load"  # as SGLang imports it, from beside serve.py
 _GENERATE_ATTEMPTS = 3
+_READY_POLL_S = 0.1
 _MEMORY_TAGS = ["kv_cache", "weights"]
 # They have one length, since an abort also hits the ids that it is a prefix of.
 _REQUEST_IDS = map("{:032x}".format, itertools.count(secrets.randbits(127)))
 
 
-class EngineError(RunError):
-    pass
-
-
 class EngineNotAnswering(EngineError):
-    pass
+    """The server gave no answer in time."""
 
 
 class EngineUnreachable(EngineNotAnswering):
-    pass
+    """The connection to the server failed."""
 
 
 class RequestFailed(EngineError):
@@ -39,6 +37,8 @@ class RequestFailed(EngineError):
 
 
 class Endpoint(Struct, frozen=True):
+    """A server's address and keys. `name` is for messages."""
+
     name: str
     url: str
     api_key: str = ""
@@ -69,6 +69,8 @@ BASE_WEIGHTS = Adapter("", 0)  # those that a server started with
 
 
 class Completion(Struct, frozen=True, eq=False):
+    """One sampled reply, with a log-prob and a weight version for each token."""
+
     tokens: np.ndarray
     logprobs: np.ndarray  # after temperature, before top-p
     versions: np.ndarray
@@ -78,22 +80,18 @@ class Completion(Struct, frozen=True, eq=False):
     experts: np.ndarray | None  # of the prompt and the tokens
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """As a record has them."""
+        """The per-token arrays, named as in a record's segment."""
         mask = np.ones(len(self.tokens), np.bool_)
         return {"loss_mask": mask, "logprobs": self.logprobs, "versions": self.versions}
 
 
-def new_session() -> aiohttp.ClientSession:
-    """No proxies, no cap on connections, and idle ones close before uvicorn's 5 s limit."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(total=None),
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
+def key_variables(key: str) -> dict[str, str]:
+    """The environment that makes an engine which we start require this key."""
+    return dict.fromkeys(("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY"), key)
 
 
 class EngineClient:
-    """Control calls have a deadline of `timeout_s`. The caller of `generate` sets its own."""
+    """Calls one server. Control calls have a deadline; the caller of `generate` sets its own."""
 
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint, timeout_s: float):
         self.endpoint = endpoint
@@ -109,7 +107,7 @@ class EngineClient:
         adapter: Adapter | None = None,
         routing: Routing | None = None,
     ) -> Completion:
-        """One sample. Cancelling closes the connection, which aborts the request."""
+        """Sample one reply. Cancelling closes the connection, which aborts the request."""
         body = {
             "input_ids": prompt,
             "sampling_params": sampling,
@@ -132,9 +130,9 @@ class EngineClient:
     async def score(
         self, tokens: list[int], start: int, top_k: int, adapter: Adapter | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """From `start` on: each token's log-prob, and the likeliest ids there with theirs.
+        """Score `tokens` from `start` on: their log-probs, and the top-k ids with their log-probs.
 
-        They are at temperature 1. The caller sets the deadline.
+        All are at temperature 1. The caller sets the deadline.
         """
         body = {
             "input_ids": tokens,
@@ -203,8 +201,14 @@ class EngineClient:
     async def ready(self) -> None:
         await self.call("/ready")
 
+    async def until_ready(self) -> None:
+        while True:
+            with contextlib.suppress(EngineError):
+                return await self.ready()
+            await asyncio.sleep(_READY_POLL_S)
+
     async def model_info(self) -> dict[str, Any]:
-        """Answers during a pause and a broadcast, unlike /health, so it serves for liveness."""
+        """The model's state. Unlike /health it answers during a sync, so it serves as a ping."""
         return await self.call("/model_info")
 
     async def server_info(self) -> dict[str, Any]:
@@ -238,7 +242,7 @@ class EngineClient:
     async def receive_bucket(
         self, group: str, shapes: dict[str, list[int]], dtype: str, version: int | None, flush: bool
     ) -> None:
-        """Returns once the group's sender has broadcast each of these tensors."""
+        """Have the server receive these tensors. It returns once the sender has broadcast them."""
         body = {
             "names": list(shapes),
             "dtypes": [dtype] * len(shapes),
@@ -258,7 +262,7 @@ class EngineClient:
         await self.call("/update_weights_from_disk", body)
 
     async def load_delta(self, folder: str, version: int) -> None:
-        """SGLang must have been started with DELTA_LOADER as a custom weight loader."""
+        """Apply changed elements. SGLang must have DELTA_LOADER as a custom weight loader."""
         info, body = await self.server_info(), {"weight_version": str(version)}
         if info.get("embedded"):
             body |= {"model_path": folder, "load_format": "delta"}
@@ -276,16 +280,16 @@ class EngineClient:
         await self.end_update()
 
     async def load_adapter(self, name: str, folder: str) -> list[str]:
-        """From a PEFT folder. Gives the names of all adapters that the server now has."""
+        """Load a PEFT folder, and give the names of all adapters that the server now has."""
         reply = await self.call("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
         return list(reply["loaded_adapters"])
 
     async def unload_adapter(self, name: str) -> None:
-        """It waits for the adapter's requests, and SGLang loads no other meanwhile."""
+        """Unload an adapter. SGLang waits for its requests, and loads no other meanwhile."""
         await self.call("/unload_lora_adapter", {"lora_name": name})
 
     async def release_memory(self) -> None:
-        """The server must be paused. On a GPU its weights are lost, unless it keeps a backup."""
+        """Free a paused server's GPU memory. Its weights are lost, unless it keeps a backup."""
         await self.call("/release_memory_occupation", {"tags": _MEMORY_TAGS})
 
     async def reclaim_memory(self) -> None:
@@ -303,7 +307,7 @@ class EngineClient:
         }
 
     async def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """A GET without a body, and otherwise a POST."""
+        """Make a control call: a GET without a body, and otherwise a POST."""
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await self._send(route, body)

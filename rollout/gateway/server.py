@@ -11,8 +11,8 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
+from offbeat.configs.errors import EngineError
 from offbeat.rollout.api import LLM, MAIN_ROLE
-from offbeat.rollout.engines.client import EngineError
 from offbeat.rollout.gateway.apis import anthropic_messages, openai_chat, openai_responses
 from offbeat.rollout.gateway.apis.wire import Answer
 from offbeat.rollout.gateway.chat import Json, Refusal

@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from offbeat.configs.errors import EngineError
 from offbeat.rollout.api import MAIN_ROLE, Episode
-from offbeat.rollout.engines.client import EngineError
 from offbeat.rollout.gateway.chat import Ask, ChatModel, Message, Refusal, Reply
 
 MAX_ROLES = 64

@@ -6,10 +6,10 @@ import secrets
 
 from offbeat.configs.sections.judge import JudgeConfig
 from offbeat.rollout.api import Episode, Task, evaluator
-from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.gateway.chat import Ask, Message
 from offbeat.rollout.gateway.remote import RemoteModel
 from offbeat.rollout.rewards.builtin import without_reasoning
+from offbeat.runtime.http_client import new_session
 
 KEY_VARIABLE = "OFFBEAT_JUDGE_API_KEY"
 _MAX_TOKENS = 2048

@@ -1,4 +1,8 @@
-"""Skip tasks whose groups the world model expects to be flat: surely solved, or surely failed."""
+"""A task selector that skips tasks whose groups are likely to be flat.
+
+A flat group's rewards are all equal, so it gives no gradient. A small model predicts that from a
+task's text. It is fitted anew from time to time, on the recent groups.
+"""
 
 import asyncio
 import random
@@ -8,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.records import GroupSummary
+from offbeat.rollout.selection.selector import Assignment, SampleRewards
 from offbeat.rollout.selection.world_model.transition import Transition
 
 if TYPE_CHECKING:
@@ -23,35 +28,48 @@ _MOST_LOOKS = 16  # for one group
 _AT_ONCE = 128  # predictions
 
 
-class Result(Struct, frozen=True, array_like=True):
+class GroupOutcome(Struct, frozen=True, array_like=True):
+    """How one recent group did."""
+
     position: int  # in the order of tasks
     reward: float
     is_flat: bool
 
 
 class ChoiceState(Struct):
+    """What a checkpoint keeps of the selector. The model is fitted again from `recent`."""
+
     cursor: int = 0  # the first position that has not been looked at
     assigned: dict[int, int] = {}  # for each group that has yet to train, its position
-    recent: list[Result] = []
+    recent: list[GroupOutcome] = []
     skipped: int = 0  # since the last step
 
 
-class TaskChoice:
+class PredictedFlat:
+    """Goes through the tasks in order, and skips those whose chance to be flat is over `limit`."""
+
     def __init__(
-        self, config: Config, task_at: Callable[[int], DataTask], state: ChoiceState | None = None
+        self,
+        train: TrainConfig,
+        limit: float,
+        task_at: Callable[[int], DataTask],
+        state: ChoiceState | None = None,
     ) -> None:
         self.state = state or ChoiceState()
-        self._task_at, self._seed = task_at, config.train.seed
-        self._limit = config.method.filter.predicted_flat or 1.0
-        recent = _RECENT_STEPS * config.train.prompts_per_step
+        self._task_at, self._seed = task_at, train.seed
+        self._limit = limit
+        recent = _RECENT_STEPS * train.prompts_per_step
         self._most_recent = min(max(recent, _FEWEST_RECENT), _MOST_RECENT)
         self._unfitted = len(self.state.recent)
         self._world: WorldModel | None = None
         self._chances: dict[int, float] = {}  # of a flat group, by position
         self._lock = asyncio.Lock()
 
-    async def assign(self, group_id: int) -> int:
-        """The next position that is worth sampling. If none is near, the least unpromising."""
+    async def prepare(self, sample: SampleRewards) -> None:
+        pass
+
+    async def assign(self, group_id: int) -> Assignment:
+        """The next task that is worth sampling. If none is near, the least flat one is taken."""
         state = self.state
         async with self._lock:
             if group_id not in state.assigned:
@@ -62,26 +80,26 @@ class TaskChoice:
                 chosen = min(near, key=self._chances.__getitem__) if found is None else found
                 state.skipped += last - state.cursor
                 state.assigned[group_id], state.cursor = chosen, last + 1
-        return state.assigned[group_id]
+        return Assignment(state.assigned[group_id])
 
-    def learn(self, group: GroupSummary) -> None:
+    def observe(self, group: GroupSummary) -> None:
         position, recent = self.state.assigned.pop(group.group_id), self.state.recent
         if len(group.episodes) > 1:
             reward = statistics.fmean(episode.reward for episode in group.episodes)
-            recent.append(Result(position, reward, group.is_flat))
+            recent.append(GroupOutcome(position, reward, group.is_flat))
             del recent[: -self._most_recent]
             self._unfitted += 1
 
-    def take_skipped(self) -> int:
+    def metrics(self) -> dict[str, float]:
         skipped, self.state.skipped = self.state.skipped, 0
-        return skipped
+        return {"groups/skipped": skipped}
 
     def _is_wanted(self, position: int) -> bool:
         luck = random.Random(f"{self._seed}/skip/{position}").random()
         return self._chances.get(position, 0.0) < self._limit or luck < _TRIED_ANYWAY
 
     async def _look_ahead(self) -> None:
-        """The model's work is on a thread, so that the controller goes on answering."""
+        """Refit and predict if that is due, on a thread so that the controller stays responsive."""
         recent, cursor = self.state.recent, self.state.cursor
         if self._unfitted >= max(_FEWEST_RESULTS, len(recent) // 4):
             self._unfitted, self._chances = 0, {}

@@ -1,4 +1,4 @@
-"""Prompts with a baseline each, which the starting model's samples give before the first step."""
+"""A task selector for methods that keep a baseline for each prompt, such as SPO and A*-PO."""
 
 import asyncio
 import bisect
@@ -6,12 +6,14 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
 from offbeat.configs.errors import RunError
-from offbeat.configs.schema import Config
+from offbeat.configs.sections.method import MethodConfig
+from offbeat.configs.sections.train import TrainConfig
+from offbeat.rollout.records import GroupSummary
+from offbeat.rollout.selection.selector import Assignment, SampleRewards
 
 _AT_ONCE = 4096
 _PRIOR_WEIGHT = 8  # in samples
@@ -19,27 +21,37 @@ _FLOOR = 0.05  # so that no prompt is never drawn
 
 
 class Prompt(Struct, array_like=True):
+    """A task in the pool, with its baseline."""
+
     position: int  # in the order of tasks
     baseline: float
     weight: float  # of the evidence for a tracked baseline, in samples
 
 
 class PoolState(Struct):
+    """What a checkpoint keeps of the pool."""
+
     prompts: list[Prompt] = []
     assigned: dict[int, int] = {}  # for each group that has yet to train, its prompt
 
 
 class PromptPool:
-    def __init__(self, config: Config, state: PoolState | None = None) -> None:
+    """Samples prompts with the starting model to get their baselines, and then trains on those."""
+
+    def __init__(
+        self, train: TrainConfig, method: MethodConfig, tasks: int, state: PoolState | None = None
+    ) -> None:
         self.state = state or PoolState()
-        self._config, self._advantage = config, config.method.advantage
+        self._train, self._advantage, self._filter = train, method.advantage, method.filter
+        self._tasks = tasks
         self._cumulative: list[float] = []
 
-    async def survey(self, tasks: int, sample: Callable[[int], Awaitable[list[float]]]) -> None:
-        """As many prompts as the run will train on. `sample` gives a position's rewards."""
-        train, prompts = self._config.train, self.state.prompts
-        wanted, seen = train.steps * train.prompts_per_step, 0
-        most = min(tasks, wanted * self._config.method.filter.max_batches)
+    async def prepare(self, sample: SampleRewards) -> None:
+        """Fill the pool with as many prompts as the run will train on, unless a resume did."""
+        if prompts := self.state.prompts:
+            return
+        wanted, seen = self._train.steps * self._train.prompts_per_step, 0
+        most = min(self._tasks, wanted * self._filter.max_batches)
         while len(prompts) < wanted and seen < most:
             positions = range(seen, seen := min(most, seen + min(wanted - len(prompts), _AT_ONCE)))
             rewards = await asyncio.gather(*map(sample, positions))
@@ -50,23 +62,26 @@ class PromptPool:
                 f"method.advantage.baseline={self._advantage.baseline} has none to train on."
             )
 
-    def assign(self, group_id: int) -> Prompt:
+    async def assign(self, group_id: int) -> Assignment:
         prompts, assigned = self.state.prompts, self.state.assigned
         if group_id not in assigned:
-            is_drawn = self._config.method.filter.uncertainty
+            is_drawn = self._filter.uncertainty
             assigned[group_id] = self._draw(group_id) if is_drawn else group_id % len(prompts)
-        return prompts[assigned[group_id]]
+        prompt = prompts[assigned[group_id]]
+        return Assignment(prompt.position, prompt.baseline)
 
-    def learn(self, group_id: int, rewards: list[float]) -> None:
-        """A group has ended. A tracked baseline is a Beta mean whose old evidence fades."""
-        prompt = self.state.prompts[self.state.assigned.pop(group_id)]
+    def observe(self, group: GroupSummary) -> None:
+        """Update a tracked baseline, which is a Beta mean whose old evidence fades."""
+        prompt = self.state.prompts[self.state.assigned.pop(group.group_id)]
+        rewards = [episode.reward for episode in group.episodes]
         for reward in _checked(rewards) if self._advantage.baseline == "tracker" else ():
             faded = self._advantage.forgetting * prompt.weight
-            prompt.baseline, prompt.weight = (
-                (faded * prompt.baseline + reward) / (faded + 1),
-                faded + 1,
-            )
+            prompt.weight = faded + 1
+            prompt.baseline = (faded * prompt.baseline + reward) / prompt.weight
             self._cumulative = []
+
+    def metrics(self) -> dict[str, float]:
+        return {}
 
     def _prompt(self, position: int, rewards: list[float]) -> Prompt | None:
         if self._advantage.baseline == "tracker":
@@ -79,11 +94,12 @@ class PromptPool:
         return Prompt(position, best + softness * math.log(mean), 0)
 
     def _draw(self, group_id: int) -> int:
+        """Draw a prompt, with a weight that grows with the spread of its rewards."""
         if not self._cumulative:
             rates = (prompt.baseline for prompt in self.state.prompts)
             spreads = (math.sqrt(max(0, rate * (1 - rate))) + _FLOOR for rate in rates)
             self._cumulative = [*itertools.accumulate(spreads)]
-        point = random.Random(f"{self._config.train.seed}/{group_id}").random()
+        point = random.Random(f"{self._train.seed}/{group_id}").random()
         return bisect.bisect_left(self._cumulative, point * self._cumulative[-1])
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from offbeat.configs.compose import compose
 from offbeat.launch.launchers.ray_cluster import bundles
-from offbeat.launch.placement.devices import Machine, place
+from offbeat.launch.placement.devices import place
 from offbeat.launch.placement.memory import (
     cache_bytes,
     cache_bytes_per_token,
@@ -12,6 +12,7 @@ from offbeat.launch.placement.memory import (
     engine_bytes,
     training_room,
 )
+from offbeat.runtime.machine import Machine
 from offbeat.trainer.memory.estimate import LearnerMemory
 from offbeat.trainer.memory.recompute import choose_recompute
 from offbeat.trainer.memory.state import learner_bytes

@@ -15,7 +15,7 @@ import pytest
 
 from offbeat.cli import main
 from offbeat.launch.launchers import ray_node
-from offbeat.launch.placement.devices import Machine
+from offbeat.runtime.machine import Machine
 from tests.support.running import (
     ROOT,
     Folder,

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from offbeat.launch.launchers.machine import gpu_names
+from offbeat.runtime.machine import gpu_names
 from tests.support.running import Run, paused_in
 from tests.support.tiny import make_model
 

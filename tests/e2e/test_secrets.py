@@ -9,10 +9,10 @@ import yaml
 from offbeat import ConfigError, cli
 from offbeat.configs import hiding, sweeps
 from offbeat.configs.compose import compose, read_config, to_yaml
-from offbeat.launch.fleet import engine_list
 from offbeat.launch.storage.config_file import saved_config, shown_config, write_config
 from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.engines import engine_list
 from offbeat.runtime.log_file import pipe_into
 from tests.support.http_stand_ins import PaidModel, serving
 from tests.support.running import Run, assert_holds_no

@@ -9,7 +9,7 @@ import pytest
 from offbeat import ConfigError, DataError
 from offbeat.configs.compose import compose, to_yaml
 from offbeat.launch.launchers.local import LocalCluster
-from offbeat.launch.preflight import preflight, settle
+from offbeat.launch.preflight import preflight, resolve_config
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime.files import append_lines
 
@@ -17,7 +17,7 @@ BASE = ["model.path=m", "data.train=d.jsonl"]
 
 
 def checked(config):
-    return preflight(settle(config)[0], LocalCluster(config, "token"))
+    return preflight(resolve_config(config)[0], LocalCluster(config, "token"))
 
 
 @pytest.mark.parametrize(

@@ -23,26 +23,28 @@ from offbeat.launch.control.learners import Learners
 from offbeat.launch.control.offline import Offline
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.control.sampling import Rollouts
-from offbeat.launch.control.sharding import deal
-from offbeat.launch.fleet.members import LiveActor
+from offbeat.launch.control.sharding import shard_groups
+from offbeat.launch.fleet.live_actor import LiveActor
 from offbeat.launch.monitor.display import Display
 from offbeat.launch.monitor.timeline import Timeline
-from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.roles.learner import LearnerService, Position, layers_to_fetch
+from offbeat.launch.roles.learner_service import LearnerService, Position, layers_to_fetch
+from offbeat.launch.storage.checkpoints import Progress
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.launch.storage.trace import Trace
 from offbeat.rollout import episode_log
+from offbeat.rollout.actor_service import ActorService
 from offbeat.rollout.data.tasks import DataTask
-from offbeat.rollout.engines.client import new_session
 from offbeat.rollout.records import Episode, Group, GroupSummary, Segment, experts_hash
 from offbeat.runtime import network, rpc
+from offbeat.runtime.http_client import new_session
 from offbeat.runtime.process_handle import ProcessHandle
 from offbeat.runtime.stop import Stop, Stopped
 from offbeat.runtime.supervisor import Changes, Supervisor
+from offbeat.runtime.trace import Trace
 from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.packing import Packer
 from offbeat.trainer.samples import StepInfo, UpdateStats
-from offbeat.weight_sync.colocation import Turns
+from offbeat.weight_sync.colocation import SeparateGpus
+from offbeat.weight_sync.ledger import LedgerState
 from tests.support.published import architecture
 
 TOKEN, DEADLINE_S = "token", 30
@@ -138,15 +140,19 @@ class World:
                 self.ranks[at] = RankStandIn(self, layers_to_fetch(config, self.model, at))
                 peers.append((await serve(str(at), self.ranks[at]), at))
             self.listeners, self.supervisor = [], Supervisor()
-            self.fleet = Mock(actors=actors, engines=[], teacher=None, changes=Changes())
+            self.fleet = Mock(
+                actors=actors, engines=[], teacher=None, changes=Changes(), sharing=SeparateGpus()
+            )
             self.fleet.on_change = self.listeners.append
             tasks = [DataTask(str(number), "", [], [], "") for number in range(99)]
             self.job = Mock(config=config, architecture=self.model, steps=config.train.steps)
             self.job.placement.dp, self.job.dataset.train = dp, tasks
             self.timeline = Timeline(Trace(None))
-            self.learners = Learners(self.job, peers, Turns(False, []), self.timeline)
+            self.learners = Learners(self.job, peers, SeparateGpus(), self.timeline)
             self.recorder = Recorder(config, self.folder, Display(sys.stdout), self.timeline)
-            self.delivery = Delivery(config, self.learners, self.recorder)
+            self.delivery = Delivery(
+                config.staleness, config.method.fewest_samples, self.learners, self.recorder
+            )
             yield
 
     def hold(self, group):
@@ -166,7 +172,7 @@ class World:
     def rollouts(self):
         async def start(version, on_served):
             self.version = version
-            on_served()
+            await on_served()
 
         async def until(condition):
             await self.fleet.changes.until(lambda: self.stop.requested or condition())
@@ -177,9 +183,19 @@ class World:
             await self.sampling(job.group_id)
             return self.hold(make_group(job.group_id, version))
 
-        publisher = AsyncMock(start=start, until=until, actors=SimpleNamespace(run_group=run_group))
-        parts = publisher, self.delivery, self.timeline, self.supervisor.background
-        source = Rollouts(self.job, self.fleet, *parts)
+        publisher, actors = (
+            AsyncMock(start=start, until=until),
+            SimpleNamespace(run_group=run_group),
+        )
+        parts = (
+            actors,
+            publisher,
+            AsyncMock(),
+            self.delivery,
+            self.timeline,
+            self.supervisor.background,
+        )
+        source = Rollouts(self.job, Progress(LedgerState(), []), self.fleet, *parts)
         source._measure_engines = AsyncMock()
         return source
 
@@ -394,7 +410,7 @@ def test_groups_that_were_prefetched_in_parts_stay_with_their_replica_and_balanc
             episodes = [replace(episode, tokens=tokens) for episode in summary.episodes]
             groups.append(HeldGroup(actor, replace(summary, group_id=group_id, episodes=episodes)))
         for end in range(16, 129, 16):
-            shares = deal(groups[:end], config, 4, holders)
+            shares = shard_groups(groups[:end], config, 4, holders)
             dealt = {o.group_id: n for n, (share,) in enumerate(shares) for o in share.groups}
             assert holders.items() <= dealt.items() and len(dealt) == end
             holders = dealt

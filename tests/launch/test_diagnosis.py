@@ -8,9 +8,9 @@ import pytest
 
 from offbeat.configs.compose import compose
 from offbeat.configs.presets import FAILURES
-from offbeat.launch.control.evaluation import Evaluation
 from offbeat.launch.monitor.diagnosis import Watch
-from offbeat.launch.monitor.suggested_fixes import remedies, speed_fixes
+from offbeat.launch.monitor.suggested_fixes import speed_fixes, suggest_fixes
+from offbeat.launch.storage.evaluations import Evaluation
 from offbeat.launch.storage.layout import Layout
 from offbeat.reporting.status import read_status
 from tests.support.running import REWARDS, Run
@@ -41,8 +41,8 @@ def assert_found(run, failure):
     finding = findings[failure]
     assert run.output.count(f"finding {FAILURES[failure]}") == 1
     assert finding.evidence and finding.remedies
-    for remedy in finding.remedies:
-        compose(shlex.split(remedy), run.dir / "config.yaml")
+    for fix in finding.remedies:
+        compose(shlex.split(fix), run.dir / "config.yaml")
     return {*findings}
 
 
@@ -131,8 +131,8 @@ def test_remedies_for_speed_follow_the_layout_that_the_run_got():
 def test_a_remedy_for_the_critic_undoes_its_settings():
     job = "model.path=m data.train=d method=ppo rollout.samples_per_prompt=1"
     job += " method.critic.lr_factor=3"
-    for remedy in remedies("critic_cost", compose(job.split())):
-        assert not compose([*job.split(), *shlex.split(remedy)]).method.has_critic
+    for fix in suggest_fixes("critic_cost", compose(job.split())):
+        assert not compose([*job.split(), *shlex.split(fix)]).method.has_critic
 
 
 def test_every_failure_is_tested():
@@ -173,9 +173,9 @@ def test_a_real_straggler_is_told_from_slow_engines(warm, tmp_path, model_dir, t
     assert read_status(run.dir).bottleneck.id == "stragglers"
 
 
-def test_each_remedy_starts_and_changes_something():
+def test_each_fix_starts_and_changes_something():
     job = ["model.path=m", "data.train=d", "method=dapo"]
     config = compose(job)
-    for remedy in {remedy for failure in FAILURES for remedy in remedies(failure, config)}:
-        own = job[:2] if "method=" in remedy else job
-        assert compose([*own, *shlex.split(remedy)]) != config, remedy
+    for fix in {fix for failure in FAILURES for fix in suggest_fixes(failure, config)}:
+        own = job[:2] if "method=" in fix else job
+        assert compose([*own, *shlex.split(fix)]) != config, fix

@@ -6,14 +6,14 @@ import json
 from offbeat.configs.compose import compose
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.monitor.display import Display
-from offbeat.launch.preflight import preflight, settle
+from offbeat.launch.preflight import preflight, resolve_config
 from tests.support.published import CONFIGS
 from tests.support.running import tiny_job
 from tests.support.tiny import make_model
 
 
 def launch_text(model, tasks, overrides):
-    config, _ = settle(compose([*tiny_job(model, tasks), *overrides.split()]))
+    config, _ = resolve_config(compose([*tiny_job(model, tasks), *overrides.split()]))
     stream = io.StringIO()
     with Display(stream).running(preflight(config, LocalCluster(config, "token")), step=0):
         return stream.getvalue()

@@ -1,8 +1,7 @@
-"""What is refused of engines, and how colocated roles take turns. No server runs here."""
+"""What is refused of engines. No server runs here."""
 
 import asyncio
 import json
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 from offbeat import ConfigError
 from offbeat.configs.compose import compose
 from offbeat.launch.fleet.engine_check import take_over
-from offbeat.launch.fleet.members import LiveEngine
 from offbeat.launch.placement.engine_limits import (
     check_engine_support,
     check_sglang_on_cpu,
@@ -19,10 +17,8 @@ from offbeat.launch.placement.engine_limits import (
 )
 from offbeat.launch.preflight import task_limits
 from offbeat.rollout.engines.client import Endpoint
-from offbeat.runtime.process_handle import ProcessHandle
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.layers.mlp import Experts
-from offbeat.weight_sync.colocation import Turns
 
 GPU_SERVER = {
     "device": "cuda",
@@ -115,65 +111,6 @@ def test_a_users_server_is_told_what_it_lacks(model_dir, rank, server, message):
     assert asyncio.run(take_over(job, suitable, "", is_managed=False)).ep == 2
     with pytest.raises(ConfigError, match=message):
         asyncio.run(take_over(job, server, "", is_managed=False))
-
-
-class Gpu:
-    """Fails if the learner and an engine hold it at once. Each call takes a random time."""
-
-    def __init__(self, rng):
-        self.holders, self._rng = set(), rng
-
-    async def delay(self, *arguments):
-        for _ in range(self._rng.randrange(6)):
-            await asyncio.sleep(0)
-
-    async def take(self, name):
-        self.holders.add(name)
-        assert self.holders == {"learner"} or "learner" not in self.holders
-        await self.delay()
-
-    async def leave(self, name):
-        await self.delay()
-        self.holders.remove(name)
-
-    def client(self, name):
-        return SimpleNamespace(
-            pause=self.delay,
-            release_memory=lambda: self.leave(name),
-            reclaim_memory=lambda: self.take(name),
-        )
-
-
-def test_colocated_roles_never_hold_the_memory_together_while_engines_start():
-    async def run(gpu):
-        turns = Turns(True, engines := [])
-
-        async def start_engines(names):
-            for name in names:
-                await gpu.delay()
-                async with turns.for_engines(starting=(handle := ProcessHandle(name))):
-                    await gpu.take(name)
-                if name == "b":  # its start fails, and it is killed a while later
-                    await gpu.leave(name)
-                    handle.closed.set()
-                else:
-                    engines.append(LiveEngine(handle, gpu.client(name), None, is_managed=True))
-
-        async def train():
-            for version in range(4):
-                async with turns.for_learner(lambda: gpu.leave("learner")):
-                    await gpu.take("learner")
-                await gpu.delay()
-                async with turns.for_engines():
-                    for engine in list(engines):
-                        await engine.wake()
-                        engine.version = version
-
-        await asyncio.gather(train(), start_engines("abc"), start_engines("def"))
-        assert gpu.holders == set("acdef")
-
-    for seed in range(50):
-        asyncio.run(run(Gpu(random.Random(seed))))
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import pytest
 
 from offbeat import ConfigError
 from offbeat.configs.compose import compose
-from offbeat.launch.placement.devices import Machine, place
+from offbeat.launch.placement.devices import place
 from offbeat.launch.placement.memory import (
     check_memory,
 )
+from offbeat.runtime.machine import Machine
 from offbeat.trainer.memory.state import learner_bytes
 from tests.support.published import architecture
 

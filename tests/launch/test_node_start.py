@@ -7,8 +7,8 @@ import pytest
 from offbeat.configs.compose import compose
 from offbeat.configs.errors import RunError
 from offbeat.launch.launchers import ray_node, slurm_job
-from offbeat.launch.placement.devices import Machine
 from offbeat.runtime import network
+from offbeat.runtime.machine import Machine
 
 # For a Ray that gives up on its first starts. It counts them in a file.
 RAY_STAND_IN = """

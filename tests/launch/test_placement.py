@@ -16,9 +16,10 @@ from offbeat.configs.sections.launcher import LauncherConfig
 from offbeat.configs.sections.parallel import ParallelConfig
 from offbeat.configs.sections.rollout import RolloutConfig
 from offbeat.configs.sections.train import TrainConfig
-from offbeat.launch.launchers import machine
 from offbeat.launch.launchers.ray_cluster import bundles
-from offbeat.launch.placement.devices import DeviceAssignment, Machine, Ranks, place
+from offbeat.launch.placement.devices import DeviceAssignment, Ranks, place
+from offbeat.runtime import machine
+from offbeat.runtime.machine import Machine
 from tests.support.published import RECIPES, architecture
 
 BASE = ["model.path=m", "data.train=d", "engine=sglang"]
@@ -33,7 +34,7 @@ def placed(gpus, overrides="", ranks=None):
 
 
 def gpus_of(placement):
-    return [seat.gpus for seats in placement.engines for seat in seats]
+    return [device.gpus for devices in placement.engines for device in devices]
 
 
 def test_one_machine():
@@ -51,7 +52,7 @@ def test_one_machine():
     assert placed(1, "sync.transport=delta").transport == "delta"
     nodes = placed(4, "parallel.tp=2", Ranks(total=6, on_this_node=2))
     assert (nodes.dp, gpus_of(nodes)) == (3, [(2,), (3,)])
-    assert [seat.gpus for seat in nodes.learners] == [(0,), (1,)] * 3
+    assert [device.gpus for device in nodes.learners] == [(0,), (1,)] * 3
     cpu = placed(0, "parallel.pp=2")
     assert (cpu.device, gpus_of(cpu), cpu.learner_threads) == ("cpu", [()], 4)
 
@@ -64,7 +65,7 @@ def test_a_cluster():
     ]
     assert bundles(wide) == {0: {"GPU": 8}, 1: {"GPU": 8}, 2: {"CPU": 0.75}, 3: {"GPU": 8}}
     cpu = placed([0, 0], "parallel.tp=2")
-    assert ({seat.node for seat in cpu.learners}, cpu.engines) == ({0}, [[DeviceAssignment(1)]])
+    assert ({device.node for device in cpu.learners}, cpu.engines) == ({0}, [[DeviceAssignment(1)]])
     assert set(bundles(placed([8, 8], "engine.count=1 rollout.actors=4"))) == {0}
 
 
@@ -170,19 +171,19 @@ def test_random_clusters():
         except ConfigError:
             continue
         placements += 1
-        taken = Counter((seat.node, gpu) for seat in placement.seats for gpu in seat.gpus)
+        taken = Counter((device.node, gpu) for device in placement.devices for gpu in device.gpus)
         assert set(taken.values()) == {1}
         for node, bundle in bundles(placement).items():
             assert sorted(g for n, g in taken if n == node) == [*range(bundle.get("GPU", 0))]
             assert bundle.get("GPU", 0) <= machines[node].gpus
         assert len(placement.learners) == tp * config.parallel.pp * config.parallel.dp
         for first in range(0, len(placement.learners), tp):
-            assert len({seat.node for seat in placement.learners[first : first + tp]}) == 1
-        for seats in placement.engines:
-            assert len({seat.node for seat in seats}) == len(seats)
-            assert {len(seat.gpus) * len(seats) for seat in seats} == {engine_tp}
+            assert len({device.node for device in placement.learners[first : first + tp]}) == 1
+        for devices in placement.engines:
+            assert len({device.node for device in devices}) == len(devices)
+            assert {len(device.gpus) * len(devices) for device in devices} == {engine_tp}
         if any(not machine.gpus for machine in machines):
-            assert not any(machines[seat.node].gpus for seat in placement.actors)
+            assert not any(machines[device.node].gpus for device in placement.actors)
     assert placements > 1000
 
 

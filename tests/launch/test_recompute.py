@@ -10,8 +10,9 @@ from offbeat import ConfigError
 from offbeat.configs.compose import compose
 from offbeat.launch.launchers.local import LocalCluster
 from offbeat.launch.monitor.display import Display
-from offbeat.launch.placement.devices import Machine, place
-from offbeat.launch.preflight import preflight, settle, with_recompute
+from offbeat.launch.placement.devices import place
+from offbeat.launch.preflight import preflight, resolve_config, with_recompute
+from offbeat.runtime.machine import Machine
 from tests.support.published import architecture
 from tests.support.running import tiny_job
 
@@ -19,7 +20,7 @@ GB = 10**9
 
 
 def test_a_launch_chooses_for_its_gpus_and_keeps_auto(tmp_path, model_dir, tasks_file):
-    config, _ = settle(compose(tiny_job(model_dir, tasks_file)))
+    config, _ = resolve_config(compose(tiny_job(model_dir, tasks_file)))
     job = preflight(config, LocalCluster(config, "token"))
     assert job.learner_config.train.recompute is False
 

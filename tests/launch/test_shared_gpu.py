@@ -6,12 +6,13 @@ import pytest
 
 from offbeat.configs.compose import compose
 from offbeat.configs.errors import ConfigError
-from offbeat.launch.fleet.engine_process import EngineSite, engine_process
-from offbeat.launch.placement.devices import Machine, place
+from offbeat.launch.backends.engine_commands import engine_command
+from offbeat.launch.job import EngineSite, Job
+from offbeat.launch.placement.devices import place
 from offbeat.launch.placement.memory import cache_bytes, check_memory
-from offbeat.launch.preflight import Job
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime.host import HostInfo
+from offbeat.runtime.machine import Machine
 from tests.support.published import architecture
 
 GB, BF16 = 10**9, 2
@@ -50,9 +51,9 @@ def test_each_must_fit_its_own_part(tmp_path, size, overrides, message, cure):
 )
 def test_the_cache_is_counted_from_the_share_that_sglang_is_given(tmp_path, overrides, share):
     config, model, placement = on_gpus(1, tmp_path, "8B", f"lora.rank=8 {overrides}")
-    job = Job(config, RunFolder(tmp_path), tmp_path, model, "bfloat16", placement, None, [])
+    job = Job(config, None, RunFolder(tmp_path), tmp_path, model, "bfloat16", placement, None, [])
     site = EngineSite(HostInfo("node", "127.0.0.1", ["0"], str(tmp_path)), port=1)
-    command, env = engine_process(job, 0, site, "token")
+    command, env = engine_command(job, 0, site)
     assert float(command[command.index("--mem-fraction-static") + 1]) == share
     assert env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"
     assert float(command[command.index("--watchdog-timeout") + 1]) == config.run.timeout_s

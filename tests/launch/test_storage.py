@@ -11,10 +11,10 @@ import pytest
 from offbeat import ConfigError, DataError
 from offbeat.cli import main
 from offbeat.configs.compose import compose, to_yaml
-from offbeat.launch.fleet import engine_list
 from offbeat.launch.storage import checkpoints, code_copy, resume
 from offbeat.launch.storage.checkpoints import Progress
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.engines import engine_list
 from offbeat.runtime import lock
 from offbeat.runtime.files import append_lines, read_lines
 from offbeat.weight_sync.ledger import Lease, LedgerState
@@ -183,9 +183,8 @@ def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file, monkeypatc
     (mine / "helper.py").write_text("def value(): return 0")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     for _ in ("the first start", "a requeue"):
-        assert code_copy.settle(folder, compose(job)) == [mine / "helper.py"]
-    code = "import sys, pathlib\n"
-    code += "from offbeat.rollout.user_code.importing import import_user_file as load\n"
+        assert code_copy.snapshot_code(folder, compose(job)) == [mine / "helper.py"]
+    code = "import sys, pathlib; from offbeat.rollout.user_code import import_user_file as load\n"
     code += "sys.exit(load(*map(pathlib.Path, sys.argv[1:])).score('', {}))"
     assert (
         subprocess.run([sys.executable, "-c", code, mine / "grade.py", folder.code]).returncode
@@ -193,7 +192,7 @@ def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file, monkeypatc
     )
     # A job that saved nothing doesn't tie the next one to its code.
     monkeypatch.setenv("SLURM_JOB_ID", "8")
-    assert code_copy.settle(folder, compose(job)) == []
+    assert code_copy.snapshot_code(folder, compose(job)) == []
     assert (folder.code / "helper.py").read_text() == "def value(): return 0"
 
 

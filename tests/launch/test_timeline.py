@@ -7,8 +7,8 @@ import time
 import pytest
 
 from offbeat.launch.monitor.timeline import Timeline
-from offbeat.launch.storage.trace import Trace
 from offbeat.rollout.busy import OpenRequests, length, union
+from offbeat.runtime.trace import Trace
 
 
 @pytest.fixture

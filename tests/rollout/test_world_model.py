@@ -11,7 +11,7 @@ import torch
 
 from offbeat.configs.compose import read_config
 from offbeat.rollout.data.tasks import DataTask
-from offbeat.rollout.selection.predicted_flat import ChoiceState, Result, TaskChoice
+from offbeat.rollout.selection.predicted_flat import ChoiceState, GroupOutcome, PredictedFlat
 from offbeat.rollout.selection.world_model import features
 from offbeat.rollout.selection.world_model.model import WorldModel
 from offbeat.rollout.selection.world_model.network import WIDTH, Bags, collapse
@@ -108,15 +108,22 @@ def test_where_every_task_is_flat_groups_still_get_one_each_and_keep_it_after_a_
         return DataTask(str(position), "", [{"role": "user", "content": f"Say {position}"}], [], "")
 
     async def assigned(choice, groups):
-        return await asyncio.gather(*map(choice.assign, groups))
+        return [task.position for task in await asyncio.gather(*map(choice.assign, groups))]
 
-    recent = [Result(position, 0.0, True) for position in range(20)]
-    choice = TaskChoice(config, task_at, ChoiceState(20, {}, recent))
+    recent = [GroupOutcome(position, 0.0, True) for position in range(20)]
+    choice = PredictedFlat(
+        config.train, config.method.filter.predicted_flat, task_at, ChoiceState(20, {}, recent)
+    )
     positions = asyncio.run(assigned(choice, range(40)))
     assert len(set(positions)) == 40 and min(positions) >= 20
     assert 100 < choice.state.skipped == choice.state.cursor - 20 - 40 <= 15 * 40
     saved = msgspec.json.decode(msgspec.json.encode(choice.state), type=ChoiceState)
-    *again, new = asyncio.run(assigned(TaskChoice(config, task_at, saved), range(41)))
+    *again, new = asyncio.run(
+        assigned(
+            PredictedFlat(config.train, config.method.filter.predicted_flat, task_at, saved),
+            range(41),
+        )
+    )
     assert again == positions and new > max(positions)
 
 

@@ -6,17 +6,17 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from offbeat.configs.schema import Config
-from offbeat.launch.fleet.members import LiveEngine
-from offbeat.rollout.engines.client import EngineError
+from offbeat.configs.errors import EngineError
 from offbeat.runtime.process_handle import ProcessHandle
-from offbeat.weight_sync.rank_weights import NO_CHECKSUMS
+from offbeat.weight_sync.live_engine import LiveEngine
 from offbeat.weight_sync.transports.broadcast import BroadcastTransport
+from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.verification import NO_CHECKSUMS, Sent
 
 
-def engine(name, events, join_turns, refuses=False):
+def engine(name, events, join_ticks, refuses=False):
     async def join_group(*arguments):
-        for _ in range(join_turns):
+        for _ in range(join_ticks):
             await asyncio.sleep(0)
         events.append(f"{name} joined")
 
@@ -40,12 +40,13 @@ def engine(name, events, join_turns, refuses=False):
 )
 def test_an_engine_that_refuses_its_weights_strands_none_that_still_joins(device, first):
     async def sync():
-        job = SimpleNamespace(config=Config(), placement=Mock(device=device, learners=[0]))
-        weights = AsyncMock(new_channel=Mock())
-        weights.open_senders.return_value = [(("127.0.0.1", 1), [Mock()])]
-        weights.broadcast.return_value = []
+        async def call(method, *arguments):
+            return (("127.0.0.1", 1), [Mock()]) if method.__name__ == "open" else Sent([])
+
+        spec = SyncSpec("broadcast", "retract", 1, device, 120, None)
+        weights = Mock(timeout_s=60, senders=lambda channel: [[Mock(call=call)]])
         engines = [engine("slow", events, 50), engine("misfit", events, 0, refuses=True)]
-        assert await BroadcastTransport(job, weights).send(engines, 1, NO_CHECKSUMS) == []
+        assert await BroadcastTransport(spec, weights).send(engines, 1, NO_CHECKSUMS) is None
         return [each.handle.cause for each in engines]
 
     events = []

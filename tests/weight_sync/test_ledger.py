@@ -11,19 +11,19 @@ from offbeat.weight_sync.ledger import Lease, Ledger
 
 
 def take_batch(ledger):
-    if ledger.seatable_count() < ledger.free_seats:
+    if ledger.eligible_count() < ledger.free_slots:
         return None
-    ledger.seat(batch := ledger.seatable())
+    ledger.fill_slots(batch := ledger.eligible())
     ledger.train()
     return batch
 
 
 def simulate(seed, waits):
-    """Groups finish and take seats, and versions reach the engines, in a random order."""
+    """Groups finish and take slots, and versions reach the engines, in a random order."""
     rng = random.Random(seed)
-    steps, seats, max_lag = rng.randint(1, 12), rng.randint(1, 4), rng.choice([0, 0, 1, 2, 4, 20])
-    ledger = Ledger(steps, seats, max_lag, waits=waits)
-    sampled_with, deadlines, running, finished, seated, batches = {}, {}, [], set(), [], []
+    steps, slots, max_lag = rng.randint(1, 12), rng.randint(1, 4), rng.choice([0, 0, 1, 2, 4, 20])
+    ledger = Ledger(steps, slots, max_lag, waits=waits)
+    sampled_with, deadlines, running, finished, batched, batches = {}, {}, [], set(), [], []
     published, slow, accidents = -1, set(), rng.choice([0, 0.1])
     eagerness, governed = rng.choice([0, 0.5, 1]), rng.random() < 0.3
     while len(batches) < steps:
@@ -33,23 +33,23 @@ def simulate(seed, waits):
             running.append(lost)
             ledger.reopen(lost)
         if rng.random() < accidents:  # the run resumes from a checkpoint of this moment
-            ledger = Ledger(steps, seats, max_lag, ledger.state, waits)
-            finished, seated = finished | set(seated), []
+            ledger = Ledger(steps, slots, max_lag, ledger.state, waits)
+            finished, batched = finished | set(batched), []
             for group_id in finished:
                 ledger.finish(group_id)
-        part = ledger.seatable()
-        assert len(part) == ledger.seatable_count() and set(part) <= finished
-        is_complete = len(seated) + len(part) == seats
+        part = ledger.eligible()
+        assert len(part) == ledger.eligible_count() and set(part) <= finished
+        is_complete = len(batched) + len(part) == slots
         if not is_complete:
-            step, ready = len(batches) + 1, finished | set(seated)
-            assert not any_safe_batch(ready, running, deadlines, step, seats)
-            assert waits or len(ready) < seats
+            step, ready = len(batches) + 1, finished | set(batched)
+            assert not any_safe_batch(ready, running, deadlines, step, slots)
+            assert waits or len(ready) < slots
         if rng.random() < (0.6 if is_complete else eagerness):
-            ledger.seat(part)
-            finished, seated = finished - set(part), seated + part
-        if not ledger.free_seats and published == len(batches):  # a step ends after its sync
+            ledger.fill_slots(part)
+            finished, batched = finished - set(part), batched + part
+        if not ledger.free_slots and published == len(batches):  # a step ends after its sync
             ledger.train()
-            batches, seated = [*batches, seated], []
+            batches, batched = [*batches, batched], []
             ledger.lag = rng.randint(0, max_lag) if governed else max_lag
             continue
         moves = ["publish"] * (published < len(batches)) + ["finish"] * bool(running)
@@ -69,14 +69,14 @@ def simulate(seed, waits):
             running.remove(group_id)
             finished.add(group_id)
             ledger.finish(group_id)
-    return batches, sampled_with, (steps, seats, max_lag)
+    return batches, sampled_with, (steps, slots, max_lag)
 
 
-def any_safe_batch(finished, running, deadlines, step, seats):
+def any_safe_batch(finished, running, deadlines, step, slots):
     """By brute force: could some batch train now, and all other groups still be on time?"""
-    for batch in itertools.islice(itertools.combinations(sorted(finished), seats), 200):
+    for batch in itertools.islice(itertools.combinations(sorted(finished), slots), 200):
         rest = sorted(deadlines[id] for id in [*finished, *running] if id not in batch)
-        if all(step + 1 + place // seats <= due for place, due in enumerate(rest)):
+        if all(step + 1 + place // slots <= due for place, due in enumerate(rest)):
             return True
     return False
 
@@ -84,8 +84,8 @@ def any_safe_batch(finished, running, deadlines, step, seats):
 @pytest.mark.parametrize("waits", [True, False])
 def test_bound_holds_nothing_is_dropped_and_nothing_waits_needlessly(waits):
     for seed in range(3000 if waits else 1000):
-        batches, sampled_with, (steps, seats, max_lag) = simulate(seed, waits)
-        assert [len(batch) for batch in batches] == [seats] * steps
+        batches, sampled_with, (steps, slots, max_lag) = simulate(seed, waits)
+        assert [len(batch) for batch in batches] == [slots] * steps
         assert sorted(id for batch in batches for id in batch) == sorted(sampled_with)
         for step, batch in enumerate(batches, 1):
             lags = [step - 1 - sampled_with[id] for id in batch]
@@ -93,7 +93,7 @@ def test_bound_holds_nothing_is_dropped_and_nothing_waits_needlessly(waits):
 
 
 def test_a_slow_group_is_overtaken_until_its_last_step():
-    ledger = Ledger(steps=10, seats_per_step=1, max_lag=2)
+    ledger = Ledger(steps=10, slots_per_step=1, max_lag=2)
     assert ledger.admit(0) == [Lease(0, 3), Lease(1, 3), Lease(2, 3)]
     for step in (1, 2):
         ledger.finish(step)
@@ -106,8 +106,8 @@ def test_a_slow_group_is_overtaken_until_its_last_step():
     assert take_batch(ledger) == [0]
 
 
-def test_an_overdue_group_takes_no_seat_from_one_at_its_last_step():
-    ledger = Ledger(steps=10, seats_per_step=1, max_lag=1, waits=False)
+def test_an_overdue_group_takes_no_slot_from_one_at_its_last_step():
+    ledger = Ledger(steps=10, slots_per_step=1, max_lag=1, waits=False)
     for version, quick in enumerate((1, 2)):
         ledger.admit(version)
         ledger.finish(quick)
@@ -118,18 +118,18 @@ def test_an_overdue_group_takes_no_seat_from_one_at_its_last_step():
     ledger.admit(3)
     ledger.finish(4)
     ledger.finish(0)
-    assert ledger.seatable() == [0]  # group 4 can wait a step
+    assert ledger.eligible() == [0]  # group 4 can wait a step
     ledger.next_step += 1
-    assert ledger.seatable() == [4]
+    assert ledger.eligible() == [4]
 
 
-def test_seats_end_with_the_run():
-    ledger = Ledger(steps=2, seats_per_step=3, max_lag=4)
+def test_slots_end_with_the_run():
+    ledger = Ledger(steps=2, slots_per_step=3, max_lag=4)
     assert [lease.last_step for lease in ledger.admit(0)] == [2] * 6
     assert ledger.admit(1) == []
 
 
-def test_the_governor_cuts_once_for_one_cause_and_climbs_back_to_the_bound():
+def test_the_lag_controller_cuts_once_for_one_cause_and_climbs_back_to_the_bound():
     lag_controller = LagController(max_lag=4, max_kl=0.1)
     assert lag_controller.next_lag(4, batch_lag=4, kl=0.1) == 4
     assert lag_controller.next_lag(4, batch_lag=3, kl=0.2) == 2
@@ -144,36 +144,38 @@ def test_the_governor_cuts_once_for_one_cause_and_climbs_back_to_the_bound():
 
 def simulate_with_a_filter(seed):
     rng = random.Random(seed)
-    steps, seats, max_lag = rng.randint(1, 8), rng.randint(1, 5), rng.choice([0, 0, 1, 2, 5])
+    steps, slots, max_lag = rng.randint(1, 8), rng.randint(1, 5), rng.choice([0, 0, 1, 2, 5])
     waits, keep_rate = rng.random() < 0.8, rng.choice([0.1, 0.5, 0.9])
-    ledger = Ledger(steps, seats, max_lag, waits=waits)
-    sampled_with, running, finished, seated, filtered, batches = {}, [], [], [], [], []
-    published, is_settled, has_given_up = -1, False, False
+    ledger = Ledger(steps, slots, max_lag, waits=waits)
+    sampled_with, running, finished, batched, filtered, batches = {}, [], [], [], [], []
+    published, has_shrunk, has_given_up = -1, False, False
 
     def start(leases):
         sampled_with.update((lease.group_id, published) for lease in leases)
         running.extend(lease.group_id for lease in leases)
 
     while len(batches) < steps:
-        if rng.random() < 0.02 and not is_settled:  # a resume
-            ledger = Ledger(steps, seats, max_lag, ledger.state, waits)
-            finished, seated = finished + seated, []
+        if rng.random() < 0.02 and not has_shrunk:  # a resume
+            ledger = Ledger(steps, slots, max_lag, ledger.state, waits)
+            finished, batched = finished + batched, []
             for group_id in finished:
                 ledger.finish(group_id)
         if ledger.is_short and published == len(batches):
             assert has_given_up
-            ledger.settle_for_fewer()
-            is_settled = True
-        part = ledger.seatable()
+            ledger.shrink_batch()
+            has_shrunk = True
+        part = ledger.eligible()
         is_complete = ledger.completes(len(part))
         if rng.random() < 0.5:
-            ledger.seat(part)
-            finished, seated = [id for id in finished if id not in part], seated + part
+            ledger.fill_slots(part)
+            finished, batched = [id for id in finished if id not in part], batched + part
             if is_complete and published == len(batches):
-                assert is_settled or len(seated) >= seats
-                assert not waits or all(len(batches) - sampled_with[id] <= max_lag for id in seated)
+                assert has_shrunk or len(batched) >= slots
+                assert not waits or all(
+                    len(batches) - sampled_with[id] <= max_lag for id in batched
+                )
                 ledger.train()
-                batches, seated, is_settled = [*batches, seated], [], False
+                batches, batched, has_shrunk = [*batches, batched], [], False
                 has_given_up = False
                 continue
         moves = ["publish"] * (published < len(batches)) + ["finish"] * bool(running)
@@ -201,7 +203,7 @@ def test_with_a_filter_batches_are_full_the_bound_holds_and_every_group_is_accou
 def test_overbooking_saves_rounds_and_adds_little_though_refused_groups_end_first(
     max_lag, keep_rate
 ):
-    rng, ledger = random.Random(0), Ledger(steps=40, seats_per_step=32, max_lag=max_lag)
+    rng, ledger = random.Random(0), Ledger(steps=40, slots_per_step=32, max_lag=max_lag)
     ends, now, sizes = [], 0.0, []
 
     def start(leases):
@@ -213,10 +215,10 @@ def test_overbooking_saves_rounds_and_adds_little_though_refused_groups_end_firs
 
     for version in range(40):
         start(ledger.admit(version))
-        while not ledger.completes(ledger.seatable_count()):
+        while not ledger.completes(ledger.eligible_count()):
             now, group_id, is_kept = heapq.heappop(ends)
             ledger.finish(group_id) if is_kept else start(ledger.discard(group_id))
-        ledger.seat(batch := ledger.seatable())
+        ledger.fill_slots(batch := ledger.eligible())
         ledger.train()
         sizes.append(len(batch))
     assert min(sizes) == 32 and sum(sizes) < 1.15 * 32 * 40 and max(sizes) < 3 * 32

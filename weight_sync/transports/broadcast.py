@@ -1,29 +1,39 @@
-"""Sync by broadcast, from each pipeline stage to all ranks of all engines."""
+"""Sync by an NCCL or gloo broadcast, from each pipeline stage to all ranks of all engines."""
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import secrets
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from offbeat.configs.errors import RunError
-from offbeat.launch.fleet.members import LiveEngine, briefly, on_each
-from offbeat.launch.preflight import Job
-from offbeat.rollout.engines.client import EngineError, RequestFailed
+from offbeat.configs.errors import EngineError, RunError
+from offbeat.rollout.engines.client import RequestFailed
+from offbeat.runtime import network
+from offbeat.runtime.deadlines import all_within, call_all
 from offbeat.runtime.process_handle import Lost
-from offbeat.weight_sync.buckets import Bucket
+from offbeat.runtime.rpc import remote
+from offbeat.trainer.model.model_files import tensor_dtype
+from offbeat.weight_sync.buckets import Bucket, plan_buckets
 from offbeat.weight_sync.learner_weights import LearnerWeights
-from offbeat.weight_sync.rank_weights import Sent, Verify
+from offbeat.weight_sync.live_engine import LiveEngine, briefly, on_each
+from offbeat.weight_sync.rank_weights import RankWeights, Tensors
+from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.verification import Sent, Verify
+
+if TYPE_CHECKING:
+    from offbeat.weight_sync.transports.broadcast_sender import Sender
 
 log = logging.getLogger(__name__)
 
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 _MAX_BROKEN_SYNCS = 5  # in a row, with no engine to blame
 
 
 class _Broken(Exception):
-    """A broadcast broke off. The first to complain need not be the cause."""
+    """A broadcast broke off. `first` is the engine that complained first, and may be innocent."""
 
     def __init__(self, message: str, first: LiveEngine | None = None) -> None:
         super().__init__(message)
@@ -40,22 +50,30 @@ class _Stage:
 
 
 class BroadcastTransport:
-    def __init__(self, job: Job, weights: LearnerWeights) -> None:
+    """Pauses the engines, and streams the weights to them in buckets.
+
+    Each stage has a process group with all engines. The groups are formed anew when an engine comes
+    or goes, or after a failure.
+    """
+
+    def __init__(self, spec: SyncSpec, weights: LearnerWeights) -> None:
+        self._spec, self._timeout_s = spec, weights.timeout_s
+        self._senders = weights.senders(weights.new_channel(spec.transport))
+        self._leaders = [stage[0] for stage in self._senders]
         # Two NCCL groups that two threads drive on one GPU can deadlock, if both wait for peers.
-        self.overlaps_training = job.placement.device == "cpu" or len(job.placement.learners) == 1
-        self._job, self._weights, self._channel = job, weights, weights.new_channel()
-        self._pause = job.config.sync.pause
+        self.overlaps_training = spec.device == "cpu" or sum(map(len, self._senders)) == 1
         self._stages: list[_Stage] = []
         self._members: list[LiveEngine] = []  # of the stages' groups
         self._broken_syncs = 0
 
     def recipients(self, engines: list[LiveEngine], version: int) -> list[LiveEngine]:
-        """Those that have the version too, so that the groups form once for a new engine."""
+        """All engines, even those with the version, so that the groups form once for a new one."""
         return list(engines)
 
-    async def send(self, engines: list[LiveEngine], version: int, verify: Verify) -> list[Sent]:
-        """Gives nothing if the broadcast broke off."""
-        await on_each(engines, lambda engine: engine.pause(self._pause))
+    async def send(
+        self, engines: list[LiveEngine], version: int, verify: Verify
+    ) -> list[Sent] | None:
+        await on_each(engines, lambda engine: engine.pause(self._spec.pause))
         if joins := engines != self._members:
             await self._disband()
             await self._form(engines)
@@ -68,25 +86,25 @@ class BroadcastTransport:
                 sent += await self._transfer(together, named, verify, joins)
         except _Broken as error:
             self._blame(engines, error)
-            return []
+            return None
         await on_each(engines, lambda engine: engine.client.end_update())
         self._broken_syncs = 0
         return sent
 
     async def aclose(self) -> None:
-        """Servers that we did not start outlive the run, so they leave its groups."""
         await asyncio.gather(*(briefly(self._leave(e)) for e in self._members if not e.is_managed))
 
     async def _transfer(
         self, stages: list[int], version: int | None, verify: Verify, joins: bool
     ) -> list[Sent]:
+        """Send these stages' weights. With `joins`, the engines first join the groups."""
         if gone := [engine.handle.cause for engine in self._members if engine.handle.cause]:
             await self._disband()
             raise _Broken(gone[0])
         sending = asyncio.create_task(self._send(stages, verify))
         # An engine that refused its first bucket would end the group while others still connect,
         # and gloo then waits for them in vain. NCCL may need that bucket in order to connect.
-        is_gloo = self._job.placement.device == "cpu"
+        is_gloo = self._spec.device == "cpu"
         joined = asyncio.Barrier(len(self._members) if is_gloo else 1) if joins else None
         receiving = [
             asyncio.create_task(self._receive(engine, lane, version, joined))
@@ -110,14 +128,18 @@ class BroadcastTransport:
             await _cancel([sending, *receiving])
 
     async def _send(self, stages: list[int], verify: Verify) -> list[Sent]:
-        sent = await self._weights.broadcast(self._channel, stages, verify)
+        peers = [peer for stage in stages for peer in self._senders[stage]]
+        sent = await call_all(self._timeout_s, peers, BroadcastSender.send, verify)
         if errors := [part.error for part in sent if part.error]:
             raise _Broken(f"The learner could not send: {errors[0]}")
         return sent
 
     def _lanes(self, engine: LiveEngine, stages: list[_Stage]) -> list[list[_Stage]]:
-        """SGLang serves one request at a time, and NCCL groups need one order on all ranks."""
-        takes_all_at_once = engine.layout.as_sent and self._job.placement.device == "cpu"
+        """Split the stages into lists that the engine can receive at the same time.
+
+        SGLang serves one request at a time, and NCCL groups need one order on all ranks.
+        """
+        takes_all_at_once = engine.layout.as_sent and self._spec.device == "cpu"
         return [[stage] for stage in stages] if takes_all_at_once else [stages]
 
     async def _receive(
@@ -127,20 +149,20 @@ class BroadcastTransport:
         version: int | None,
         joined: asyncio.Barrier | None,
     ) -> None:
-        """The last bucket names `version`. Nothing is served before the update ends."""
-        # The stages take turns, so that each gathers its next bucket while the others send.
+        """Have one engine take these stages' buckets. The last bucket carries `version`."""
+        # The stages alternate, so that each gathers its next bucket while the others send.
         rounds = itertools.zip_longest(*([(s.name, b) for b in s.buckets] for s in stages))
-        turns = [turn for each in rounds for turn in each if turn]
+        requests = [request for each in rounds for request in each if request]
         # Requests that pause in place keep their cache. Salts keep new ones away.
-        flushes = self._pause == "retract" or not engine.syncs
+        flushes = self._spec.pause == "retract" or not engine.syncs
         try:
             async with engine.handle.guard():
                 if joined:
                     for stage in stages:
                         await self._join(engine, stage)
                     await joined.wait()
-                for number, (group, bucket) in enumerate(turns, 1):
-                    named = version if number == len(turns) else None
+                for number, (group, bucket) in enumerate(requests, 1):
+                    named = version if number == len(requests) else None
                     await engine.client.receive_bucket(
                         group, bucket.shapes, bucket.dtype, named, flushes and named is not None
                     )
@@ -149,19 +171,20 @@ class BroadcastTransport:
 
     async def _join(self, engine: LiveEngine, stage: _Stage) -> None:
         offset, size = _ranks(self._members[: self._members.index(engine)]), _ranks(self._members)
-        backend = "nccl" if self._job.placement.device == "cuda" else "gloo"
+        backend = _BACKENDS[self._spec.device]
         await engine.client.join_group(stage.name, stage.address, offset, size, backend)
 
     async def _form(self, engines: list[LiveEngine]) -> None:
-        names = [f"offbeat-{secrets.token_hex(8)}" for _ in range(self._job.config.parallel.pp)]
-        opened = await self._weights.open_senders(self._channel, names, _ranks(engines))
+        names = {peer: f"offbeat-{secrets.token_hex(8)}" for peer in self._leaders}
+        calls = {p: p.call(BroadcastSender.open, n, _ranks(engines)) for p, n in names.items()}
+        opened = zip(names.values(), await all_within(self._timeout_s, calls), strict=True)
         self._members = engines
-        self._stages = [_Stage(name, *sender) for name, sender in zip(names, opened, strict=True)]
+        self._stages = [_Stage(name, *sender) for name, sender in opened]
 
     async def _disband(self) -> None:
-        """All leave at once, since one that waits for another is freed as that one closes."""
+        """End the groups. All leave at once, since a close frees whoever waits for that member."""
         # The sender gives up on a silent engine first, which frees those that waited with it.
-        timeout_s = 2 * self._job.config.run.stall_timeout_s
+        timeout_s = 2 * self._spec.stall_timeout_s
 
         async def leave(engine: LiveEngine) -> None:
             try:
@@ -174,8 +197,10 @@ class BroadcastTransport:
                 )
 
         gone = [engine for engine in self._members if engine.handle.cause and not engine.is_managed]
+        closing = {peer: peer.call(BroadcastSender.close) for peer in self._leaders}
         await asyncio.gather(
-            self._weights.close_senders(self._channel, 2 * timeout_s),
+            # NCCL can't be stopped while a group forms. A rank that is stuck there counts as lost.
+            all_within(2 * timeout_s, closing, "leave a broken sync group within {:g} s"),
             on_each(self._members, leave),
             *(briefly(self._leave(engine)) for engine in gone),
         )
@@ -189,6 +214,7 @@ class BroadcastTransport:
             await engine.client.end_update()
 
     def _blame(self, engines: list[LiveEngine], error: _Broken) -> None:
+        """End the engine that broke a sync, or else count the failure against the run."""
         log.warning("A sync broke off. %s", error)
         if any(engine.handle.cause for engine in engines):
             return
@@ -200,8 +226,44 @@ class BroadcastTransport:
             raise RunError(f"{_MAX_BROKEN_SYNCS} syncs in a row broke off. The last: {error}")
 
 
+class BroadcastSender:
+    """A rank's side of the broadcast. Every rank gathers, and the first of each stage sends."""
+
+    def __init__(self, rank: RankWeights) -> None:
+        self._rank = rank
+        dtype_of = functools.partial(tensor_dtype, run_dtype=rank.spec.dtype)
+        self._buckets = plan_buckets(rank.weights.shapes(), dtype_of, rank.bucket_bytes)
+        self._sender: Sender | None = None
+
+    @remote
+    async def open(self, name: str, size: int) -> tuple[tuple[str, int], list[Bucket]]:
+        """Host a new group. Gives its address, and the buckets that this stage will send."""
+        from offbeat.weight_sync.transports.broadcast_sender import Sender
+
+        spec = self._rank.spec
+        listener, backend = network.listen(spec.host), _BACKENDS[spec.device]
+        self._sender = Sender(name, listener, size, backend, spec.run.stall_timeout_s)
+        return self._sender.address, self._buckets
+
+    @remote
+    async def send(self, verify: Verify) -> Sent:
+        def send(tensors: Tensors) -> Sent:
+            assert self._sender
+            return Sent([], error=self._sender.send(tensors, self._buckets, rank.bucket_bytes))
+
+        rank = self._rank
+        return await rank.in_sync_thread(rank.give, send, verify, rank.spec.device == "cpu")
+
+    @remote
+    async def close(self) -> None:
+        """Leave the group. A broadcast that is under way breaks off."""
+        if sender := self._sender:
+            await asyncio.to_thread(sender.abort)
+            await self._rank.in_sync_thread(sender.close)
+
+
 def _ranks(engines: list[LiveEngine]) -> int:
-    """In a sync group the sender comes first, and then each engine's ranks."""
+    """The size of a sync group: the sender comes first, and then each engine's ranks."""
     return 1 + sum(engine.layout.tp for engine in engines)
 
 

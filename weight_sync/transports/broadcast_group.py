@@ -18,7 +18,7 @@ _GLOO_THREADS = 16  # a broadcast holds one through its handshake, and the defau
 
 
 def host_store(listener: socket.socket, timeout_s: float) -> dist.TCPStore:
-    """A store on a bound socket. Left to itself, torch would listen on every interface."""
+    """Host a store on a bound socket. Left to itself, torch would listen on every interface."""
     host, port = listener.getsockname()[:2]
     return dist.TCPStore(
         host,
@@ -46,7 +46,7 @@ def _gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
 
 
 class SyncGroup:
-    """Rank 0 sends. With gloo, construction blocks until all ranks have joined."""
+    """One rank's end of the group, in which rank 0 sends. With gloo, making it waits for all."""
 
     def __init__(
         self, name: str, store: dist.Store, rank: int, size: int, backend: str, timeout_s: float
@@ -73,14 +73,14 @@ class SyncGroup:
         self._pending_bytes += tensor.nbytes
 
     def wait(self, pending_bytes: int = 0) -> None:
-        """Until no more than so much is still on its way."""
+        """Wait until at most `pending_bytes` are still in flight."""
         while self._pending and self._pending_bytes > pending_bytes:
             self._pending_bytes -= self._pending[0][1].nbytes
             # With a timeout, NCCL's wait blocks the host as gloo's does, so errors surface here.
             self._pending.popleft()[0].wait(self._timeout)
 
     def abort(self) -> None:
-        """From any thread. It ends a broadcast in NCCL, while gloo's ends as its peers close."""
+        """End NCCL's broadcasts, from any thread. Those of gloo end when its peers close."""
         if backend := self._backend:
             backend.abort()
 

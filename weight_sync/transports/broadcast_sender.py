@@ -1,4 +1,4 @@
-"""The learner's side of a broadcast. One rank of each pipeline stage has a sender."""
+"""Broadcast a stream of tensors from one learner rank, with a bounded number of bytes in flight."""
 
 import socket
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ from offbeat.weight_sync.transports.broadcast_group import SyncGroup, connect_st
 
 
 class Sender:
+    """Rank 0 of a sync group. It hosts the store at which the engines meet it."""
+
     def __init__(
         self, name: str, listener: socket.socket, size: int, backend: str, timeout_s: float
     ) -> None:
@@ -42,7 +44,7 @@ class Sender:
         return failure or self._advance(0)
 
     def abort(self) -> None:
-        """From any thread. Without its store, all who wait for the group to form give up."""
+        """Break off, from any thread. Without the store, all who wait for the group give up."""
         self._server = None
         if self._group:
             self._group.abort()

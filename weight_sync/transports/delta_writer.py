@@ -22,6 +22,8 @@ _SAME_WIDTH = {2: torch.int16, 4: torch.int32}
 
 
 class Shard(Protocol):
+    """A rank's part of a parameter, which can map its elements to Hugging Face tensors."""
+
     @property
     def tensor(self) -> Tensor: ...
 
@@ -31,14 +33,14 @@ class Shard(Protocol):
 
 
 class DeltaWriter:
-    """It keeps a copy of the shards in host memory."""
+    """Finds changed elements by comparing the shards with a copy of them in host memory."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
         self._bases = [shard.tensor.to("cpu", copy=True).view(-1) for shard in shards]
 
     def write(self, path: Path) -> int | None:
-        """What changed since the last call. Gives its size, or None if no delta will do."""
+        """Write what changed since the last call. Gives its size, or None if no delta will do."""
         room = _MAX_SHARE * sum(base.nbytes for base in self._bases)
         tensors: dict[str, Tensor] = {}
         shapes = {}
@@ -69,5 +71,5 @@ class DeltaWriter:
 
 
 def _bits(tensor: Tensor) -> np.ndarray:
-    """As numbers, 0 would equal -0, and NaN would not equal itself."""
+    """The tensor as integers. As floats, 0 would equal -0, and NaN would not equal itself."""
     return tensor.view(_SAME_WIDTH[tensor.itemsize]).numpy()

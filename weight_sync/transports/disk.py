@@ -1,60 +1,44 @@
-"""Sync through the run folder, with no process group: whole weights, or only what changed."""
+"""Sync by writing whole weights into the run folder, from where the engines load them."""
 
 import asyncio
 import shutil
+from collections.abc import Awaitable, Callable
 
-from msgspec.structs import replace
-
-from offbeat.launch.fleet.members import LiveEngine, on_each
-from offbeat.launch.preflight import Job
-from offbeat.weight_sync.colocation import Turns
 from offbeat.weight_sync.learner_weights import LearnerWeights
-from offbeat.weight_sync.rank_weights import Sent, Verify
+from offbeat.weight_sync.live_engine import LiveEngine, on_each
+from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.verification import Sent, Verify
 
 
-class FileTransport:
-    def __init__(self, job: Job, weights: LearnerWeights, turns: Turns, deltas: bool) -> None:
-        self.overlaps_training = not job.config.engine.colocate
-        self._weights, self._turns, self._deltas = weights, turns, deltas
-        self._channel = weights.new_channel()
-        self._folder = job.folder.scratch / self._channel
-        self._base: int | None = None  # the version that the learner has a copy of
+class DiskTransport:
+    """Needs no process group. The engines go on sampling until the files are ready."""
+
+    overlaps_training = True
+
+    def __init__(self, spec: SyncSpec, weights: LearnerWeights) -> None:
+        self._weights, self._channel = weights, weights.new_channel(spec.transport)
+        self._folder = spec.scratch / self._channel
 
     def recipients(self, engines: list[LiveEngine], version: int) -> list[LiveEngine]:
         return [engine for engine in engines if engine.version != version]
 
     async def send(self, engines: list[LiveEngine], version: int, verify: Verify) -> list[Sent]:
-        """The engines go on until the files are ready. One that fails to load them is ended."""
         await self.aclose()
-        # Names are new each time, since another node may have cached an old listing.
-        whole, delta = self._folder / f"whole-{version}", self._folder / f"delta-{version}"
-        patched, delta_bytes = [], None
-        if self._deltas and self._base != version:
-            base, self._base = self._base, None  # in case this breaks off
-            delta_bytes = await self._weights.write_delta(self._channel, delta)
-            self._base = version
-            if base is not None and delta_bytes is not None:
-                # An engine has a version only after a checked sync. Only ours have the loader.
-                patched = [e for e in engines if e.version == base and e.is_managed]
-        if patched == engines:
-            sent = await self._weights.hash_weights(verify)
-            sent[0] = replace(sent[0], size_bytes=delta_bytes or 0)
-        else:
-            sent = await self._weights.write(whole, verify)
-        await on_each(engines, lambda engine: engine.pause("retract"))
-
-        async def load(engine: LiveEngine) -> None:
-            await engine.wake()
-            with engine.loading():
-                if engine in patched:
-                    await engine.client.load_delta(str(delta), version)
-                else:
-                    await engine.client.load_folder(str(whole), version)
-
-        async with self._turns.for_engines():
-            await on_each(engines, load)
+        # The name is new each time, since another node may have cached an old listing.
+        sent = await self._weights.write(whole := self._folder / f"whole-{version}", verify)
+        await self._load(engines, lambda engine: engine.client.load_folder(str(whole), version))
         return sent
 
     async def aclose(self) -> None:
-        """Remove the last sync's files."""
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+
+    async def _load(
+        self, engines: list[LiveEngine], call: Callable[[LiveEngine], Awaitable[None]]
+    ) -> None:
+        async def load(engine: LiveEngine) -> None:
+            with engine.loading():
+                await call(engine)
+
+        await on_each(engines, lambda engine: engine.pause("retract"))
+        async with self._weights.sharing.for_engines(engines):
+            await on_each(engines, load)

@@ -1,4 +1,4 @@
-"""The learner's process under backend=tinker. It computes losses, and the service all else.
+"""The learner's process under backend=tinker. It computes the losses, and the service all else.
 
 The controller imports this module for its signatures, so the SDK is imported only inside methods.
 """
@@ -10,44 +10,50 @@ import shutil
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from offbeat.configs.errors import ConfigError, RunError
-from offbeat.launch.backends.tinker import state_files
-from offbeat.launch.roles.learner import LearnerService, Position
+from offbeat.launch.roles.learner_service import LearnerService, Position
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.rollout.engines.tinker import state_files
 from offbeat.runtime.files import write_whole, writing
 from offbeat.runtime.rpc import remote
 from offbeat.runtime.service import main
+
+if TYPE_CHECKING:
+    from offbeat.trainer.backend import ModelSet
 
 T = TypeVar("T")
 
 _LEFTOVER_TTL_S = 86_400  # of weights that only this run needs, in case it can't delete them
 
 
-class TinkerLearnerService(LearnerService):
-    def _start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
+class TinkerLearner(LearnerService):
+    """A learner of one rank, whose model and checkpoints are at the service."""
+
+    def load(
+        self, store: tuple[str, int], rank: int, size: int, gpu: int
+    ) -> tuple[Position, "ModelSet"]:
         import tinker
 
         from offbeat.trainer.hosted.tinker import TinkerModels
 
-        spec = self._spec
+        spec = self.spec
         saved = state_files.read(Path(spec.checkpoint)) if spec.checkpoint else None
         with _as_ours(ConfigError, "The service can't start the run"):
             self._service, self._rest = tinker.ServiceClient(), tinker.RestClient()
             models = TinkerModels(self._service, spec.architecture, spec.config, saved)
-        self._trained = models
         self._client: tinker.TrainingClient = models.policy.client
         self._folder = RunFolder.named(spec.config.run.dir)
-        return Position(0, 0, 0, 0)
+        return Position(0, 0, 0, 0), models
 
-    async def _compute(self, function: Callable[..., T], *args: Any) -> T:
-        """A service that has forgotten the run gives other errors, after which the run restarts."""
+    async def compute(self, function: Callable[..., T], *args: Any) -> T:
+        """Report a request that the service refuses as an error. Other failures restart the run."""
         import tinker
 
         try:
-            return await super()._compute(function, *args)
+            return await super().compute(function, *args)
         except tinker.RequestFailedError as error:
             if error.category != "user":
                 raise
@@ -59,20 +65,20 @@ class TinkerLearnerService(LearnerService):
 
     @remote
     async def write_snapshot(self, folder: str) -> None:
-        """States whose checkpoints the run has pruned since are deleted here."""
+        """Write the saved state's path, and delete the states of pruned checkpoints."""
         path = (await self._saving).path
         await self._delete_pruned_states(newest={path})
         state_files.write(Path(folder), path)
 
     @remote
     async def share_weights(self, folder: str) -> None:
-        """For the engine, which deletes them when it unloads them."""
+        """Save the weights for sampling. The engine deletes them when it unloads them."""
         saved = await self._client.save_weights_for_sampler(_new_name("sampler"), _LEFTOVER_TTL_S)
         state_files.write(Path(folder), saved.path)
 
     @remote
     async def download_weights(self, folder: str) -> None:
-        """The run's last call, so it ends the session."""
+        """Download the final adapter, and end the session, since this is the run's last call."""
         with _as_ours(RunError, "The service can't export the adapter"):
             saved = await self._client.save_weights_external(_new_name("model"), _LEFTOVER_TTL_S)
             urls = (await self._rest.get_external_weights_urls(saved.path)).urls
@@ -86,7 +92,10 @@ class TinkerLearnerService(LearnerService):
         target = (folder / name).resolve()
         if not (target.is_relative_to(folder.resolve()) and url.startswith(("http:", "https:"))):
             raise RunError(f"The service's export has a file that is not safe: {name!r:.200}.")
-        with writing(target), urllib.request.urlopen(url, timeout=self._timeout_s) as source:
+        with (
+            writing(target),
+            urllib.request.urlopen(url, timeout=self.spec.config.run.timeout_s) as source,
+        ):
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
                 shutil.copyfileobj(source, file)
@@ -94,8 +103,8 @@ class TinkerLearnerService(LearnerService):
                 raise RunError(f"The download of {name!r:.200} broke off.")
 
     async def _delete_pruned_states(self, newest: set[str]) -> None:
-        """The list of those at the service is a file, so that a resumed run deletes them too."""
-        listed = self._folder.checkpoints / state_files.STATES_FILE
+        """Delete states that no checkpoint names. Their list is a file, which a resume finds."""
+        listed = self._folder.hosted_states
         known = set(listed.read_text().split()) if listed.exists() else set()
         kept = {state_files.read(saved.learner) for saved in checkpoints.saved(self._folder)}
         await self._delete(known - kept)
@@ -125,4 +134,4 @@ def _as_ours(kind: type[Exception], what: str) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    main(TinkerLearnerService)
+    main(TinkerLearner)

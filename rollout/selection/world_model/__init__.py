@@ -1,1 +1,1 @@
-"""The world model: it predicts what an action leads to, before anyone pays to find out."""
+"""A small model that predicts outcomes from text, for task selection and `offbeat improve`."""

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 
 class Transition(Struct, frozen=True):
+    """One step of experience: an action taken in a state, and what came of it."""
+
     state: str
     action: str
     observation: str  # what followed

@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from offbeat.configs.errors import EngineError
 from offbeat.rollout.engines.client import (
     DELTA_LOADER,
     Endpoint,
     EngineClient,
-    EngineError,
     RequestFailed,
     Sampling,
-    new_session,
 )
 from offbeat.runtime import network
+from offbeat.runtime.http_client import new_session
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.weight_sync.buckets import plan_buckets

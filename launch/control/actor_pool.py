@@ -1,79 +1,38 @@
-"""Hand groups to actors and engines, and stop the run if too many episodes fail."""
+"""Hand groups to actors and engines."""
 
 import contextlib
 import itertools
 import time
-from collections import deque
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from offbeat.configs.errors import RunError
 from offbeat.configs.schema import Config
 from offbeat.launch.control.batch import HeldGroup
 from offbeat.launch.fleet.fleet import Fleet
-from offbeat.launch.fleet.members import LiveActor, LiveEngine
-from offbeat.launch.roles.actor import ActorService
-from offbeat.launch.storage.trace import Trace
+from offbeat.launch.fleet.live_actor import LiveActor
 from offbeat.rollout.actor import GroupJob
+from offbeat.rollout.actor_service import ActorService
 from offbeat.rollout.engines.pool import EnginePool
+from offbeat.rollout.failure_rate import FailureWatch
 from offbeat.rollout.records import GroupSummary
 from offbeat.runtime.process_handle import Lost
 from offbeat.runtime.supervisor import Changes
-
-_FEWEST_EPISODES = 64  # a rate over fewer says little
-
-
-class FailureWatch:
-    """Judges the failure rate of recent episodes, in the order in which they started.
-
-    Failures often return at once, so in the order of finishing they would seem to be the rule.
-    """
-
-    def __init__(self, config: Config) -> None:
-        batch = config.train.prompts_per_step * config.rollout.samples_per_prompt
-        self._limit = config.rollout.max_failure_rate
-        self._enough = min(_FEWEST_EPISODES, batch * config.train.steps)
-        self._recent: deque[bool] = deque(maxlen=max(batch, 2 * _FEWEST_EPISODES))
-        self._failed = 0
-        self._early: dict[int, GroupSummary] = {}
-        self._judged = 0
-        self.first_failure: str | None = None
-
-    def add(self, number: int, summary: GroupSummary) -> None:
-        """Groups are numbered from 0 as they start."""
-        self._early[number] = summary
-        while self._judged in self._early:
-            self._judge(self._early.pop(self._judged))
-            self._judged += 1
-
-    def _judge(self, summary: GroupSummary) -> None:
-        if summary.failures and self.first_failure is None:
-            self.first_failure = summary.failures[0]
-        for failed in [False] * len(summary.episodes) + [True] * len(summary.failures):
-            if len(self._recent) == self._recent.maxlen:
-                self._failed -= self._recent[0]
-            self._recent.append(failed)
-            self._failed += failed
-        seen = len(self._recent)
-        if seen >= self._enough and self._failed > self._limit * seen:
-            raise RunError(
-                f"{self._failed} of the last {seen} episodes failed, above "
-                f"rollout.max_failure_rate={self._limit:g}. "
-                f"The first failure was at {self.first_failure}"
-            )
+from offbeat.runtime.trace import Trace
+from offbeat.weight_sync.live_engine import LiveEngine
 
 
-class Actors:
+class ActorPool:
+    """Runs each group on the least busy actor, against one of `engines`, a list of the fleet's."""
+
     def __init__(
         self, config: Config, fleet: Fleet, engines: list[LiveEngine], trace: Trace
     ) -> None:
-        """`engines` is one of the fleet's lists."""
         self._fleet, self._engines, self._trace = fleet, engines, trace
         self._version: int | None = None  # that the engines serve; None during a sync
         self._gate = Changes()
         self._numbers = itertools.count()
-        self._failures = FailureWatch(config)
+        self._failures = FailureWatch(config.train, config.rollout)
         self._pool: EnginePool[LiveEngine] = EnginePool(config.engine.max_episodes)
         self._salts = config.sync.pause == "in_place"
         self._on_sglang = config.engine.kind == "sglang"
@@ -81,14 +40,14 @@ class Actors:
 
     @contextlib.contextmanager
     def switching_to(self, version: int) -> Iterator[None]:
-        """No group starts during a sync, so none meets new weights with an old cache salt."""
+        """Start no group during a sync, so that none meets new weights with an old cache salt."""
         self._version = None
         yield
         self._version = version
         self._refresh()
 
     async def run_group(self, job: GroupJob) -> HeldGroup:
-        """If its actor or engine is lost, the whole group starts again."""
+        """Sample and score a group. If its actor or engine is lost, it starts all over."""
         for attempt in itertools.count():
             async with self._pool.reserve(job.samples, first=attempt > 0) as engine:
                 await self._gate.until(lambda: self._version is not None and self._fleet.actors)

@@ -1,4 +1,4 @@
-"""The engine's process under backend=tinker: SGLang's routes, before the service's samplers."""
+"""The engine's process under backend=tinker. It serves SGLang's routes from the service."""
 
 import argparse
 import asyncio
@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from offbeat.launch.backends.tinker import state_files
 from offbeat.rollout.engines.client import UNCHANGED_WEIGHTS, Sampling
+from offbeat.rollout.engines.tinker import state_files
 from offbeat.runtime import rpc
 from offbeat.runtime.process_setup import hidden, log_to_stderr, prepare_process
 from offbeat.runtime.web_server import has_key, serve_app
@@ -25,6 +25,8 @@ Body = dict[str, Any]
 
 
 class TinkerEngine:
+    """Answers the requests of an EngineClient. Each adapter that it loads is a sampler there."""
+
     def __init__(self, dtype: str, key: str) -> None:
         self._samplers: dict[str, tuple[str, tinker.SamplingClient]] = {}  # each with its path
         self._key = key
@@ -34,7 +36,7 @@ class TinkerEngine:
 
     @functools.cached_property
     def _service(self) -> tinker.ServiceClient:
-        """Not before it is needed, so that it is the learner that reports a wrong key."""
+        """The client, made at first use so that it is the learner that reports a wrong key."""
         return tinker.ServiceClient()
 
     @functools.cached_property
@@ -69,7 +71,7 @@ class TinkerEngine:
         return {}
 
     async def _generate(self, body: Body) -> Body:
-        """No seed is passed on, since a service may refuse one."""
+        """Sample one reply. No seed is passed on, since a service may refuse one."""
         asked = msgspec.convert(body["sampling_params"], Sampling)
         params = tinker.SamplingParams(
             max_tokens=asked.max_new_tokens,
@@ -106,4 +108,4 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", required=True)
     prepare_process()
     log_to_stderr()
-    asyncio.run(serve(parser.parse_known_args()[0]))
+    asyncio.run(serve(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""engines.txt: the user's servers that a live run should use, one URL to a line."""
+"""Read and watch engines.txt, which lists the user's servers for a live run, one URL to a line."""
 
 import asyncio
 import json
@@ -36,7 +36,7 @@ def parse(content: bytes, path: Path) -> list[str]:
 
 
 async def changes(path: Path, say: Callable[[str], None]) -> AsyncIterator[list[str]]:
-    """The list, at the start and after each edit. A bad edit changes nothing."""
+    """Yield the list at the start and after each edit. A bad edit is reported and ignored."""
 
     def read() -> bytes | None:
         try:

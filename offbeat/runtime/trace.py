@@ -1,4 +1,4 @@
-"""A timeline in Chrome's trace event format, which ui.perfetto.dev opens."""
+"""Write a timeline in Chrome's trace event format, which ui.perfetto.dev opens."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ _END = b"\n]\n"
 
 
 class Trace:
-    """Times are those of `time.monotonic`. Without a path, nothing is kept."""
+    """Collects spans, in the times of `time.monotonic`. Without a path, it keeps nothing."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -25,7 +25,7 @@ class Trace:
         self._epoch_s = time.time() - time.monotonic()
 
     def span(self, lane: str, name: str, start: float, end: float, **details: object) -> None:
-        """Each name has a track in its lane, so spans of one name must not overlap."""
+        """Add a span. Each name has one track in its lane, so its spans must not overlap."""
         if self._path:
             place = {"pid": self._lane(lane), "tid": self._track(lane, name), "name": name}
             times = {"ts": self._micros(start), "dur": self._micros(end) - self._micros(start)}
@@ -34,13 +34,14 @@ class Trace:
     def overlapping(
         self, lane: str, name: str, start: float, end: float, **details: object
     ) -> None:
+        """Add a span that may overlap others of its name."""
         if self._path:
             event = {"pid": self._lane(lane), "name": name, "cat": name, "id": next(self._numbers)}
             self._events.append({"ph": "b", **event, "ts": self._micros(start), "args": details})
             self._events.append({"ph": "e", **event, "ts": self._micros(end)})
 
     def flush(self) -> None:
-        """The file is whole JSON after each call. That of an earlier start gets a number."""
+        """Append the new events, leaving valid JSON. An earlier start's file is given a number."""
         if not (self._path and self._events):
             return
         path, text = self._path, ",\n".join(map(json.dumps, self._events)).encode()

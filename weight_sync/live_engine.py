@@ -1,4 +1,4 @@
-"""A live actor or engine, as the controller's parts hold it. A replacement is another object."""
+"""A running engine as the controller tracks it, and calls that tolerate its loss."""
 
 import asyncio
 import contextlib
@@ -6,38 +6,19 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from offbeat.rollout.engines.client import Adapter, EngineClient, EngineError
+from offbeat.configs.errors import EngineError
+from offbeat.rollout.engines.client import Adapter, EngineClient
 from offbeat.runtime.process_handle import Lost, ProcessHandle
-from offbeat.runtime.rpc import Crashed, Peer, Unreachable
 from offbeat.weight_sync.engine_layout import EngineLayout
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _BRIEF_TIMEOUT_S = 3
 
 
 @dataclass(eq=False)
-class LiveActor:
-    handle: ProcessHandle
-    peer: Peer
-    episodes: int = 0  # that it is running
-
-    async def call(
-        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Raises Lost if the actor is gone. An unexpected error in it ends it too."""
-        try:
-            async with self.handle.guard():
-                return await self.peer.call(method, *args, **kwargs)
-        except (Unreachable, Crashed) as error:
-            raise await self.handle.blame(error) from None
-
-
-@dataclass(eq=False)
 class LiveEngine:
+    """One engine's connection and the state of its weights. A replacement is a new object."""
+
     handle: ProcessHandle
     client: EngineClient
     layout: EngineLayout
@@ -60,22 +41,9 @@ class LiveEngine:
             self.version, self.paused_at = None, time.monotonic()
             await self.client.pause(mode)
 
-    async def sleep(self) -> None:
-        if not self.is_asleep:
-            await self.pause("retract")
-            with self.loading():
-                await self.client.release_memory()
-            self.is_asleep = True
-
-    async def wake(self) -> None:
-        if self.is_asleep:
-            with self.loading():
-                await self.client.reclaim_memory()
-            self.is_asleep = False
-
     @contextlib.contextmanager
     def running_group(self) -> Iterator[Adapter | None]:
-        """Gives the adapter to use, which stays loaded meanwhile."""
+        """Count a group as running here. Gives its LoRA adapter, which stays loaded meanwhile."""
         held = Counter([self.adapter.name] if self.adapter else [])
         self.adapter_groups += held
         try:
@@ -85,7 +53,7 @@ class LiveEngine:
 
     @contextlib.asynccontextmanager
     async def answerable(self) -> AsyncIterator[None]:
-        """The block raises Lost if the engine is gone. An engine error in it ends the engine."""
+        """Raise Lost from the block if the engine is gone. An EngineError in it ends the engine."""
         try:
             async with self.handle.guard():
                 yield
@@ -94,6 +62,7 @@ class LiveEngine:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
+        """Mark a block in which the engine may be too busy to answer pings."""
         self.is_loading = True
         try:
             yield
@@ -102,7 +71,7 @@ class LiveEngine:
 
 
 async def on_each(engines: list[LiveEngine], act: Callable[[LiveEngine], Awaitable[None]]) -> None:
-    """An engine for which it fails is ended, and the others go on."""
+    """Act on all engines at once. One for which that fails is ended, and the others go on."""
 
     async def on_one(engine: LiveEngine) -> None:
         with contextlib.suppress(Lost):
@@ -113,7 +82,7 @@ async def on_each(engines: list[LiveEngine], act: Callable[[LiveEngine], Awaitab
 
 
 async def briefly(call: Awaitable[None]) -> None:
-    """A courtesy to an engine that may be gone."""
+    """Make a call to an engine that may be gone, and ignore its failure or silence."""
     with contextlib.suppress(TimeoutError, EngineError):
         async with asyncio.timeout(_BRIEF_TIMEOUT_S):
             await call

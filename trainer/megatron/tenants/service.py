@@ -1,4 +1,4 @@
-"""The calls of a learner rank under `offbeat serve`. torch is imported only inside them.
+"""The calls that a learner rank serves under `offbeat serve`. torch is imported only inside them.
 
 A failure that one client's files cause is returned and not raised, so that it costs no rank.
 """
@@ -22,13 +22,15 @@ if TYPE_CHECKING:
 
 
 class TenantService(ComputeService):
+    """Keeps a LoRA adapter (a tenant) for each client, all on one frozen model."""
+
     def share(self, model: "SharedModel", stage: int) -> None:
         self._shared, self._stage = model, stage
         self._tenants: dict[str, Tenant] = {}
 
     @remote
     async def add_tenant(self, name: str, spec: AdapterSpec) -> None:
-        self._tenants[name] = await self._compute(self._shared.new_tenant, spec)
+        self._tenants[name] = await self.compute(self._shared.new_tenant, spec)
 
     @remote
     async def drop_tenant(self, name: str) -> None:
@@ -38,15 +40,15 @@ class TenantService(ComputeService):
     async def run_tenant(
         self, data: list[Datum], name: str, loss: LossChoice, forward_only: bool
     ) -> Scored:
-        return await self._compute(self._shared.run, self._tenants[name], data, loss, forward_only)
+        return await self.compute(self._shared.run, self._tenants[name], data, loss, forward_only)
 
     @remote
     async def step_tenant(self, name: str, step: AdamStep) -> float:
-        return await self._compute(self._tenants[name].optim_step, step)
+        return await self.compute(self._tenants[name].optim_step, step)
 
     @remote
     async def write_tenant(self, name: str, folder: str, with_optimizer: bool) -> str | None:
-        """Each stage writes FILE.STAGE."""
+        """Save a tenant's tensors, as FILE.STAGE for each file. Gives the reason of a failure."""
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
@@ -60,14 +62,14 @@ class TenantService(ComputeService):
                     return str(error)
             return None
 
-        return await self._compute(write)
+        return await self.compute(write)
 
     @remote
     async def load_tenant(self, name: str, folder: str, with_optimizer: bool) -> str | None:
         from safetensors import SafetensorError
 
         try:
-            await self._compute(self._tenants[name].load, Path(folder), with_optimizer)
+            await self.compute(self._tenants[name].load, Path(folder), with_optimizer)
         except (OSError, RuntimeError, SafetensorError) as error:
             return str(error)
         return None

@@ -1,83 +1,31 @@
-"""The command and environment that start each kind of engine."""
+"""The command line and environment that start an SGLang server or an embedded engine."""
 
-import dataclasses
 import json
 import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from offbeat.configs.sections.lora import LoraConfig
-from offbeat.launch.launchers.machine import sglang_python
+from offbeat.configs.sections.sync import TRANSPORTS
+from offbeat.launch.job import EngineSite, Job
 from offbeat.launch.placement.engine_limits import replayed_routing
 from offbeat.launch.placement.memory import SHARE_FLAG, sglang_share
-from offbeat.launch.preflight import Job
 from offbeat.rollout.engines import sglang_server
 from offbeat.rollout.engines.client import DELTA_LOADER
+from offbeat.rollout.engines.sglang_server.interpreter import sglang_python
 from offbeat.runtime.child_process import python_module
 from offbeat.runtime.files import writing
-from offbeat.runtime.host import HostInfo
 from offbeat.runtime.proxies import direct_to
 from offbeat.trainer.megatron.tenants.records import HEAD
 from offbeat.trainer.model.adapters import adapter_targets
 from offbeat.trainer.model.model_files import copy_description
 
 
-@dataclass(frozen=True)
-class EngineSite:
-    """Where an engine runs, or one part of an engine that spans nodes."""
-
-    host: HostInfo
-    port: int
-    part: int = 0  # the first serves the requests
-    parts: int = 1
-    meeting: str | None = None  # HOST:PORT at which the parts find each other
-
-
-def describe_model(job: Job) -> None:
-    """Engines start on a quantised model's unquantised description, and a sync fills it."""
-    if job.architecture.fp8_block and job.config.backend == "megatron":
-        with writing(folder := _description(job)):
-            folder.mkdir(parents=True, exist_ok=True)
-            copy_description(folder, job.model_dir, job.dtype)
-
-
-def _description(job: Job) -> Path:
-    return job.folder.scratch / "engine-model"
-
-
-def teacher_job(job: Job) -> Job:
-    """The job as the teacher's engine sees it. That takes no weights, and records no experts."""
-    assert job.teacher
-    train = replace(job.config.train, replay_routing=False)
-    return dataclasses.replace(
-        job,
-        config=replace(job.config, lora=LoraConfig(), train=train),
-        model_dir=job.teacher.model_dir,
-        architecture=replace(job.teacher.architecture, fp8_block=None),
-    )
-
-
-def engine_process(
-    job: Job, index: int, site: EngineSite, token: str
-) -> tuple[list[str], dict[str, str]]:
-    """The environment holds only what is added to the node's own."""
+def engine_command(job: Job, index: int, site: EngineSite) -> tuple[list[str], dict[str, str]]:
+    """The command for one node's part of an engine, and what it adds to that node's environment."""
     engine, placement = job.config.engine, job.placement
-    flags = ["--model-path", str(job.model_dir)]
-    if job.architecture.fp8_block:
-        flags = ["--model-path", str(_description(job)), "--load-format", "dummy"]
-    flags += ["--port", str(site.port), "--dtype", job.dtype]
+    flags = [*_model_flags(job), "--port", str(site.port), "--dtype", job.dtype]
     flags += ["--host", site.host.address, "--device", placement.device]
-    env = {
-        "SGLANG_API_KEY": token,
-        "SGLANG_ADMIN_API_KEY": token,
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    }
-    if job.config.backend == "tinker":
-        return [*python_module("offbeat.launch.backends.tinker.engine"), *flags], env
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if engine.kind == "embedded":
         flags += ["--threads", str(placement.engine_threads), "--nice", str(engine.nice)]
         return [*python_module("offbeat.launch.roles.engine"), *flags, *engine.args], env
@@ -90,7 +38,7 @@ def engine_process(
     if (context := job.architecture.context_tokens) > job.architecture.max_position_embeddings:
         flags += ["--context-length", str(context)]  # SGLang doesn't derive it from YaRN's factor
         env["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
-    if placement.transport == "delta":
+    if TRANSPORTS[placement.transport].is_incremental:
         flags += ["--custom-weight-loader", DELTA_LOADER]
     if placement.shares_gpus and placement.device == "cuda":
         flags += _memory_flags(job)
@@ -115,6 +63,17 @@ def engine_process(
         env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{site.host.scratch}/{site.port}"
     script = Path(sglang_server.__file__).with_name("serve.py")
     return [python, str(script), *flags, *engine.args], env
+
+
+def _model_flags(job: Job) -> list[str]:
+    """For a quantised model, engines start empty on its unquantised config. A sync fills them."""
+    if not job.architecture.fp8_block:
+        return ["--model-path", str(job.model_dir)]
+    if not (folder := job.folder.scratch / "engine-model").exists():
+        with writing(folder):
+            folder.mkdir(parents=True)
+            copy_description(folder, job.model_dir, job.dtype)
+    return ["--model-path", str(folder), "--load-format", "dummy"]
 
 
 def _expert_flags(job: Job) -> list[str]:

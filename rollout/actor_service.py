@@ -1,0 +1,163 @@
+"""The calls that an actor process serves."""
+
+import asyncio
+import contextlib
+import gzip
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from offbeat.configs.errors import DataError
+from offbeat.configs.schema import Config
+from offbeat.rollout import episode_log
+from offbeat.rollout.actor import Actor, GroupJob
+from offbeat.rollout.actor_resources import start_resources
+from offbeat.rollout.busy import Span
+from offbeat.rollout.data.tasks import DataTask
+from offbeat.rollout.engines.client import Endpoint, EngineClient
+from offbeat.rollout.gateway.policy import ChatCodec
+from offbeat.rollout.learner_view import for_learner, with_experts_hashed
+from offbeat.rollout.records import EpisodeSummary, Group, GroupSummary
+from offbeat.rollout.routing import Routing
+from offbeat.rollout.supervised.transcripts import as_group
+from offbeat.rollout.teacher import Teacher
+from offbeat.runtime.files import flush_to_disk, writing
+from offbeat.runtime.process_setup import import_tokenizers_only
+from offbeat.runtime.rpc import decoder, encode, remote
+from offbeat.runtime.service import Service
+
+
+class ActorService(Service):
+    """Samples and scores groups, and holds each until the learner has trained on it.
+
+    The controller sees only summaries. Learner ranks fetch the tokens from here.
+    """
+
+    def __init__(self, token: str) -> None:
+        super().__init__(token)
+        self._held: dict[int, tuple[Group, GroupSummary]] = {}
+        self._lifetime = contextlib.AsyncExitStack()  # what it holds ends with the process
+
+    @remote
+    async def start(
+        self, config: Config, model_dir: str, code_dir: str, context: int, vocab_size: int
+    ) -> None:
+        def load_codec() -> ChatCodec:
+            import_tokenizers_only()
+            return ChatCodec.load(config.data, config.rollout, Path(model_dir), context, vocab_size)
+
+        if not config.is_online:
+            self._codec = await asyncio.to_thread(load_codec)
+            return
+        self._top_k = config.method.teacher.top_k or 0
+        run_id = hashlib.sha256(self.token.encode()).hexdigest()[:16]
+        starting = self._lifetime.enter_async_context(
+            start_resources(config, Path(code_dir), run_id)
+        )
+        codec, resources = await asyncio.gather(asyncio.to_thread(load_codec), starting)
+        self._actor = Actor(config, resources, codec)
+        self._timeout_s = config.run.timeout_s
+
+    @remote
+    async def run_group(self, job: GroupJob, engine: Endpoint) -> GroupSummary:
+        client = EngineClient(self.session, engine, self._timeout_s)
+        teacher = None
+        if job.teacher:
+            endpoint, vocab_size = job.teacher
+            teacher = Teacher(
+                EngineClient(self.session, endpoint, self._timeout_s), vocab_size, self._top_k
+            )
+        group, summary = await self._actor.run_group(job, client, teacher)
+        if job.trains:
+            if job.routing:
+                group = await asyncio.to_thread(with_experts_hashed, group)
+            self._held[job.group_id] = group, summary
+        return summary
+
+    @remote
+    async def load_step(
+        self, folder: str, step: int, vocab_size: int, routing: Routing | None
+    ) -> list[GroupSummary]:
+        """Hold the groups of a recorded step, for a replay."""
+
+        def read() -> list[tuple[Group, GroupSummary]]:
+            groups = episode_log.read_step(Path(folder), step, vocab_size, routing)
+            return [(with_experts_hashed(group), GroupSummary.of(group, [])) for group in groups]
+
+        return self._hold(await asyncio.to_thread(read))
+
+    @remote
+    async def load_examples(self, tasks: list[DataTask], first_id: int) -> list[GroupSummary]:
+        """Hold supervised examples, each as a group."""
+        groups = (as_group(task, id, self._codec) for id, task in enumerate(tasks, first_id))
+        held = await asyncio.to_thread(lambda: [(g, GroupSummary.of(g, [])) for g in groups])
+        return self._hold(held)
+
+    @remote
+    async def request_spans(self) -> dict[str, list[Span]]:
+        return self._actor.requests.take_spans()
+
+    @remote
+    async def mask(self, group_ids: list[int], oldest_version: int) -> list[GroupSummary]:
+        """Take the loss off the groups' tokens that were sampled before `oldest_version`."""
+        masked = []
+        for group, summary in (self._held[group_id] for group_id in group_ids):
+            group = group.masked_before(oldest_version)
+            episodes = [*map(EpisodeSummary.of, group.episodes)]
+            masked.append((group, msgspec.structs.replace(summary, episodes=episodes)))
+        return self._hold(masked)
+
+    @remote
+    async def fetch(self, group_ids: list[int], expert_layers: list[int] | None) -> list[Group]:
+        """The groups as a learner rank reads them, with the routing records of those layers."""
+        views = (for_learner(group, expert_layers) for group in self._groups(group_ids))
+        # Records are large, and requests to the engines must go on while they are copied.
+        return [*views] if expert_layers is None else await asyncio.to_thread(lambda: [*views])
+
+    @remote
+    async def record(
+        self, to_return: list[int], to_write: list[int], file: str, with_experts: bool
+    ) -> list[bytes]:
+        """Write the groups `to_write` into a file, and give the lines of those `to_return`."""
+        returned, written = self._groups(to_return), self._groups(to_write)
+
+        def encode() -> list[bytes]:
+            if written:
+                with writing(Path(file)), gzip.open(file, "wb", compresslevel=3) as part:
+                    part.writelines(episode_log.to_lines(g, with_experts) for g in written)
+            return [episode_log.to_lines(group) for group in returned]
+
+        return await asyncio.to_thread(encode)
+
+    @remote
+    async def release(self, group_ids: list[int]) -> None:
+        for group_id in group_ids:
+            del self._held[group_id]
+
+    @remote
+    async def save(self, group_ids: list[int], file: str) -> None:
+        held = [self._held[group_id] for group_id in group_ids]
+
+        def write() -> None:
+            with writing(Path(file)):
+                Path(file).write_bytes(encode(held))
+                flush_to_disk(Path(file))
+
+        await asyncio.to_thread(write)
+
+    @remote
+    async def restore(self, file: str) -> list[GroupSummary]:
+        """Hold the groups that `save` wrote. Raises DataError if the file is damaged."""
+        decode = decoder(list[tuple[Group, GroupSummary]])
+        try:
+            return self._hold(await asyncio.to_thread(lambda: decode(Path(file).read_bytes())))
+        except (OSError, msgspec.DecodeError) as error:
+            raise DataError(str(error)) from None
+
+    def _hold(self, groups: list[tuple[Group, GroupSummary]]) -> list[GroupSummary]:
+        self._held.update((group.group_id, (group, summary)) for group, summary in groups)
+        return [summary for _, summary in groups]
+
+    def _groups(self, group_ids: list[int]) -> list[Group]:
+        return [self._held[group_id][0] for group_id in group_ids]

@@ -1,0 +1,56 @@
+"""What a task selector must do, and the default one, which takes the tasks in order."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from offbeat.rollout.records import GroupSummary
+
+# Samples the task at a position with the starting model, and gives the rewards.
+SampleRewards = Callable[[int], Awaitable[list[float]]]
+
+
+class Assignment(NamedTuple):
+    """The task that a group is to sample."""
+
+    position: int  # in the run's order of tasks
+    baseline: float | None = None  # for its advantages, if the selector keeps one
+
+
+class TaskSelector(Protocol):
+    """Chooses the task of each group, and learns from the results."""
+
+    @property
+    def state(self) -> Struct | None:
+        """What a checkpoint must keep for a resume to make the same choices."""
+
+    async def prepare(self, sample: SampleRewards) -> None:
+        """Take any samples that it needs before its first `assign`."""
+
+    async def assign(self, group_id: int) -> Assignment:
+        """A group's task. Asked again before `observe`, as after a resume, it gives the same."""
+
+    def observe(self, group: GroupSummary) -> None:
+        """Take the result of a group that has been trained or filtered."""
+
+    def metrics(self) -> dict[str, float]:
+        """Its figures for the step that has just ended."""
+
+
+class InOrder:
+    """Gives group n the task at position n."""
+
+    state = None
+
+    async def prepare(self, sample: SampleRewards) -> None:
+        pass
+
+    async def assign(self, group_id: int) -> Assignment:
+        return Assignment(group_id)
+
+    def observe(self, group: GroupSummary) -> None:
+        pass
+
+    def metrics(self) -> dict[str, float]:
+        return {}
