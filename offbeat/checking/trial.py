@@ -20,7 +20,7 @@ from offbeat.launch.launchers.cluster import Cluster
 from offbeat.launch.loop import Loop
 from offbeat.launch.monitor.display import Display
 from offbeat.launch.storage import resume
-from offbeat.launch.storage.run_folder import RunFolder
+from offbeat.launch.storage.run_folder import Metrics, RunFolder
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.runtime.files import read_lines
 from offbeat.runtime.log_file import logging_to
