@@ -36,7 +36,7 @@ from offbeat.weight_sync.driver import WeightSync
 from offbeat.weight_sync.learner_weights import LearnerWeights
 from offbeat.weight_sync.ledger import LedgerState
 from offbeat.weight_sync.live_engine import LiveEngine
-from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.transport import SyncSpec
 
 
 class Attempt:

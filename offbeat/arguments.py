@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from offbeat import __version__
 from offbeat.configs.embedding import DEFAULT_EMBEDDING
+from offbeat.runtime.version import __version__
 
 _TRAIN_HELP = """\
 examples:

@@ -2,7 +2,7 @@
 
 from offbeat.weight_sync.learner_weights import LearnerWeights
 from offbeat.weight_sync.live_engine import LiveEngine, on_each
-from offbeat.weight_sync.transports.interface import SyncSpec, Transport, transport_class
+from offbeat.weight_sync.transport import SyncSpec, Transport, transport_class
 from offbeat.weight_sync.verification import Verify, verify_weights
 
 

@@ -20,7 +20,7 @@ from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 from offbeat.trainer.model.model_files import tensor_dtype
 from offbeat.weight_sync.engine_layout import engine_model_info
-from offbeat.weight_sync.transports.interface import transport_class
+from offbeat.weight_sync.transport import transport_class
 from offbeat.weight_sync.verification import Sent, Verify
 
 if TYPE_CHECKING:

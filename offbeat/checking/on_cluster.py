@@ -40,14 +40,14 @@ def check_cluster(config: Config, stop: Stop, own_cluster: OwnCluster | None) ->
         job = trial.shortened(whole, with_settings(config, settings | {"checkpoint.keep": 1}))
         without_eval = job.dataset and dataclasses.replace(job.dataset, eval_sets={})
         job = dataclasses.replace(job, dataset=without_eval)
-        drills = _Drills(whole)
-        (line,) = trial.attempt(job, cluster, stop, drills.first)
-        drills.notes += _engine_notes(line, bool(config.lora.rank)) if config.is_online else []
-        trial.attempt(with_placement(job, cluster), cluster, stop, drills.after_resume)
-    return drills.notes
+        probes = _Probes(whole)
+        (line,) = trial.attempt(job, cluster, stop, probes.first)
+        probes.notes += _engine_notes(line, bool(config.lora.rank)) if config.is_online else []
+        trial.attempt(with_placement(job, cluster), cluster, stop, probes.after_resume)
+    return probes.notes
 
 
-class _Drills:
+class _Probes:
     """Two stand-ins for the step loop, which test the learner before and after a resume."""
 
     def __init__(self, job: Job) -> None:

@@ -76,7 +76,7 @@ def shortened(job: Job, config: Config) -> Job:
     return dataclasses.replace(job, config=config, dataset=dataset, recorded_groups=recorded)
 
 
-def attempt(job: Job, cluster: Cluster, stop: Stop, drill: Loop | None = None) -> list[Metrics]:
+def attempt(job: Job, cluster: Cluster, stop: Stop, probe: Loop | None = None) -> list[Metrics]:
     """Train the job, from the folder's checkpoint if there is one, and return its metrics."""
     display = Display(sys.stderr)
     controller.prepare_folder(job, display)
@@ -85,7 +85,7 @@ def attempt(job: Job, cluster: Cluster, stop: Stop, drill: Loop | None = None) -
         logging_to(job.folder.log("controller")),
         display.running(job, checkpoint.step if checkpoint else 0),
     ):
-        asyncio.run(Attempt(job, cluster, checkpoint, True, display, stop, drill).run())
+        asyncio.run(Attempt(job, cluster, checkpoint, True, display, stop, probe).run())
     lines = [*read_lines(job.folder.metrics)]
     if not all(line["tokens/trained"] and not line["updates/skipped"] for line in lines):
         raise RunError(

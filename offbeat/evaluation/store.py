@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from offbeat import __version__
 from offbeat.configs.errors import ConfigError, DataError
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
@@ -18,6 +17,7 @@ from offbeat.rollout.records import GroupSummary
 from offbeat.rollout.user_code import files_read
 from offbeat.rollout.user_code.named_code import code_home
 from offbeat.runtime.files import cut_torn_line, read_json, write_json, writing
+from offbeat.runtime.version import __version__
 
 FORMAT_VERSION = 1
 ROWS = "the rows"

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from offbeat import __version__
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.launch.storage.config_file import write_config
@@ -16,6 +15,7 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.markers import changed_digests, read_marker, refuse_changes
 from offbeat.output import Say
 from offbeat.runtime.files import read_json, write_json
+from offbeat.runtime.version import __version__
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from offbeat import __version__
 from offbeat.configs.compose import as_dotted_keys
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
@@ -22,6 +21,7 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.reporting.episodes import sampled_episodes
 from offbeat.reporting.history import History, read_history, runs_in
 from offbeat.runtime.files import write_whole
+from offbeat.runtime.version import __version__
 
 MAX_RUNS = 32
 _POINTS = 500  # of a curve. Each stands for a stretch of steps

@@ -184,7 +184,8 @@ def test_submitted_code_is_what_runs(tmp_path, model_dir, tasks_file, monkeypatc
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     for _ in ("the first start", "a requeue"):
         assert code_copy.snapshot_code(folder, compose(job)) == [mine / "helper.py"]
-    code = "import sys, pathlib; from offbeat.rollout.user_code import import_user_file as load\n"
+    code = "import sys, pathlib; from offbeat.rollout.user_code.importing import "
+    code += "import_user_file as load\n"
     code += "sys.exit(load(*map(pathlib.Path, sys.argv[1:])).score('', {}))"
     assert (
         subprocess.run([sys.executable, "-c", code, mine / "grade.py", folder.code]).returncode

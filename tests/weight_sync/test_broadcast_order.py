@@ -9,8 +9,8 @@ import pytest
 from offbeat.configs.errors import EngineError
 from offbeat.runtime.process_handle import ProcessHandle
 from offbeat.weight_sync.live_engine import LiveEngine
+from offbeat.weight_sync.transport import SyncSpec
 from offbeat.weight_sync.transports.broadcast import BroadcastTransport
-from offbeat.weight_sync.transports.interface import SyncSpec
 from offbeat.weight_sync.verification import NO_CHECKSUMS, Sent
 
 

@@ -28,7 +28,7 @@ from offbeat.weight_sync.driver import WeightSync
 from offbeat.weight_sync.engine_layout import EngineLayout
 from offbeat.weight_sync.live_engine import LiveEngine
 from offbeat.weight_sync.rank_weights import RankSpec, RankWeights
-from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.transport import SyncSpec
 from offbeat.weight_sync.verification import NO_CHECKSUMS
 from tests.support.servers import KEY, Server
 

@@ -20,7 +20,7 @@ from offbeat.weight_sync.buckets import Bucket, plan_buckets
 from offbeat.weight_sync.learner_weights import LearnerWeights
 from offbeat.weight_sync.live_engine import LiveEngine, briefly, on_each
 from offbeat.weight_sync.rank_weights import RankWeights, Tensors
-from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.transport import SyncSpec
 from offbeat.weight_sync.verification import Sent, Verify
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from offbeat.weight_sync.learner_weights import LearnerWeights
 from offbeat.weight_sync.live_engine import LiveEngine, on_each
-from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.transport import SyncSpec
 from offbeat.weight_sync.verification import Sent, Verify
 
 

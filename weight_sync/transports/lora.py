@@ -10,7 +10,7 @@ import shutil
 from offbeat.rollout.engines.client import Adapter
 from offbeat.weight_sync.learner_weights import LearnerWeights
 from offbeat.weight_sync.live_engine import LiveEngine, briefly, on_each
-from offbeat.weight_sync.transports.interface import SyncSpec
+from offbeat.weight_sync.transport import SyncSpec
 from offbeat.weight_sync.verification import NO_CHECKSUMS, Sent, Verify, verify_weights
 
 _PREFIX = "offbeat-"

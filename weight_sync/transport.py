@@ -1,6 +1,6 @@
 """What a sync transport must do, and how one is found by its name.
 
-The transport NAME is the module NAME.py in this folder, and a row of `TRANSPORTS` in
+The transport NAME is the module transports/NAME.py, and a row of `TRANSPORTS` in
 configs/sections/sync.py. The module has a class `NameTransport`, which runs in the controller. If
 learner ranks must do more than write whole weights, it also has a `NameSender`, which runs on each
 rank. The controller loads no torch, so a sender imports it only inside its methods.
@@ -50,4 +50,5 @@ class Transport(Protocol):
 
 def transport_class(name: str, side: str) -> Any:
     """A transport's class for one side, which is "Transport" or "Sender"."""
-    return getattr(importlib.import_module(f"{__package__}.{name}"), name.title() + side)
+    module = importlib.import_module(f"{__package__}.transports.{name}")
+    return getattr(module, name.title() + side)
