@@ -6,8 +6,9 @@ import json
 import sys
 from pathlib import Path
 
-from offbeat import ConfigError, DataError, OffbeatError, RunError, cli
+from offbeat import cli
 from offbeat.arguments import parse
+from offbeat.configs.errors import ConfigError, DataError, OffbeatError, RunError
 from offbeat.configs.hiding import hidden
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offbeat import ConfigError, DataError, OffbeatError
 from offbeat.arguments import parse
+from offbeat.configs.errors import ConfigError, DataError, OffbeatError
 from offbeat.output import print_result, say
 from offbeat.runtime import stop
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from offbeat import ConfigError, RunError, cli
+from offbeat import cli
 from offbeat.arguments import parse
 from offbeat.configs.compose import compose
+from offbeat.configs.errors import ConfigError, RunError
 from offbeat.configs.text import printable
 from offbeat.launch.launchers import slurm_job
 from offbeat.launch.launchers.cluster import TooFewNodes
