@@ -58,6 +58,8 @@ examples:
   offbeat plan --from runs/small --gpus 64 --gpu h100
 
 Keys of the layout that you set, such as parallel.tp, are kept. docs/planning.md has more."""
+
+_JSON = "print only the result, as JSON"
 _KINDS = "random, length, text, sw_ranking or mf"
 _ROUTER = "a file of `fit`, random, length or FILE.py:FUNCTION"
 
@@ -78,7 +80,8 @@ def _parser() -> ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        return _with_json_flag(added, default=False)
+        _switch(added, "--json", _JSON)
+        return added
 
     train = command("train", "train a model, or resume a run", _TRAIN_HELP)
     check = command("check", "find a job's mistakes before it waits in a queue", _CHECK_HELP)
@@ -86,14 +89,12 @@ def _parser() -> ArgumentParser:
     evaluate = command("eval", "score a model or an agent, without training", _EVAL_HELP)
     serve = command("serve", "serve the Tinker API from a learner and engines", _SERVE_HELP)
     improve = command("improve", "improve in rounds, where real feedback is costly", _IMPROVE_HELP)
-    improve.add_argument(
-        "--dry-run", action="store_true", help="show the plan and budget, and stop"
-    )
+    _switch(improve, "--dry-run", "show the plan and budget, and stop")
     for job in (train, evaluate, check, plan, serve, improve):
         _add(job, "overrides", "KEY=VALUE", "Hydra overrides", nargs="*")
         _add(job, "--config", "FILE.yaml", "a config file of your own", type=Path, action="append")
     train.add_argument("-m", "--multirun", action="store_true", help="sweep with Hydra")
-    train.add_argument("--show-config", action="store_true", help="print the config and stop")
+    _switch(train, "--show-config", "print the config and stop")
     _add_check_flags(check)
     _add_plan_flags(plan)
     status = command("status", "show a live or finished run")
@@ -105,9 +106,7 @@ def _parser() -> ArgumentParser:
     _add(export, "run", "RUN", "a run's folder", type=Path)
     _add(export, "--step", "N", "a step, or `best`; by default the last")
     _add(export, "--out", "DIR", "by default in RUN/exports", type=Path)
-    export.add_argument(
-        "--merged", action="store_true", help="of a LoRA run, write a whole model, not the adapter"
-    )
+    _switch(export, "--merged", "of a LoRA run, write a whole model, not the adapter")
     methods = command("methods", "find a method by name, arXiv id or another framework's setting")
     _add(methods, "query", "QUERY", "such as gspo or clip_ratio_high", nargs="?")
     _add(methods, "--failure", "ID", "only those for it, such as length_bias")
@@ -119,32 +118,26 @@ def _add(parser: ArgumentParser, name: str, metavar: str, meaning: str, **option
     parser.add_argument(name, metavar=metavar, help=meaning, **options)
 
 
-def _with_json_flag(parser: ArgumentParser, default: object) -> ArgumentParser:
-    meaning = "print only the result, as JSON"
-    parser.add_argument("--json", action="store_true", default=default, help=meaning)
-    return parser
+def _switch(parser: ArgumentParser, flag: str, meaning: str, default: object = False) -> None:
+    parser.add_argument(flag, action="store_true", default=default, help=meaning)
 
 
 def _add_check_flags(check: ArgumentParser) -> None:
     _add_hardware_flags(check, is_needed=False)
-    for flag, meaning in {
-        "--fetch": "also download the weights, and copy your code into run.dir",
-        "--rehearse": "also run two steps on the CPU, with a shrunken model",
-        "--cluster": "also start the job here, and try its network, sync, memory and checkpoints",
-        "--skip-reward": "don't call the reward on the data's answers",
-        "--strict": "exit with 2 after a warning",
-    }.items():
-        check.add_argument(flag, action="store_true", help=meaning)
+    _switch(check, "--fetch", "also download the weights, and copy your code into run.dir")
+    _switch(check, "--rehearse", "also run two steps on the CPU, with a shrunken model")
+    on_cluster = "also start the job here, and try its network, sync, memory and checkpoints"
+    _switch(check, "--cluster", on_cluster)
+    _switch(check, "--skip-reward", "don't call the reward on the data's answers")
+    _switch(check, "--strict", "exit with 2 after a warning")
 
 
 def _add_plan_flags(plan: ArgumentParser) -> None:
     _add_hardware_flags(plan, is_needed=True)
-    for flag, meaning in {
-        "--prompt-tokens": "the mean length of a prompt",
-        "--answer-tokens": "the mean of what an episode samples",
-        "--tool-seconds": "the time that an episode spends in tools and rewards",
-    }.items():
-        _add(plan, flag, "N", meaning, type=float)
+    _add(plan, "--prompt-tokens", "N", "the mean length of a prompt", type=float)
+    _add(plan, "--answer-tokens", "N", "the mean of what an episode samples", type=float)
+    outside = "the time that an episode spends in tools and rewards"
+    _add(plan, "--tool-seconds", "N", outside, type=float)
     _add(plan, "--from", "RUN", "take lengths and speeds from this run", dest="run", type=Path)
 
 
@@ -160,7 +153,8 @@ def _add_route_actions(route: ArgumentParser) -> None:
 
     def action(name: str, summary: str) -> ArgumentParser:
         added = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        return _with_json_flag(added, argparse.SUPPRESS)  # so that it may precede the action too
+        _switch(added, "--json", _JSON, argparse.SUPPRESS)  # so that it may precede the action too
+        return added
 
     fit = action("fit", "learn which prompts need the strong model")
     _add_outcomes(fit)
@@ -174,14 +168,8 @@ def _add_route_actions(route: ArgumentParser) -> None:
 
     evaluate = action("eval", "compare routers on held-out prompts")
     _add_outcomes(evaluate)
-    _add(
-        evaluate,
-        "--routers",
-        "ROUTER",
-        "kinds, files of `fit` or FILE.py:FUNCTION; by default every kind",
-        nargs="+",
-        default=[],
-    )
+    routers = "kinds, files of `fit` or FILE.py:FUNCTION; by default every kind"
+    _add(evaluate, "--routers", "ROUTER", routers, nargs="+", default=[])
     evaluate.add_argument("--folds", type=_within(int, 2, 20), default=5, help="by default 5")
     evaluate.add_argument("--seed", type=_within(int, 0, 2**32), default=0, help="of the folds")
     _add(evaluate, "--plot", "FILE", "by default routers.svg, or none with --json", type=Path)
@@ -189,24 +177,13 @@ def _add_route_actions(route: ArgumentParser) -> None:
     serve = action("serve", "serve the OpenAI API before a weak and a strong model")
     _add(serve, "routers", "ROUTER", _ROUTER, nargs="+")
     for side in ("weak", "strong"):
-        _add(
-            serve,
-            f"--{side}-url",
-            "URL",
-            f"a base URL; its key goes in OFFBEAT_{side.upper()}_API_KEY",
-            required=True,
-        )
+        url = f"a base URL; its key goes in OFFBEAT_{side.upper()}_API_KEY"
+        _add(serve, f"--{side}-url", "URL", url, required=True)
         _add(serve, f"--{side}-model", "NAME", "its name there", required=True)
     serve.add_argument("--host", default="127.0.0.1", help="by default 127.0.0.1")
     serve.add_argument("--port", type=_within(int, 0, 65535), default=6060, help="0 for any")
-    _add(
-        serve,
-        "--timeout",
-        "SECONDS",
-        "of a model's silence, before it counts as down; by default 300",
-        type=_within(float, 0.1, 86400),
-        default=300,
-    )
+    silence = "of a model's silence, before it counts as down; by default 300"
+    _add(serve, "--timeout", "SECONDS", silence, type=_within(float, 0.1, 86400), default=300)
 
 
 def _add_outcomes(action: ArgumentParser) -> None:
