@@ -20,7 +20,6 @@ from offbeat.improving.api import Adapter, Row
 from offbeat.rollout.data.sources import read_source
 from offbeat.rollout.data.tasks import fold
 from offbeat.rollout.user_code.named_code import load_users
-from offbeat.runtime.threads import in_thread
 
 MAX_ROWS = 1_000_000
 BUILTIN_ADAPTERS = ("code_repair", "gui", "protocols", "reactions")
@@ -135,13 +134,6 @@ def guarded(function: Callable[[], Any], doing: str) -> Any:
         raise
     except Exception as error:
         raise failure(error, doing) from None
-
-
-async def call(method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """Call an adapter's method: await an async one, and run a plain one on a thread."""
-    if inspect.iscoroutinefunction(method):
-        return await method(*args, **named)
-    return await in_thread(lambda: method(*args, **named))
 
 
 def failure(error: Exception, doing: str) -> RunError:

@@ -1,9 +1,7 @@
 """The folder of `offbeat improve`. A stage counts as finished once its file exists."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import Struct
 
@@ -14,12 +12,10 @@ from offbeat.launch.storage.resume import changed_keys
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.markers import changed_digests, read_marker, refuse_changes
 from offbeat.output import Say
-from offbeat.runtime.files import read_json, write_json
+from offbeat.runtime.files import write_json
 from offbeat.runtime.version import __version__
 
 FORMAT_VERSION = 1
-
-T = TypeVar("T")
 
 
 class _RoundsMarker(Struct):
@@ -88,11 +84,3 @@ class RoundsFolder:
         if not self.feedback.exists():
             shutil.rmtree(self.rounds, ignore_errors=True)
             self.test.unlink(missing_ok=True)
-
-
-def once(path: Path, kind: type[T], compute: Callable[[], T]) -> T:
-    """Read a stage's result from `path`, or compute and store it if the file is missing."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return write_json(path, compute())
-    return read_json(path, kind)

@@ -16,12 +16,13 @@ from offbeat.configs.sections.improve import ImproveConfig
 from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.configs.text import encodable
 from offbeat.improving.api import Feedback
-from offbeat.improving.domain import Domain, SplitTask, call, failure
+from offbeat.improving.domain import Domain, SplitTask, failure
 from offbeat.improving.records import Paid
 from offbeat.output import Say
 from offbeat.rollout.sandboxes.client import AsyncSandbox, Sandbox
 from offbeat.rollout.sandboxes.service import SandboxService
 from offbeat.runtime.files import append_durably, reopen
+from offbeat.runtime.threads import in_thread
 
 
 class Oracle:
@@ -100,9 +101,12 @@ class Oracle:
         return feedback
 
     async def _asked(self, doing: str, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        """Call an adapter's method under the deadline. A plain one runs on a thread."""
         try:
             async with asyncio.timeout(timeout_s := self._config.timeout_s) as deadline:
-                return await call(method, *args, **named)
+                if inspect.iscoroutinefunction(method):
+                    return await method(*args, **named)
+                return await in_thread(lambda: method(*args, **named))
         except OffbeatError:
             raise
         except Exception as error:
@@ -113,7 +117,7 @@ class Oracle:
 
 
 def _checked(given: Any, worst: float, doing: str) -> Feedback:
-    """numpy's numbers and booleans become Python's."""
+    """Check an adapter's feedback, and turn numpy's numbers and booleans into Python's."""
     try:
         if not isinstance(given, Feedback):
             raise TypeError(f"`evaluate` must give an offbeat.Feedback, not {given!r:.60}")

@@ -11,13 +11,15 @@ from pathlib import Path
 from offbeat.configs.schema import Config
 from offbeat.improving import learning, proposals
 from offbeat.improving.domain import Domain, SplitTask
-from offbeat.improving.folder import RoundsFolder, once
+from offbeat.improving.folder import RoundsFolder
 from offbeat.improving.oracle import Oracle
 from offbeat.improving.play import Guide, Player, dead_ends, transitions
 from offbeat.improving.records import Pair, Playout
 from offbeat.output import Say
-from offbeat.runtime.files import write_whole
+from offbeat.runtime.files import read_json, write_json, write_whole
 from offbeat.runtime.stop import Stop, Stopped
+
+_EXPLORING = "exploring"  # stands for the train split in the name of a journal
 
 Episodes = list[Playout]
 Work = Callable[[Player], Awaitable[Episodes]]
@@ -43,12 +45,8 @@ class Stages:
             spent = None if self._domain.has_policy else dead_ends(itertools.chain(*earlier))
             return dataclasses.replace(player, spent=spent).explore(tasks, improve.budget, seed)
 
-        def compute() -> Episodes:
-            self._announce(f"round {number}: exploring, with {improve.budget} evaluations")
-            journal = path.with_name("proposed-exploring.jsonl")
-            return self._playing(pair, journal, True, work)
-
-        return once(path, Episodes, compute)
+        stage = f"round {number}: exploring, with {improve.budget} evaluations"
+        return self._play(stage, path, pair, _EXPLORING, work)
 
     def learn_policy(self, number: int, incumbent: Pair, explored: list[Episodes]) -> int:
         """Train a policy and return its round, or the incumbent's if there is nothing to learn."""
@@ -81,15 +79,17 @@ class Stages:
         tasks: list[SplitTask] = getattr(self._domain, split)
         guided = "unguided" if pair.world is None else f"world-{pair.world:03}"
         path = self._folder.round(pair.policy) / f"{split}-{guided}.json"
+        stage = f"scoring {pair.describe()} on {len(tasks)} {split} tasks"
+        seed = str(self._config.train.seed)
+        return self._play(stage, path, pair, split, lambda player: player.play_all(tasks, seed))
 
-        def compute() -> Episodes:
-            self._announce(f"scoring {pair.describe()} on {len(tasks)} {split} tasks")
-            journal, seed = path.with_name(f"proposed-{split}.jsonl"), str(self._config.train.seed)
-            return self._playing(pair, journal, False, lambda player: player.play_all(tasks, seed))
-
-        return once(path, Episodes, compute)
-
-    def _playing(self, pair: Pair, journal: Path, is_exploring: bool, work: Work) -> Episodes:
+    def _play(self, stage: str, path: Path, pair: Pair, split: str, work: Work) -> Episodes:
+        """Read a stage's episodes from `path`, or play and store them if the file is missing."""
+        if path.exists():
+            return read_json(path, Episodes)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._announce(stage)
+        journal, is_exploring = path.with_name(f"proposed-{split}.jsonl"), split == _EXPLORING
         config, domain, stop = self._config, self._domain, self._stop
         with stop.reacting(stop.check):
             guide, weights = self._guide(pair), None
@@ -111,7 +111,7 @@ class Stages:
                 return await work(Player(propose, self._oracle, guide, turns, width, worst))
 
         try:
-            return asyncio.run(run())
+            return write_json(path, asyncio.run(run()))
         except asyncio.CancelledError:
             raise Stopped from None
 
