@@ -3,7 +3,6 @@
 import math
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -24,36 +23,18 @@ routes = web.RouteTableDef()
 
 @routes.post(f"{API}/create_model")
 async def create_model(request: web.Request) -> web.Response:
-    state, asked = request.app[STATE], await read(request, types.CreateModelRequest)
-
-    def describe(model_id: str) -> tuple[ClientModel, Path | None]:
-        spec = state.base.new_adapter(asked.lora_config)
-        return ClientModel(model_id, spec, asked.user_metadata), None
-
-    return _new_model(state, asked, describe, with_optimizer=False)
+    return _new_model(request.app[STATE], await read(request, types.CreateModelRequest))
 
 
 @routes.post(f"{API}/load_weights")
 async def load_weights(request: web.Request) -> web.Response:
-    state, asked = request.app[STATE], await read(request, types.LoadWeightsRequest)
-
-    def describe(model_id: str) -> tuple[ClientModel, Path | None]:
-        saved = state.store.find(asked.path)
-        if asked.optimizer and saved.entry.kind != "weights":
-            raise Refused(f"{asked.path} has no optimizer. Only save_state writes that.")
-        encryption.check_plain(saved)
-        state.base.check_adapter(saved.entry.spec)
-        return ClientModel(model_id, saved.entry.spec, asked.user_metadata), saved.folder
-
-    return _new_model(state, asked, describe, asked.optimizer)
+    return _new_model(request.app[STATE], await read(request, types.LoadWeightsRequest))
 
 
 def _new_model(
-    state: ServerState,
-    asked: types.CreateModelRequest | types.LoadWeightsRequest,
-    describe: Callable[[str], tuple[ClientModel, Path | None]],
-    with_optimizer: bool,
+    state: ServerState, asked: types.CreateModelRequest | types.LoadWeightsRequest
 ) -> web.Response:
+    """Add a model to its session, with a fresh adapter or that of a checkpoint."""
     session = state.sessions.of(asked.session_id)
     model_id = session.model_id(asked.model_seq_id)
 
@@ -61,7 +42,16 @@ def _new_model(
         state.base.check_name(asked.base_model)
         if asked.optimizer_config and asked.optimizer_config.type != "adamw":
             raise Refused(f"The optimizer {asked.optimizer_config.type!r:.100} is not served.")
-        model, folder = describe(model_id)
+        if isinstance(asked, types.CreateModelRequest):
+            spec, folder, with_optimizer = state.base.new_adapter(asked.lora_config), None, False
+        else:
+            saved = state.store.find(asked.path)
+            if asked.optimizer and saved.entry.kind != "weights":
+                raise Refused(f"{asked.path} has no optimizer. Only save_state writes that.")
+            encryption.check_plain(saved)
+            spec, folder, with_optimizer = saved.entry.spec, saved.folder, asked.optimizer
+            state.base.check_adapter(spec)
+        model = ClientModel(model_id, spec, asked.user_metadata)
         await state.tenants.add(model, folder, with_optimizer)
         if session.id not in state.sessions.live:
             await state.tenants.drop(model)
