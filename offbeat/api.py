@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -113,15 +113,13 @@ def _name_of(value: Any, key: str) -> str:
 
 def _rows_file(rows: list[Any], key: str) -> Path:
     """Write rows to a cache file named by its content, so the same rows resume the same run."""
-
-    def lines() -> Iterator[str]:
-        for number, row in enumerate(rows, 1):
-            try:
-                yield json.dumps(row, default=lambda item: item.tolist()) + "\n"
-            except (AttributeError, TypeError, ValueError) as error:
-                raise DataError(f"{key}, row {number} can't be written as JSON: {error}") from None
-
-    content = "".join(lines()).encode()
+    lines = []
+    for number, row in enumerate(rows, 1):
+        try:
+            lines.append(json.dumps(row, default=lambda item: item.tolist()) + "\n")
+        except (AttributeError, TypeError, ValueError) as error:
+            raise DataError(f"{key}, row {number} can't be written as JSON: {error}") from None
+    content = "".join(lines).encode()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = cache / "offbeat" / hashlib.sha256(content).hexdigest()[:16] / "rows.jsonl"
     path.parent.mkdir(parents=True, exist_ok=True)

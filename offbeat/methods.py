@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.presets import FAILURES, LEFT_OUT, Preset, preset_ids, read_preset
+from offbeat.output import aligned
 
 _NEEDS = {
     "agent": "`agent` or `env`",
@@ -110,8 +111,7 @@ def describe(entries: list[MethodEntry], query: str | None) -> str:
         return "No method matches. `offbeat methods` lists them all."
     if query is not None and (len(entries) <= _MOST_IN_FULL or query in preset_ids()):
         return "\n\n".join(entry.describe() for entry in entries)
-    width = max(len(entry.id) for entry in entries) + 2
-    lines = [f"{entry.id:<{width}}{entry.summary}" for entry in entries]
+    lines = aligned([(entry.id, entry.summary) for entry in entries])
     return "\n".join([*lines, "", "`offbeat methods ID` shows one's keys, paper and code."])
 
 

@@ -1,7 +1,7 @@
 """Prints what the commands have to say, with secrets and control characters hidden."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TextIO
 
 from offbeat.configs import hiding
@@ -24,3 +24,9 @@ def print_result(result: object, as_json: bool, text: str, file: TextIO | None =
         result = hiding.hidden_in(result) | places if places else hiding.hidden_in(result)
     line = msgspec.json.encode(result).decode() if as_json else printable(text)
     print(line, file=file, flush=True)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table whose columns are as wide as their longest cells."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -7,6 +7,7 @@ import hashlib
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -22,7 +23,6 @@ from offbeat.evaluation import models
 from offbeat.evaluation.models import LocalModel
 from offbeat.evaluation.scores import Scores, score
 from offbeat.evaluation.store import ROWS, EvalStore, TaskOutcome
-from offbeat.evaluation.tally import EvalTally
 from offbeat.evaluation.transcripts import as_text, write_transcripts
 from offbeat.launch.control.evaluator import eval_job
 from offbeat.launch.storage import digests
@@ -43,6 +43,8 @@ from offbeat.runtime.log_file import logging_to
 from offbeat.runtime.stop import Stop
 
 _EPISODES_AT_A_URL = 32  # at once, unless engine.max_episodes is set
+_FEWEST_TO_JUDGE = 32  # episodes, while others are still to come
+_PROGRESS_EVERY_S = 10
 
 Pending = tuple[str, GroupJob]  # a task to run, with the name of its set
 Server = EngineClient | RemoteModel
@@ -75,8 +77,7 @@ def evaluate(config: Config, say: Say, stop: Stop) -> Scores:
         say(f"{len(pending):,} tasks to run, {len(done):,} done already, in {folder.path}")
         stack.callback(lambda: write_transcripts(store.transcripts, store.read()))
         if pending:
-            samples, limit = config.eval.samples_per_prompt, config.rollout.max_failure_rate
-            tally = EvalTally(samples, limit, len(done), len(done) + len(pending), say)
+            tally = _Tally(config, len(done), len(done) + len(pending), say)
             with contextlib.suppress(asyncio.CancelledError):
                 asyncio.run(_run(config, weights, pending, store, tally, stop))
             stop.check()
@@ -131,12 +132,39 @@ def _inputs(config: Config, dataset: Dataset, weights: LocalModel | None) -> dic
     return inputs
 
 
+class _Tally:
+    """Counts finished tasks, prints progress, and stops an evaluation if too many episodes fail."""
+
+    def __init__(self, config: Config, done: int, total: int, say: Say) -> None:
+        """No episode failed in the tasks that are `done` already."""
+        self._samples, self._limit = config.eval.samples_per_prompt, config.rollout.max_failure_rate
+        self._tasks, self._total, self._failed, self._say = done, total, 0, say
+        self._first_failure, self._said_at = "", time.monotonic()
+
+    def add(self, failures: list[str]) -> None:
+        self._tasks += 1
+        self._failed += len(failures)
+        if failures and not self._first_failure:
+            self._first_failure = failures[0]
+            self._say(f"warning An episode failed, and counts against the score. {failures[0]}")
+        if time.monotonic() - self._said_at > _PROGRESS_EVERY_S:
+            self._said_at = time.monotonic()
+            self._say(f"{self._tasks:,} of {self._total:,} tasks")
+        episodes = self._tasks * self._samples
+        can_judge = self._tasks == self._total or episodes >= _FEWEST_TO_JUDGE
+        if can_judge and self._failed > self._limit * episodes:
+            raise RunError(
+                f"{self._failed} of {episodes} episodes failed, which is above "
+                f"rollout.max_failure_rate={self._limit:g}. The first: {self._first_failure}"
+            )
+
+
 async def _run(
     config: Config,
     weights: LocalModel | None,
     pending: list[Pending],
     store: EvalStore,
-    tally: EvalTally,
+    tally: _Tally,
     stop: Stop,
 ) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()

@@ -92,19 +92,16 @@ class _Engines:
 
 
 class _SimulatedRun:
+    """The learner, the engines and the sync of one run, advanced from event to event."""
+
     def __init__(self, setup: PlannedJob, slowness: Slowness) -> None:
         config, self._work = setup.config, setup.workload
         batch, samples = config.train.prompts_per_step, config.rollout.samples_per_prompt
         self._config, self._slots = config, min(batch, max(4, _EPISODES // samples))
-        self._scale, self._lag = (
-            batch / self._slots,
-            min(admission_lag(config.staleness, config.method.filter), _MOST_LAG),
-        )
-        self._part = math.ceil(
-            smallest_part(config.train, config.method, setup.dp, not config.engine.colocate)
-            / self._scale
-            - 1e-9
-        )
+        self._scale = batch / self._slots
+        self._lag = min(admission_lag(config.staleness, config.method.filter), _MOST_LAG)
+        part = smallest_part(config.train, config.method, setup.dp, not config.engine.colocate)
+        self._part = math.ceil(part / self._scale - 1e-9)
         waits = config.staleness.overdue == "wait"
         self._ledger = Ledger(1 << 30, self._slots, self._lag, waits=waits)
         self._learner = LearnerCosts(setup, slowness.learner)

@@ -4,6 +4,8 @@ import textwrap
 
 from msgspec import Struct
 
+from offbeat.output import aligned
+
 
 class Range(Struct, frozen=True):
     """An estimate with its bounds."""
@@ -55,11 +57,10 @@ class LayoutPlan(Struct, frozen=True):
         rows = [[*header, "Learner idle", "Engines idle"]]
         numbered = [*zip(names, self.options, strict=True)]
         rows += [[name, *_cells(option)] for name, option in numbered]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [self.job, "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+        lines = [self.job, "", *aligned(rows)]
         own = " * is the job's own layout." * any(option.is_given for option in self.options)
         lines += ["", f"GB are on the fullest GPU, without an engine's cache.{own} Add to the job:"]
-        lines += [f"{n:<{widths[0]}}  {o.overrides}" for n, o in numbered]
+        lines += aligned([(name, option.overrides) for name, option in numbered])
         lines += ["", "The estimates rest on:", *(_item(text, "- ") for text in self.basis)]
         return "\n".join([*lines, *(_item(note, "note    ") for note in self.notes)])
 

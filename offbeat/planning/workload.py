@@ -66,11 +66,11 @@ def assumed(
         low, high = (scale, high) if lengths.mean() < mean else (low, scale)
     basis = (
         f"Prompts of {prompt:,.0f} tokens and answers of {mean:,.0f} on average, lognormal up to "
-        f"{limit:,}. "
-        + "Set them with --prompt-tokens and --answer-tokens, or --from RUN."
-        * (answer_tokens is None)
+        f"{limit:,}."
     )
-    return Workload(prompt, lengths.astype(int).tolist(), basis.strip(), tool_s=tool_s)
+    if answer_tokens is None:
+        basis += " Set them with --prompt-tokens and --answer-tokens, or --from RUN."
+    return Workload(prompt, lengths.astype(int).tolist(), basis, tool_s=tool_s)
 
 
 def observed(config: Config, folder: RunFolder, tool_s: float) -> Workload:

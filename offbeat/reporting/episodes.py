@@ -95,15 +95,13 @@ def _stretches(
     tokens, start, end = sequence.tokens, 0, 0
     for mark, alike in itertools.groupby(marks):
         end += len([*alike])
-        text = _spelt(tokens, start, end, tokenizer) if tokenizer else _counted(end - start)
+        count = end - start
+        counted = f"[{count:,} token{'s' * (count != 1)}]"
+        text = _spelt(tokens, start, end, tokenizer) if tokenizer else counted
         # A character may be split over tokens. It then goes with its last.
-        if not (text.endswith(_BROKEN) and end - start < _CONTEXT_TOKENS and end < len(tokens)):
-            yield Stretch(_cut(text), end - start, *mark)
+        if not (text.endswith(_BROKEN) and count < _CONTEXT_TOKENS and end < len(tokens)):
+            yield Stretch(_cut(text), count, *mark)
             start = end
-
-
-def _counted(tokens: int) -> str:
-    return f"[{tokens:,} token{'s' * (tokens != 1)}]"
 
 
 def _spelt(tokens: list[int], start: int, end: int, tokenizer: Tokenizer) -> str:

@@ -24,6 +24,7 @@ _COLUMNS = {
     "weak": ("weak", "weak_correct", "weak_score", "weak_reward"),
     "strong": ("strong", "strong_correct", "strong_score", "strong_reward"),
 }
+_TOTALS = ("total", "grand total", "sum", "mean", "average")
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -51,7 +52,8 @@ class Outcomes:
 def read_outcomes(table: Path | None, weak: Path | None, strong: Path | None, say: Say) -> Outcomes:
     if table and not (weak or strong):
         rows, source = [*_table_rows(table)], str(table)
-        _refuse_total(rows, table)
+        if (last := rows[-1][0]).lower().rstrip(":") in _TOTALS:
+            raise DataError(f"{table} ends in a row named {last}, which is no prompt. Remove it.")
     elif weak and strong and not table:
         rows, source = _joined(weak, strong, say), f"{weak} with {strong}"
     else:
@@ -72,11 +74,6 @@ def _table_rows(path: Path) -> Iterator[tuple[str, float, float]]:
     for place, cells in _cells(path, [*_COLUMNS]):
         weak, strong = (_number(cells[side], side, place) for side in ("weak", "strong"))
         yield _prompt(cells["prompt"], place), weak, strong
-
-
-def _refuse_total(rows: list[tuple[str, float, float]], path: Path) -> None:
-    if rows[-1][0].lower().rstrip(":") in ("total", "grand total", "sum", "mean", "average"):
-        raise DataError(f"{path} ends in a row named {rows[-1][0]}, which is no prompt. Remove it.")
 
 
 def _cells(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:

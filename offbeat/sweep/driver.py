@@ -1,4 +1,4 @@
-"""Hands a sweep to Hydra, and collects the results of its trials."""
+"""Hands a sweep to Hydra, checks each trial before it starts, and collects their results."""
 
 import contextlib
 import secrets
@@ -14,21 +14,28 @@ import msgspec
 from hydra._internal.callbacks import Callbacks
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
 from msgspec.structs import replace
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from offbeat.configs import references, sweeps
-from offbeat.configs.compose import our_hydra
+from offbeat.configs.compose import compose, our_hydra
 from offbeat.configs.errors import ConfigError, OffbeatError
 from offbeat.configs.extras import require
 from offbeat.configs.overrides import read_override
 from offbeat.configs.paths import user_path
+from offbeat.configs.schema import Config
+from offbeat.configs.sweeps import from_hydra
 from offbeat.configs.user_file import read_user_file
+from offbeat.launch.monitor.metric_export import check_sinks
+from offbeat.launch.preflight import check_model, check_user_code, resolve_config
+from offbeat.launch.storage import code_copy, resume
+from offbeat.launch.storage.result import read_result
 from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.sweep.outcome import SweepOutcome
-from offbeat.sweep.submission import CheckingLauncher
 from offbeat.sweep.trial import RunTrial, Trial, folder_name
 
 MAX_TRIALS = 10_000
@@ -46,7 +53,8 @@ def sweep(overrides: Sequence[str], config_file: Path | None = None) -> SweepOut
     records = folder / ".sweeps" / secrets.token_hex(4)
     in_slurm = choices.get("hydra/launcher") == "submitit_slurm"
     job_name = choices.get("hydra.launcher.name", f"offbeat-{records.name}")
-    settings = [*_defaults(choices, job_name), *parts.hydra, f"hydra.sweep.dir={_quoted(typed)}"]
+    quoted = QuotedString(typed, Quote.single).with_quotes()
+    settings = [*_defaults(choices, job_name), *parts.hydra, f"hydra.sweep.dir={quoted}"]
     records.mkdir(parents=True)
     if config_file:  # a trial may start long after the user has edited it
         config_file = Path(shutil.copy(user_path(config_file), records / "shared.yaml"))
@@ -84,9 +92,55 @@ def _multirun(task: RunTrial, settings: list[str], swept: list[str]) -> None:
         task_function=task,
     )
     owner = getattr(sweeper, "sweeper", sweeper)  # plug-ins wrap their implementation
-    owner.launcher = CheckingLauncher(owner.launcher, task)
+    owner.launcher = _CheckingLauncher(owner.launcher, task)
     sweeper.sweep(arguments=swept)
     callbacks.on_multirun_end(config=config, config_name="train")
+
+
+class _CheckingLauncher:
+    """Wraps a Hydra launcher. It checks each trial, copies its code, and skips finished ones."""
+
+    def __init__(self, launcher: Launcher, task: RunTrial) -> None:
+        self._launcher, self._task = launcher, task
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        trials = [self._task.trial([*map(from_hydra, values)]) for values in job_overrides]
+        checked = [self._check(trial, is_first_batch=initial_job_idx == 0) for trial in trials]
+        returns: dict[int, JobReturn] = {}
+        for index, (trial, settled) in enumerate(zip(trials, checked, strict=True)):
+            folder = RunFolder(Path(trial.run_dir))
+            if settled and (result := read_result(folder)) and result.steps == settled[1]:
+                print(f"The run in {folder.path} has finished already.", file=sys.stderr)
+                trial = replace(trial, exit_code=0, score=result.score)
+                returns[index] = JobReturn(job_overrides[index], status=JobStatus.COMPLETED)
+                returns[index].return_value = result.score
+            elif settled:
+                code_copy.submit(folder, settled[0])
+            self._task.record(trial)
+        if due := [index for index in range(len(trials)) if index not in returns]:
+            launched = self._launcher.launch([job_overrides[i] for i in due], initial_job_idx)
+            returns.update(zip(due, launched, strict=True))
+        return [returns[index] for index in range(len(trials))]
+
+    def _check(self, trial: Trial, is_first_batch: bool) -> tuple[Config, int] | None:
+        """Check a trial. A mistake in the first batch, which is all of a grid, ends the sweep."""
+        try:
+            config, steps = resolve_config(
+                compose(self._task.overrides(trial), self._task.config_file)
+            )
+            folder = RunFolder(Path(trial.run_dir))
+            folder.check_usable()
+            resume.check_config(folder, config)
+            check_user_code(config, folder, is_submitting=True)
+            check_sinks(config.log)
+            check_model(config, prefers_cache=True)
+        except OffbeatError as error:
+            if is_first_batch:
+                raise type(error)(f"In the trial {' '.join(trial.overrides)}: {error}") from None
+            return None
+        return config, steps
 
 
 def _folder(
@@ -138,7 +192,3 @@ def _wait_for_jobs(name: str) -> None:
     query = ["squeue", "--noheader", "--me", "--name", name]
     while subprocess.run(query, capture_output=True).stdout:
         time.sleep(_QUEUE_POLL_S)
-
-
-def _quoted(path: str) -> str:
-    return QuotedString(path, Quote.single).with_quotes()

@@ -6,6 +6,7 @@ from collections import defaultdict
 from msgspec import Struct
 
 from offbeat.configs.errors import RunError
+from offbeat.output import aligned
 from offbeat.sweep.trial import Trial
 
 
@@ -52,9 +53,7 @@ class SweepOutcome(Struct, frozen=True):
             numbers = ["-" if n is None else f"{n:.3f}" for n in (setting.score, setting.std)]
             missing = "" if setting.finished == setting.trials else f" of {setting.trials}"
             rows.append([*values, *numbers, f"{setting.finished}{missing}"])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(["", *lines, f"\nThe trials are in {self.sweep_dir}"])
+        return "\n".join(["", *aligned(rows), f"\nThe trials are in {self.sweep_dir}"])
 
     def check(self) -> None:
         unfinished = [trial.run_dir for trial in self.trials if trial.exit_code != 0]
