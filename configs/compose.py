@@ -20,11 +20,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from offbeat.configs import keys, references
-from offbeat.configs.agent_rules import check_agent_rules
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.overrides import read_override
 from offbeat.configs.presets import named_presets, stack
-from offbeat.configs.rules import BACKEND_RULES, check_rules
+from offbeat.configs.rules import BACKEND_RULES, check_agent_rules, check_rules
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import MethodConfig, ShapingConfig
 from offbeat.configs.stored import with_stored

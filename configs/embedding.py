@@ -1,4 +1,4 @@
-"""A catalog's ranking options. They are outside the schema, which `import offbeat` doesn't load."""
+"""How a catalog may rank tools. It is apart from the schema, which `import offbeat` skips."""
 
 from typing import Literal
 

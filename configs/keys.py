@@ -44,11 +44,11 @@ def may_change_on_resume(key: str) -> bool:
     return _has_mark(key, MayChange)
 
 
-def changed_from_default(config: Config, *names: str) -> list[str]:
-    """The dotted keys that are not at their default, among these keys and whole sections."""
+def changed_from_default(config: Config, *names: str) -> dict[str, Any]:
+    """The values that are not at their default, by dotted key, among these keys and sections."""
     keys = [key for name in names for key in KEY_TYPES if f"{key}.".startswith(f"{name}.")]
     getters, default = {key: operator.attrgetter(key) for key in keys}, Config()
-    return [key for key, get in getters.items() if get(config) != get(default)]
+    return {key: get(config) for key, get in getters.items() if get(config) != get(default)}
 
 
 def _options(key: str) -> tuple[kinds.Type, ...]:

@@ -1,13 +1,11 @@
 """Refuse a method with a key that does nothing, a ratio counted twice, or uncorrected staleness."""
 
-import operator
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec.structs import asdict
 
 from offbeat.configs.errors import ConfigError
-from offbeat.configs.keys import KEY_TYPES
+from offbeat.configs.keys import changed_from_default
 from offbeat.configs.presets import named_presets
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import DIRECT_LOSSES, SURVEYED_BASELINES, MethodConfig
@@ -22,7 +20,7 @@ def check_method(config: Config) -> None:
     _check_ranges(config.method)
     _check_ratio(config.method, config.staleness)
     _check_presets(config)
-    changed = changed_keys(config.method)
+    changed = changed_from_default(config, "method")
     for keys, is_idle, why in _conditions(config.method):
         starts = tuple(f"method.{key}." for key in keys.split())
         for key, value in changed.items() if is_idle else ():
@@ -37,13 +35,6 @@ def check_method(config: Config) -> None:
 def has_idle_ratio(method: MethodConfig, minibatches: int) -> bool:
     """Whether the ratio is always 1: it is to the old policy, and a batch makes one update."""
     return method.ratio.anchor == "old" and minibatches == 1
-
-
-def changed_keys(method: MethodConfig) -> dict[str, Any]:
-    """The dotted keys of `method` that are not at their default, with their values."""
-    keys, default = [key for key in KEY_TYPES if key.startswith("method.")], MethodConfig()
-    getters = {key: operator.attrgetter(key.removeprefix("method.")) for key in keys}
-    return {key: get(method) for key, get in getters.items() if get(method) != get(default)}
 
 
 def _check_ranges(method: MethodConfig) -> None:

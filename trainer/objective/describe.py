@@ -1,6 +1,8 @@
 """Describe a method's loss in the one line that a run prints at its start."""
 
-from offbeat.configs.method_rules import changed_keys, has_idle_ratio
+from offbeat.configs.keys import changed_from_default
+from offbeat.configs.method_rules import has_idle_ratio
+from offbeat.configs.schema import Config
 from offbeat.configs.sections.method import DIRECT_LOSSES, MethodConfig
 
 # The keys that the line puts in words. Any other that is set shows as KEY=VALUE.
@@ -24,7 +26,7 @@ def describe(method: MethodConfig, minibatches: int) -> str:
         parts.append("no importance weight")
     parts.append(method.aggregate)
     shown = tuple(f"method.{key}" for key in _IN_WORDS.split())
-    for key, value in changed_keys(method).items():
+    for key, value in changed_from_default(Config(method=method), "method").items():
         if not key.startswith(shown):
             shown_value = "+".join(value) if key.endswith(".gates") else value
             parts.append(f"{key.removeprefix('method.')}={shown_value}")
