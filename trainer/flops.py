@@ -12,6 +12,8 @@ from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.checkpoint import active_weights
 from offbeat.trainer.packing import Pack
 
+# FLOPs: a multiplication and an addition, going forward and for each trained factor's gradient.
+_PRODUCT, _FROZEN_PRODUCT = 6, 4
 _MEASURED_SIZE = {"cpu": 512, "cuda": 4096}
 _MEASURE_S = 0.1
 
@@ -24,34 +26,25 @@ def training_flops(model: Architecture, pack: Pack, frozen: bool = False) -> int
     """
     if not pack.members:
         return 0
+    prefix, branches = prefix_flops(model, frozen), zip(pack.paths, pack.branches, strict=True)
+    layers = sum(prefix(len(path)) - prefix(len(path) - added) for path, added in branches)
     logits = len(np.unique(pack.scored_rows)) * model.vocab_size * model.hidden_size
-    products = len(pack.tokens) * active_weights(model) + logits
-    seen = pack.positions + 1  # a token's ancestors, and itself
-    pairs = sum(
-        model.windows.count(window) * int(seen.clip(max=window or seen.max()).sum())
-        for window in set(model.windows)
-    )
-    return _flops(model, products, pairs, frozen)
+    return layers + (_FROZEN_PRODUCT if frozen else _PRODUCT) * logits
 
 
 def prefix_flops(model: Architecture, frozen: bool = False) -> Callable[[int], int]:
     """A function that gives the layers' FLOPs for the first so many tokens of a sequence."""
-    weights, windows = active_weights(model), Counter(model.windows)
+    per_token = (_FROZEN_PRODUCT if frozen else _PRODUCT) * active_weights(model)
+    per_pair, windows = _PRODUCT * model.attention.pair_products(model), Counter(model.windows)
 
     def flops(tokens: int) -> int:
-        pairs = 0
+        pairs = 0  # of a query and a key
         for window, layers in windows.items():
             reach = min(tokens, window or tokens)
             pairs += layers * (reach * (reach + 1) // 2 + (tokens - reach) * reach)
-        return _flops(model, tokens * weights, pairs, frozen)
+        return tokens * per_token + pairs * per_pair
 
     return flops
-
-
-def _flops(model: Architecture, products: int, pairs: int, frozen: bool) -> int:
-    """The FLOPs for `products` multiplications by a weight, and `pairs` of a query and a key."""
-    # A multiplication and an addition, going forward and for each factor's gradient.
-    return (4 if frozen else 6) * products + 6 * pairs * model.attention.pair_products(model)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

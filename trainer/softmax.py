@@ -27,7 +27,7 @@ class Softmax:
     bytes_per_logit = 10  # the most that a pass holds, with logits in bfloat16
 
     def sums(self, logits: Tensor, scale: float, floors: Tensor | None) -> Tensor:
-        """Each part of a row's peak, Σ mass, Σ mass·x and Σ mass², as [rows, parts, 4]."""
+        """The peak, Σ mass, Σ mass·x and Σ mass² of each part of each row, as [rows, parts, 4]."""
         x = _without_dropped(logits.to(torch.float32, copy=True).mul_(scale), logits, floors)
         peaks = x.amax(1)
         masses = x.sub_(peaks[:, None]).exp()

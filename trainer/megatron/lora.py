@@ -25,7 +25,7 @@ class LinearAdapter(nn.Module):
     def __init__(
         self, config: TransformerConfig, a: Tensor, row_scales: Tensor, splits_rows: bool
     ) -> None:
-        """`row_scales` is [this rank's rows, projections], and 0 but at a targeted row's own."""
+        """`row_scales` is [own rows, projections]: LoRA's scale at a row's own target, else 0."""
         super().__init__()
         self.is_on = True
         self._config, self._splits_rows, self._row_scales = config, splits_rows, row_scales
@@ -76,7 +76,7 @@ def add_adapters(chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed
 def make_adapters(
     chunk: PolicyModel, model: Architecture, lora: LoraConfig, seed: int
 ) -> Iterator[tuple[nn.Module, LinearAdapter, tuple[Binding, Binding]]]:
-    """Yield each targeted layer, its adapter and A's and B's bindings, alike under any layout."""
+    """Yield each targeted layer, its adapter, and A's and B's bindings. No layout changes A."""
     targets, shapes = adapter_targets(model, lora), tensor_shapes(model)
     group = parallel_state.get_tensor_model_parallel_group()
 

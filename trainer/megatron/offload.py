@@ -183,7 +183,7 @@ class HostCopy:
 
 
 def _device_storages(tensors: Iterable[Tensor]) -> dict[int, torch.UntypedStorage]:
-    """By address, so that each comes once."""
+    """The tensors' storages on a device, by address, so that a shared one comes once."""
     storages = (tensor.untyped_storage() for tensor in tensors if tensor.device.type != _HOST)
     return {storage.data_ptr(): storage for storage in storages if storage.nbytes()}
 

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from offbeat.rollout.records import EXPERTS, EXPERTS_HASH, Sequence
@@ -17,7 +19,6 @@ from offbeat.trainer.logprobs import Head, token_scores
 from offbeat.trainer.megatron.layers.attention_plan import AttentionPlan
 from offbeat.trainer.megatron.layers.gpt import LayerInputs, PolicyModel
 from offbeat.trainer.megatron.layers.router import Choices, ExpertLoad, RouterInputs
-from offbeat.trainer.megatron.pipeline import KnownShapes
 from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.routing_records import RecordExchange
 from offbeat.trainer.packing import FILLER, LOGITS_BYTES, MICROBATCH_TOKENS, Pack, Packer
@@ -146,7 +147,7 @@ class Schedule:
         pipeline = {}
         if self._parallel.pp > 1 and self._parallel.vpp == 1:
             rows = [padded_length(batch) // self._token_ranks for batch in packs]
-            pipeline["p2p_communicator"] = KnownShapes(self._config, rows)
+            pipeline["p2p_communicator"] = _KnownShapes(self._config, rows)
             pipeline["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups()
         get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -207,3 +208,28 @@ def _unwrapped(chunk: Any) -> PolicyModel:
 
 def _share(length: int, rank: int, ranks: int) -> slice:
     return slice(rank * length // ranks, (rank + 1) * length // ranks)
+
+
+class _KnownShapes(P2PCommunicator):
+    """Megatron's communicator for one schedule, in which every stage knows each microbatch's rows.
+
+    Megatron would send each shape ahead of its tensor, and make the host wait for the GPU to read
+    it. A stage receives activations in the order of the microbatches, and gradients too.
+    """
+
+    def __init__(self, config: TransformerConfig, rows: list[int]) -> None:
+        super().__init__(parallel_state.get_pipeline_model_parallel_group(), config)
+        shapes = [[(count, 1, config.hidden_size)] for count in rows]
+        self._activations, self._gradients = iter(shapes), iter(shapes)
+
+    def recv_forward(self, _: Any, is_first_stage: bool) -> Any:
+        return super().recv_forward(next(self._activations), is_first_stage)
+
+    def send_backward_recv_forward(self, grads: Any, _: Any, is_first_stage: bool) -> Any:
+        return super().send_backward_recv_forward(grads, next(self._activations), is_first_stage)
+
+    def recv_backward(self, _: Any, is_last_stage: bool) -> Any:
+        return super().recv_backward(next(self._gradients), is_last_stage)
+
+    def send_forward_recv_backward(self, outputs: Any, _: Any, is_last_stage: bool) -> Any:
+        return super().send_forward_recv_backward(outputs, next(self._gradients), is_last_stage)

@@ -74,7 +74,7 @@ class Activations:
         return stages
 
     def _chunk(self, layers: tuple[bool, ...], recompute: Recompute) -> Footprint:
-        """A model chunk, whose backward pass starts at the last layer and frees each in turn."""
+        """One chunk's footprint. Its backward pass starts at the last layer, and frees each."""
         attention, recomputed = self._attention, recomputed_layers(recompute, len(layers))
         kept = peak = hidden = self._batch.hidden  # its output
         for index, has_experts in enumerate(layers):

@@ -1,4 +1,4 @@
-"""Bounded arithmetic on log-ratios and probabilities. The controller imports it, so no torch."""
+"""Bounded arithmetic on log-ratios and probabilities. It loads no torch, for the controller."""
 
 from typing import TYPE_CHECKING
 

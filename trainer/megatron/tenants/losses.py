@@ -1,4 +1,4 @@
-"""Tinker's losses. Each takes one datum's log-probs, and gives a term for each of them."""
+"""Tinker's losses, by the names in its API. Each gives a term for each of a datum's log-probs."""
 
 from collections.abc import Callable
 
@@ -10,11 +10,11 @@ from offbeat.trainer.megatron.tenants.records import Datum, LossChoice
 from offbeat.trainer.uploads import upload
 
 
-def _cross_entropy(p: Tensor, weights: Tensor) -> Tensor:
+def cross_entropy(p: Tensor, weights: Tensor) -> Tensor:
     return -weights * p
 
 
-def _importance_sampling(p: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
+def importance_sampling(p: Tensor, logprobs: Tensor, advantages: Tensor) -> Tensor:
     return -(p - logprobs).exp() * advantages
 
 
@@ -22,34 +22,29 @@ def _clip(ratio: Tensor, clip_low_threshold: float, clip_high_threshold: float) 
     return ratio.clamp(clip_low_threshold, clip_high_threshold)
 
 
-def _ppo(p: Tensor, logprobs: Tensor, advantages: Tensor, **clips: float) -> Tensor:
+def ppo(p: Tensor, logprobs: Tensor, advantages: Tensor, **clips: float) -> Tensor:
     ratio = (p - logprobs).exp()
     return -torch.minimum(ratio * advantages, _clip(ratio, **clips) * advantages)
 
 
-def _cispo(p: Tensor, logprobs: Tensor, advantages: Tensor, **clips: float) -> Tensor:
+def cispo(p: Tensor, logprobs: Tensor, advantages: Tensor, **clips: float) -> Tensor:
     return -_clip((p.detach() - logprobs).exp(), **clips) * p * advantages
 
 
-def _dro(p: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor:
+def dro(p: Tensor, logprobs: Tensor, advantages: Tensor, beta: float) -> Tensor:
     return beta / 2 * (p - logprobs).square() - p * advantages
 
 
-def _gspo(
+def gspo(
     p: Tensor, logprobs: Tensor, advantages: Tensor, sequence_ratio_mask: Tensor, **clips: float
 ) -> Tensor:
     counted = sequence_ratio_mask.sum()
     mean = ((p - logprobs) * sequence_ratio_mask).sum() / torch.where(counted > 0, counted, 1)
-    return _ppo(p, (p - mean).detach(), advantages, **clips)
+    return ppo(p, (p - mean).detach(), advantages, **clips)
 
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {
-    "cross_entropy": _cross_entropy,
-    "importance_sampling": _importance_sampling,
-    "ppo": _ppo,
-    "cispo": _cispo,
-    "dro": _dro,
-    "gspo": _gspo,
+    f.__name__: f for f in (cross_entropy, importance_sampling, ppo, cispo, dro, gspo)
 }
 
 

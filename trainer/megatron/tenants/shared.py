@@ -30,14 +30,14 @@ class SharedModel:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._model, self._device = model, device
         train = replace(config.train, transformer_engine=False)  # adapters need Megatron's layers
-        frozen = ReferenceModel(folder, RankSetup(model, train, config.parallel, dtype, device))
+        self._setup = RankSetup(model, train, config.parallel, dtype, device)
+        frozen = ReferenceModel(folder, self._setup)
         self._chunks, self._schedule = frozen.chunks, frozen.schedule
         self.kernels = self._chunks[0].kernels
 
     def new_tenant(self, spec: AdapterSpec) -> Tenant:
-        return Tenant(self._chunks, self._model, spec, self._device)
+        return Tenant(self._chunks, self._setup, spec)
 
     def run(
         self, tenant: Tenant, data: list[Datum], choice: LossChoice, forward_only: bool

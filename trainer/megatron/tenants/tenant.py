@@ -15,6 +15,7 @@ from offbeat.configs.sections.lora import LoraConfig
 from offbeat.trainer.megatron.layers.gpt import PolicyModel
 from offbeat.trainer.megatron.lora import HeadAdapter, LinearAdapter, make_adapters
 from offbeat.trainer.megatron.offload import MOMENTS
+from offbeat.trainer.megatron.rank_setup import RankSetup
 from offbeat.trainer.megatron.tenants.records import (
     OPTIMIZER_FILE,
     WEIGHTS_FILE,
@@ -22,7 +23,6 @@ from offbeat.trainer.megatron.tenants.records import (
     AdapterSpec,
 )
 from offbeat.trainer.megatron.weights.mapping import Binding
-from offbeat.trainer.model.architecture import Architecture
 
 _UPDATES = "updates"
 
@@ -30,21 +30,15 @@ _UPDATES = "updates"
 class Tenant:
     """This rank's part of a client's adapter. All ranks make the same calls in the same order."""
 
-    def __init__(
-        self,
-        chunks: list[PolicyModel],
-        model: Architecture,
-        spec: AdapterSpec,
-        device: torch.device,
-    ) -> None:
-        self._model, self._last, self._device = model, chunks[-1], device
+    def __init__(self, chunks: list[PolicyModel], setup: RankSetup, spec: AdapterSpec) -> None:
+        self._model, self._last, self._device = setup.model, chunks[-1], setup.device
         self._tp = parallel_state.get_tensor_model_parallel_group()
         self._adapters: list[tuple[nn.Module, LinearAdapter]] = []
         self._factors: list[tuple[Tensor, Binding]] = []
         self._on_own_tokens: list[Tensor] = []  # of a tensor-parallel rank, so their gradients add
         lora = LoraConfig(spec.rank, spec.alpha, spec.projections)
         for chunk in chunks if spec.projections else []:
-            for linear, adapter, bindings in make_adapters(chunk, model, lora, spec.seed):
+            for linear, adapter, bindings in make_adapters(chunk, setup.model, lora, spec.seed):
                 self._adapters.append((linear, adapter.float()))
                 for weight, binding in zip((adapter.A, adapter.B), bindings, strict=True):
                     self._factors.append((weight, binding))
@@ -135,8 +129,7 @@ class Tenant:
     def _fill(self, moment: str, file: safe_open) -> None:
         for mine, binding, ending in self._held(moment):
             parts = [file.get_tensor(f"{name}{ending}") for name in binding.hf_names]
-            place = (self._tp.rank(), self._tp.size()) if binding.is_split else (0, 1)
-            mine.copy_(binding.layout.shard(parts, self._model, *place))
+            mine.copy_(binding.layout.shard(parts, self._model, *binding.place(self._tp)))
 
 
 def _grad(weight: Tensor) -> Tensor:

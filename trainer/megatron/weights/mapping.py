@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from offbeat.trainer.megatron.weights.layouts import (
     Columns,
@@ -92,8 +93,12 @@ class Binding:
 
     @property
     def is_split(self) -> bool:
-        """Over tensor-parallel ranks."""
+        """Whether tensor-parallel ranks each hold only a shard of the parameter."""
         return self.layout.dim is not None and not self.is_expert
+
+    def place(self, tp: ProcessGroup) -> tuple[int, int]:
+        """Which of how many shards this rank holds."""
+        return (tp.rank(), tp.size()) if self.is_split else (0, 1)
 
     def join(self, shards: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
         parts = self.layout.join(shards, model, len(self.hf_names))

@@ -32,8 +32,6 @@ _ZEROS = memoryview(bytes(1 << 20))
 class UnreadableCheckpoint(Exception):
     """A checkpoint is missing, damaged, or of another model. The message gives the cause."""
 
-    pass
-
 
 def first_cause(error: BaseException) -> str:
     """An error's cause in one line. torch's own message holds a traceback for each rank."""

@@ -34,11 +34,7 @@ from offbeat.trainer.megatron.optimizer import Optimizer, Slice
 from offbeat.trainer.megatron.weights import saved_tensors
 from offbeat.trainer.megatron.weights.layouts import Vocabulary
 from offbeat.trainer.megatron.weights.mapping import Binding
-from offbeat.trainer.megatron.weights.saved_tensors import (
-    ChunkPart,
-    SavedTensors,
-    UnreadableCheckpoint,
-)
+from offbeat.trainer.megatron.weights.saved_tensors import SavedTensors, UnreadableCheckpoint
 from offbeat.trainer.megatron.weights.saved_weights import OPTIMIZER_PREFIX
 
 _WEIGHTS = "weights"
@@ -70,7 +66,7 @@ class Snapshot:
                 (folder / "common.pt").write_bytes(common.getvalue())
                 save_config(CheckpointingConfig("torch_dist", 1), str(folder))
         except (dcp.CheckpointException, OSError) as error:
-            cause = str(saved_tensors.first_cause(error))
+            cause = saved_tensors.first_cause(error)
             # This is all that torch says of a write that fails within a tensor.
             if "unexpected pos" in cause and shutil.disk_usage(folder).free < 2**20:
                 cause = os.strerror(errno.ENOSPC)
@@ -127,7 +123,7 @@ class TrainingState:
         elements = sum(weight.numel() for weight, _ in self._weights)
         rounds = torch.tensor(-(-elements // _ROUND_ELEMENTS), device=device)
         dist.all_reduce(rounds, dist.ReduceOp.MAX)
-        parts: list[ChunkPart] = []
+        parts: list[saved_tensors.ChunkPart] = []
         for turn in range(count := int(rounds)):
             shares = self._shares(self._weights[turn::count])
             items = [(share, kind) for share in shares for kind in self._kinds(share.weight)]
@@ -165,7 +161,7 @@ class TrainingState:
             yield _Share(weight, binding, groups[binding.is_expert], owner)
 
     def _read(
-        self, saved: SavedTensors, share: _Share, kind: str, parts: list[ChunkPart]
+        self, saved: SavedTensors, share: _Share, kind: str, parts: list[saved_tensors.ChunkPart]
     ) -> Tensor:
         """Read a shard. What only several ranks together can check is added to `parts`."""
         values = torch.zeros(share.weight.shape)  # a vocabulary's padding may not be stored
@@ -189,8 +185,7 @@ class TrainingState:
     def _shards(self, binding: Binding, kind: str, data: Tensor) -> list[ShardedTensor]:
         """Where this rank's data lies in the tensor that a single rank would hold."""
         key = binding.key if kind == _WEIGHTS else f"{OPTIMIZER_PREFIX}{kind}.{binding.key}"
-        layout = binding.layout
-        rank, size = (self._tp.rank(), self._tp.size()) if binding.is_split else (0, 1)
+        layout, (rank, size) = binding.layout, binding.place(self._tp)
         return [
             ShardedTensor.from_rank_offsets(
                 key,
@@ -240,7 +235,7 @@ def _open(folder: Path) -> tuple[SavedTensors, int]:
 
 @contextlib.contextmanager
 def _failing_together() -> Iterator[None]:
-    """Raise on all ranks the damage that one finds, so that none waits for its values."""
+    """Raise one rank's `UnreadableCheckpoint` on all ranks, so that none waits for that rank."""
     cause, causes = None, [None] * dist.get_world_size()
     try:
         yield

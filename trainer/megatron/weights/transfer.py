@@ -65,7 +65,7 @@ class StageWeights:
         source = SourceWeights(folder, self._model)
         for tensor, binding in self._base:
             parts = [source.part(name) for name in binding.hf_names if name]
-            tensor.copy_(binding.layout.shard(parts, self._model, *self._place(binding)))
+            tensor.copy_(binding.layout.shard(parts, self._model, *binding.place(self._tp)))
 
     def shapes(self) -> dict[str, list[int]]:
         """The shapes of the tensors that `gather` gives, in order."""
@@ -77,7 +77,7 @@ class StageWeights:
         for binding, tensor, holders in self._outgoing:
             if dist.get_rank() in holders:
                 shapes = {name: self._shapes[name] for name in binding.hf_names if name}
-                place = self._place(binding)
+                place = binding.place(self._tp)
                 shards.append(OwnShard(tensor.detach(), binding, shapes, self._model, place))
         return shards
 
@@ -147,10 +147,7 @@ class StageWeights:
             return [dist.get_global_rank(self._ep, expert_rank)] if is_first_replica else []
         if parallel_state.get_data_parallel_rank(with_context_parallel=True):
             return []
-        return dist.get_process_group_ranks(self._tp)[: self._place(binding)[1]]
-
-    def _place(self, binding: Binding) -> tuple[int, int]:
-        return (self._tp.rank(), self._tp.size()) if binding.is_split else (0, 1)
+        return dist.get_process_group_ranks(self._tp)[: binding.place(self._tp)[1]]
 
 
 def _mark(parameter: Tensor, binding: Binding) -> None:

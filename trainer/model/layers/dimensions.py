@@ -10,7 +10,7 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rope(Struct, frozen=True):
-    """RoPE's settings, named as in transformers. After the first four: Llama 3's, then YaRN's."""
+    """RoPE's settings, named as in transformers. The optional ones are Llama 3's and YaRN's."""
 
     rope_theta: Positive
     rope_type: str

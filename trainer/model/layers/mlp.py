@@ -33,7 +33,7 @@ class Mlp(LayerSpec, frozen=True):
         return {gate: [self.width, hidden], up: [self.width, hidden], down: [hidden, self.width]}
 
     def saved_activations(self, model: Dimensions, batch: Microbatch) -> Footprint:
-        """Its input before and after the norm, the gate and up projections, and their product."""
+        """It keeps its input before and after the norm, both projections, and their product."""
         hidden, width = model.hidden_size, self.width
         adapters = batch.adapter(2, 2 * width / batch.tp) + batch.adapter(1, hidden)
         inner = 3 if "swiglu" in batch.tuned else 5  # Megatron's own keeps both factors too
@@ -121,7 +121,7 @@ class Experts(LayerSpec, frozen=True):
         return DEEPSEEK_ROUTING if self.groups else {}
 
     def sglang_limit(self, model: Dimensions) -> str | None:
-        """A feature of the model that SGLang can't serve. Its DeepSeek code has both."""
+        """A feature of the model that SGLang can't serve. Its code for DeepSeek has no such gap."""
         if self.groups:
             return None
         if self.has_dense_layers(model):
