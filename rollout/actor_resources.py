@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.sandbox import SandboxConfig
-from offbeat.rollout.agents.pool import AgentPool
-from offbeat.rollout.agents.runner import AgentRunner
+from offbeat.rollout.agents.runner import AgentPool, AgentRunner
 from offbeat.rollout.gateway.server import Gateway
 from offbeat.rollout.rewards.pool import RewardPool
 from offbeat.rollout.sandboxes.service import SandboxService

@@ -17,7 +17,6 @@ from offbeat.rollout.data.choices import lettered
 from offbeat.rollout.data.files import ColumnarRow, LocalisedCell, Row
 from offbeat.rollout.data.messages import Json, clean_chat, clean_tools, from_cell, with_role
 from offbeat.rollout.data.rows import check_depth, pack_row
-from offbeat.rollout.data.template import field_names, fill
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages")
 _NESTED_KEYS = ("reward_model.ground_truth", "reward_spec.ground_truth")  # verl's, and SkyRL's
@@ -26,6 +25,8 @@ MISSING = object()
 _CHAT_START = re.compile(  # a list whose first item opens as a message does: [{"role": ...
     r"""\s*\[\s*\{\s*["'](role["']|content["']|from["']:\s*["'](human|user|system)["'])"""
 )
+# A LaTeX command with its arguments, or a {field}. In `\\nQ{x}` the `\\n` is a failed newline.
+_TEMPLATE_PART = re.compile(r"\\(?!n[A-Z{])[A-Za-z]+(?:\{[^{}]*\})+|\{(?P<name>[^{}]+)\}")
 
 
 class DataTask(Struct, frozen=True):
@@ -208,7 +209,13 @@ def _messages(prompt: Any, field: str, is_columnar: bool) -> list[Json]:
     return messages
 
 
+def field_names(template: str) -> list[str]:
+    return [match["name"] for match in _TEMPLATE_PART.finditer(template) if match["name"]]
+
+
 def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> str:
+    """Fills `data.prompt_template`. Braces that are no fields, such as LaTeX's, stay."""
+
     def value_of(name: str) -> str | None:
         if fold(name) in ("prompt", fold(prompt_key)):
             return prompt
@@ -221,9 +228,13 @@ def _fill(template: str, prompt: str, prompt_key: str, row: Row, place: str) -> 
             raise _no_column(place, row, (name,), "data.prompt_template")
         return None
 
+    def filled(match: re.Match[str]) -> str:
+        value = value_of(match["name"]) if match["name"] else None
+        return match[0] if value is None else value
+
     if all(value_of(name) is None for name in field_names(template)):
         raise ConfigError("data.prompt_template has no field. Put {prompt} where the prompt goes.")
-    return fill(template, value_of)
+    return _TEMPLATE_PART.sub(filled, template)
 
 
 def _answers(answer: Any) -> list[str]:

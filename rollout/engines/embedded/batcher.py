@@ -3,17 +3,17 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from offbeat.rollout.engines.embedded.attention import TokenRun
-from offbeat.rollout.engines.embedded.cache import PrefixCache
 from offbeat.rollout.engines.embedded.model import CachedModel
 from offbeat.rollout.engines.embedded.sampling import Distribution, SamplingParams
 
+Parent = int | tuple[str, str]  # a slot, or for a first token the adapter and the cache salt
 _PREFILL_TOKENS = 4096  # a step stops admitting once it has this many tokens to compute
 
 
@@ -44,6 +44,39 @@ class Generation:
     @property
     def most_tokens(self) -> int:
         return len(self.prompt) + self.params.max_new_tokens
+
+
+class PrefixCache:
+    """A trie of the KV cache's slots, shared by common prefixes and kept until room is needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self._nodes: dict[tuple[Parent, int], int] = {}
+        self._free: list[int] = []
+        self._untouched = 0  # low slots go first, so that unused memory is never paged in
+
+    @property
+    def room(self) -> int:
+        return self.capacity - self._untouched + len(self._free)
+
+    def slot(self, parent: Parent, token: int) -> tuple[int, bool]:
+        """The slot of `token` after `parent`, and whether it is new and so must be computed."""
+        if (slot := self._nodes.get((parent, token))) is not None:
+            return slot, False
+        if not self._free:
+            self._free.append(self._untouched)
+            self._untouched += 1
+        slot = self._nodes[parent, token] = self._free.pop()
+        return slot, True
+
+    def keep_only(self, paths: Iterable[list[int]]) -> None:
+        """Frees all other slots. Paths start at a root, so no kept node loses its parent."""
+        live = set().union(*paths)
+        self._free += [slot for slot in self._nodes.values() if slot not in live]
+        self._nodes = {key: slot for key, slot in self._nodes.items() if slot in live}
 
 
 class Batcher:
