@@ -17,7 +17,6 @@ from offbeat.rollout.busy import Span
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import Endpoint, EngineClient
 from offbeat.rollout.gateway.policy import ChatCodec
-from offbeat.rollout.learner_view import for_learner, with_experts_hashed
 from offbeat.rollout.records import EpisodeSummary, Group, GroupSummary
 from offbeat.rollout.routing import Routing
 from offbeat.rollout.supervised.transcripts import as_group
@@ -71,7 +70,7 @@ class ActorService(Service):
         group, summary = await self._actor.run_group(job, client, teacher)
         if job.trains:
             if job.routing:
-                group = await asyncio.to_thread(with_experts_hashed, group)
+                group = await asyncio.to_thread(group.with_experts_hashed)
             self._held[job.group_id] = group, summary
         return summary
 
@@ -83,7 +82,7 @@ class ActorService(Service):
 
         def read() -> list[tuple[Group, GroupSummary]]:
             groups = episode_log.read_step(Path(folder), step, vocab_size, routing)
-            return [(with_experts_hashed(group), GroupSummary.of(group, [])) for group in groups]
+            return [(group.with_experts_hashed(), GroupSummary.of(group, [])) for group in groups]
 
         return self._hold(await asyncio.to_thread(read))
 
@@ -111,7 +110,7 @@ class ActorService(Service):
     @remote
     async def fetch(self, group_ids: list[int], expert_layers: list[int] | None) -> list[Group]:
         """The groups as a learner rank reads them, with the routing records of those layers."""
-        views = (for_learner(group, expert_layers) for group in self._groups(group_ids))
+        views = (group.for_learner(expert_layers) for group in self._groups(group_ids))
         # Records are large, and requests to the engines must go on while they are copied.
         return [*views] if expert_layers is None else await asyncio.to_thread(lambda: [*views])
 

@@ -1,7 +1,7 @@
 """The records that rollouts produce and the learner consumes: groups of episodes of tokens."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from msgspec import Struct, field
@@ -68,6 +68,18 @@ class Segment(Struct, frozen=True, eq=False):
         kept = self.array("loss_mask") & (self.array("versions") >= version)
         return replace(self, arrays=self.arrays | {"loss_mask": kept})
 
+    def with_experts_hashed(self) -> "Segment":
+        if EXPERTS not in self.arrays:
+            return self
+        return replace(self, arrays=self.arrays | {EXPERTS_HASH: experts_hash(self.arrays)})
+
+    def for_learner(self, expert_layers: list[int] | None) -> "Segment":
+        arrays = {name: self.arrays[name] for name in ARRAY_TYPES if name in self.arrays}
+        if expert_layers is not None and EXPERTS in self.arrays:
+            arrays[EXPERTS] = self.arrays[EXPERTS][:, expert_layers]
+            arrays[EXPERTS_HASH] = experts_hash(self.arrays)
+        return replace(self, arrays=arrays)
+
 
 class Episode(Struct, frozen=True, eq=False):
     """One attempt at a task: a tree of segments, and its score."""
@@ -119,10 +131,20 @@ class Group(Struct, frozen=True, eq=False):
 
     def masked_before(self, version: int) -> "Group":
         """Takes the loss off the tokens that older weights sampled. They stay, as context."""
-        episodes = [
-            replace(episode, segments=[part.masked_before(version) for part in episode.segments])
-            for episode in self.episodes
-        ]
+        return self._with_segments(lambda segment: segment.masked_before(version))
+
+    def with_experts_hashed(self) -> "Group":
+        """Hashes the routing records once, where `for_learner` would do so for every rank."""
+        return self._with_segments(Segment.with_experts_hashed)
+
+    def for_learner(self, expert_layers: list[int] | None) -> "Group":
+        """What a learner rank reads: no text, and the expert choices of `expert_layers` only."""
+        cut = self._with_segments(lambda segment: segment.for_learner(expert_layers))
+        episodes = [replace(episode, text="", signals={}, view=None) for episode in cut.episodes]
+        return Group(self.group_id, "", "", episodes, row=self.row)
+
+    def _with_segments(self, change: Callable[[Segment], Segment]) -> "Group":
+        episodes = [replace(e, segments=[*map(change, e.segments)]) for e in self.episodes]
         return replace(self, episodes=episodes)
 
 
