@@ -49,8 +49,7 @@ class Daytona(SandboxKind):
 
 class _Sandbox(remote.RemoteSandbox):
     def __init__(self, config: SandboxConfig, handle: Any, gone: type[Exception]) -> None:
-        super().__init__(config)
-        self._handle = handle
+        super().__init__(config, handle)
         self._gone = gone
 
     async def execute(self, script: str, stdin: bytes) -> str:

@@ -1,9 +1,7 @@
 """Sandboxes at Modal."""
 
 import asyncio
-from typing import Any
 
-from offbeat.configs.sections.sandbox import SandboxConfig
 from offbeat.rollout.sandboxes import remote
 from offbeat.rollout.sandboxes.interface import LiveSandbox, SandboxKind, import_sdk
 
@@ -38,10 +36,6 @@ class Modal(SandboxKind):
 
 
 class _Sandbox(remote.RemoteSandbox):
-    def __init__(self, config: SandboxConfig, handle: Any) -> None:
-        super().__init__(config)
-        self._handle = handle
-
     async def execute(self, script: str, stdin: bytes) -> str:
         # The service may refuse input to a process that has exited, so this one reads all of it.
         script = f"({script}\n) 2>/dev/null; cat >/dev/null"

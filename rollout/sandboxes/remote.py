@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from shlex import join, quote
+from typing import Any
 
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.sections.sandbox import SandboxConfig
@@ -52,8 +53,8 @@ class RemoteSandbox(abc.ABC):
 
     gateway_url = None
 
-    def __init__(self, config: SandboxConfig) -> None:
-        self._config = config
+    def __init__(self, config: SandboxConfig, handle: Any) -> None:
+        self._config, self._handle = config, handle  # the SDK's object for this sandbox
         self._folder = "/"
         self._has_run = self._closed = False
         self._renewer = asyncio.create_task(self._keep_alive())

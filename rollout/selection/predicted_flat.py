@@ -15,7 +15,7 @@ from msgspec import Struct
 from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.records import GroupSummary
-from offbeat.rollout.selection.selector import Assignment, SampleRewards
+from offbeat.rollout.selection.selector import Assignment, TaskSelector
 from offbeat.rollout.selection.world_model.transition import Transition
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class ChoiceState(Struct):
     skipped: int = 0  # since the last step
 
 
-class PredictedFlat:
+class PredictedFlat(TaskSelector):
     """Goes through the tasks in order, and skips those whose chance to be flat is over `limit`."""
 
     def __init__(
@@ -55,7 +55,7 @@ class PredictedFlat:
         task_at: Callable[[int], DataTask],
         state: ChoiceState | None = None,
     ) -> None:
-        self.state = state or ChoiceState()
+        self.state: ChoiceState = state or ChoiceState()
         self._task_at, self._seed = task_at, train.seed
         self._limit = limit
         recent = _RECENT_STEPS * train.prompts_per_step
@@ -64,9 +64,6 @@ class PredictedFlat:
         self._world: WorldModel | None = None
         self._chances: dict[int, float] = {}  # of a flat group, by position
         self._lock = asyncio.Lock()
-
-    async def prepare(self, sample: SampleRewards) -> None:
-        pass
 
     async def assign(self, group_id: int) -> Assignment:
         """The next task that is worth sampling. If none is near, the least flat one is taken."""

@@ -13,7 +13,7 @@ from offbeat.configs.errors import RunError
 from offbeat.configs.sections.method import MethodConfig
 from offbeat.configs.sections.train import TrainConfig
 from offbeat.rollout.records import GroupSummary
-from offbeat.rollout.selection.selector import Assignment, SampleRewards
+from offbeat.rollout.selection.selector import Assignment, SampleRewards, TaskSelector
 
 _AT_ONCE = 4096
 _PRIOR_WEIGHT = 8  # in samples
@@ -35,13 +35,13 @@ class PoolState(Struct):
     assigned: dict[int, int] = {}  # for each group that has yet to train, its prompt
 
 
-class PromptPool:
+class PromptPool(TaskSelector):
     """Samples prompts with the starting model to get their baselines, and then trains on those."""
 
     def __init__(
         self, train: TrainConfig, method: MethodConfig, tasks: int, state: PoolState | None = None
     ) -> None:
-        self.state = state or PoolState()
+        self.state: PoolState = state or PoolState()
         self._train, self._advantage, self._filter = train, method.advantage, method.filter
         self._tasks = tasks
         self._cumulative: list[float] = []
@@ -79,9 +79,6 @@ class PromptPool:
             prompt.weight = faded + 1
             prompt.baseline = (faded * prompt.baseline + reward) / prompt.weight
             self._cumulative = []
-
-    def metrics(self) -> dict[str, float]:
-        return {}
 
     def _prompt(self, position: int, rewards: list[float]) -> Prompt | None:
         if self._advantage.baseline == "tracker":

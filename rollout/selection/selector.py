@@ -1,7 +1,8 @@
 """What a task selector must do, and the default one, which takes the tasks in order."""
 
+import abc
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,39 +19,28 @@ class Assignment(NamedTuple):
     baseline: float | None = None  # for its advantages, if the selector keeps one
 
 
-class TaskSelector(Protocol):
+class TaskSelector(abc.ABC):
     """Chooses the task of each group, and learns from the results."""
 
-    @property
-    def state(self) -> Struct | None:
-        """What a checkpoint must keep for a resume to make the same choices."""
+    state: Struct | None = None  # what a checkpoint must keep for a resume to make the same choices
 
-    async def prepare(self, sample: SampleRewards) -> None:
+    async def prepare(self, sample: SampleRewards) -> None:  # noqa: B027
         """Take any samples that it needs before its first `assign`."""
 
+    @abc.abstractmethod
     async def assign(self, group_id: int) -> Assignment:
         """A group's task. Asked again before `observe`, as after a resume, it gives the same."""
 
-    def observe(self, group: GroupSummary) -> None:
+    def observe(self, group: GroupSummary) -> None:  # noqa: B027
         """Take the result of a group that has been trained or filtered."""
 
     def metrics(self) -> dict[str, float]:
         """Its figures for the step that has just ended."""
+        return {}
 
 
-class InOrder:
+class InOrder(TaskSelector):
     """Gives group n the task at position n."""
-
-    state = None
-
-    async def prepare(self, sample: SampleRewards) -> None:
-        pass
 
     async def assign(self, group_id: int) -> Assignment:
         return Assignment(group_id)
-
-    def observe(self, group: GroupSummary) -> None:
-        pass
-
-    def metrics(self) -> dict[str, float]:
-        return {}
