@@ -36,14 +36,11 @@ async def start_resources(
     config: Config, copies: Path | None, run_id: str
 ) -> AsyncIterator[ActorResources]:
     """Runs the services. `copies` holds the user's code; a `run_id` shares one sandbox cap."""
-
-    def setup(name: str) -> WorkerSetup:
-        return WorkerSetup(name, config, str(copies) if copies else None)
-
+    folder = str(copies) if copies else None
     # A model behind a URL gives no tokens, so even a single turn goes through the gateway.
     name = config.agent or config.env or ("chat" if config.model.url else None)
-    rewards = {reward: RewardPool(setup(reward)) for reward in reward_names(config)}
-    agents = AgentPool(setup(name)) if name else None
+    rewards = {r: RewardPool(WorkerSetup(r, config, folder)) for r in reward_names(config)}
+    agents = AgentPool(WorkerSetup(name, config, folder)) if name else None
     pools: list[RewardPool | AgentPool] = [*rewards.values(), *filter(None, [agents])]
     async with contextlib.AsyncExitStack() as stack:
         for pool in pools:
@@ -56,7 +53,8 @@ async def start_resources(
         if agents:
             gateway, inner = Gateway(), None
             if needs:
-                path, inner = _private_socket(stack)
+                path = stack.enter_context(short_temporary_folder()) / "gateway"
+                inner = socket.create_server(os.fspath(path), family=socket.AF_UNIX)
             stack.push_async_callback(gateway.close)
             await gateway.listen(inner)
             agent = AgentRunner(config.rollout, gateway, agents, is_env=config.env is not None)
@@ -67,11 +65,6 @@ async def start_resources(
             if "always" in needs:
                 await sandboxes.pool()
         yield ActorResources(rewards, agent, sandboxes)
-
-
-def _private_socket(stack: contextlib.AsyncExitStack) -> tuple[Path, socket.socket]:
-    path = stack.enter_context(short_temporary_folder()) / "gateway"
-    return path, socket.create_server(os.fspath(path), family=socket.AF_UNIX)
 
 
 def _sandbox_config(config: Config) -> SandboxConfig:

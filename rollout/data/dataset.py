@@ -74,7 +74,13 @@ def load_dataset(config: DataConfig, prompter: Prompter | None, limits: TaskLimi
     """Loads the tasks of an RL run. A URL's model has no `prompter`, so lengths go unchecked."""
 
     def load(sources: list[str], split: str, name: str) -> Iterator[tuple[DataTask, int | None]]:
-        tasks = _read(sources, split, name, config, needs_prompt=not limits.has_agent)
+        tasks: list[DataTask] = []
+        needs_prompt = not limits.has_agent
+        for source in sources:
+            for place, row in filled_rows(source, split, header_test(config)):
+                if len(tasks) == MAX_ROWS:
+                    raise DataError(f"{place} is past the limit of {MAX_ROWS:,} rows.")
+                tasks.append(make_task(place, row, len(tasks), config, name, needs_prompt))
         return _measured(tasks, prompter, limits, config.max_prompt_tokens)
 
     dataset = assemble(config, load)
@@ -118,18 +124,6 @@ def assemble(config: DataConfig, read: ReadSet) -> Dataset:
         for task in held:
             eval_sets.setdefault(f"held_out/{task.set}".rstrip("/"), []).append(task)
     return Dataset(train, eval_sets, skipped, [], longest)
-
-
-def _read(
-    sources: list[str], split: str, name: str, config: DataConfig, needs_prompt: bool
-) -> list[DataTask]:
-    tasks: list[DataTask] = []
-    for source in sources:
-        for place, row in filled_rows(source, split, header_test(config)):
-            if len(tasks) == MAX_ROWS:
-                raise DataError(f"{place} is past the limit of {MAX_ROWS:,} rows.")
-            tasks.append(make_task(place, row, len(tasks), config, name, needs_prompt))
-    return tasks
 
 
 def _measured(

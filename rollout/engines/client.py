@@ -198,13 +198,11 @@ class EngineClient:
                 "To train without them, set train.replay_routing=false"
             ) from None
 
-    async def ready(self) -> None:
-        await self.call("/ready")
-
     async def until_ready(self) -> None:
         while True:
             with contextlib.suppress(EngineError):
-                return await self.ready()
+                await self.call("/ready")
+                return
             await asyncio.sleep(_READY_POLL_S)
 
     async def model_info(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Calls of the gateway from a worker process, as the built-in agents and catalogs make them."""
 
+import contextlib
 import http.client
 import json
 from typing import Any
@@ -40,11 +41,8 @@ def report_catalog(llm: LLM, text: str, in_place_of: int | None = None) -> int |
 def post(url: str, key: str, body: bytes) -> tuple[int, bytes]:
     """Posts to our own actor, and so uses no proxy. The episode's deadline bounds the wait."""
     parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc)
-    try:
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc)) as connection:
         headers = {"Authorization": f"Bearer {key}", "X-Read-Timeout": "inf"}
         connection.request("POST", parts.path, body, headers)
         response = connection.getresponse()
         return response.status, response.read()
-    finally:
-        connection.close()

@@ -30,6 +30,7 @@ class SandboxLease:
         self.access = access
         self.fault: OffbeatError | None = None
         self.ending = contextlib.AsyncExitStack()
+        self.calls: set[asyncio.Task[Any]] = set()  # that are under way
         self._service, self._image = service, image
         self._sandbox: LiveSandbox | None = None
         self._making = asyncio.Lock()
@@ -47,7 +48,7 @@ class SandboxService:
 
     def __init__(self, config: SandboxConfig, gateway_socket: Path | None, run_id: str) -> None:
         self._timeout_s, self._pool = config.timeout_s, SandboxPool(config, gateway_socket, run_id)
-        self._leases: dict[str, tuple[SandboxLease, set[asyncio.Task[Any]]]] = {}
+        self._leases: dict[str, SandboxLease] = {}
         self._starting: asyncio.Task[None] | None = None
 
     async def listen(self) -> None:
@@ -70,25 +71,23 @@ class SandboxService:
     @contextlib.asynccontextmanager
     async def lease(self, image: str | None) -> AsyncIterator[SandboxLease]:
         key = secrets.token_hex(16)
-        lease = SandboxLease(self, image, SandboxAccess(self._url, key))
-        self._leases[key] = lease, set()
+        lease = self._leases[key] = SandboxLease(self, image, SandboxAccess(self._url, key))
         async with lease.ending:
             try:
                 yield lease
             finally:
-                _, calls = self._leases.pop(key)
+                calls = self._leases.pop(key).calls
                 for call in calls:
                     call.cancel()
                 if calls:
                     await asyncio.wait(calls)
 
     async def _handle(self, request: web.Request) -> web.Response:
-        if bearer(request) not in self._leases:
+        if not (lease := self._leases.get(bearer(request))):
             return web.Response(status=401, text="The episode has ended, and its sandbox with it.")
-        lease, calls = self._leases[bearer(request)]
         call = asyncio.create_task(self._answer(lease, request))
-        calls.add(call)
-        call.add_done_callback(calls.discard)
+        lease.calls.add(call)
+        call.add_done_callback(lease.calls.discard)
         try:
             return web.Response(body=msgspec.msgpack.encode(await call))
         except (SandboxError, ConfigError) as error:

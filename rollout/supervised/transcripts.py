@@ -40,19 +40,16 @@ def as_group(task: DataTask, group_id: int, codec: ChatCodec) -> Group:
     example = msgspec.json.decode(task.packed_row, type=Example)
     try:
         if example.recorded:
-            episodes = [_unsampled(episode_log.episode_of(example.recorded, codec.vocab_size))]
+            stored = episode_log.episode_of(example.recorded, codec.vocab_size)
+            # Its log-probs and weight versions are another run's, so only the mask is kept.
+            kept = [replace(s, arrays={"loss_mask": s.array("loss_mask")}) for s in stored.segments]
+            episodes = [replace(stored, segments=kept)]
         else:
             pairs = zip(range(len(example.endings)), (1.0, 0.0), strict=False)
             episodes = [_episode(example, index, reward, codec) for index, reward in pairs]
     except (Refusal, ValueError, OverflowError) as error:
         raise DataError(f"{task.place}: {error}") from None
     return Group(group_id, task.task_id, task.prompt, episodes, task.set)
-
-
-def _unsampled(episode: Episode) -> Episode:
-    """Drops the log-probs and weight versions, which are another run's."""
-    segments = [replace(s, arrays={"loss_mask": s.arrays["loss_mask"]}) for s in episode.segments]
-    return replace(episode, segments=segments)
 
 
 def _episode(example: Example, index: int, reward: float, codec: ChatCodec) -> Episode:

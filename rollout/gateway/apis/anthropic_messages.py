@@ -7,18 +7,10 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from offbeat.rollout.data.messages import json_text
+from offbeat.rollout.data.messages import Json, json_text
 from offbeat.rollout.gateway.apis import options, wire
 from offbeat.rollout.gateway.apis.wire import Answer, Effort, TextPart, Tokens, text_of
-from offbeat.rollout.gateway.chat import (
-    Ask,
-    Json,
-    Message,
-    Reply,
-    ToolCall,
-    function_tool,
-    warn_once,
-)
+from offbeat.rollout.gateway.chat import Ask, Message, Reply, ToolCall, function_tool, warn_once
 from offbeat.rollout.gateway.session import Session
 
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
