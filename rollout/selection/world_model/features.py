@@ -1,4 +1,4 @@
-"""States and actions as weighted, named features."""
+"""Turns the text of a state or an action into weighted features, the world model's input."""
 
 import itertools
 import math
@@ -16,9 +16,9 @@ Role = tuple[str, ...]  # of a word: how the lines that have it start
 
 
 def of_text(text: str) -> Features:
-    """Each line as a whole, its words, their pairs, and the rough size of its numbers.
+    """A text's features: its lines, their words and word pairs, and the rough size of numbers.
 
-    Lines count the same. One that reads `name: value` has kinds of its own.
+    Each line has the same weight. The features of a line `name: value` get kinds for that name.
     """
     found: Features = defaultdict(float)
     lines = _lines(text)
@@ -37,13 +37,13 @@ def of_text(text: str) -> Features:
 
 
 def of_state(text: str) -> Features:
-    """Also which kinds of line share a word, as when a goal names a control that is still off."""
+    """A state's text features, and which lines share a word, as when a goal names a control."""
     shared = Counter(role for role in _roles(text).values() if len(role) > 1)
     return of_text(text) | _weighted("roles", shared)
 
 
 def of_action(state: str, action: str) -> Features:
-    """Also which kinds of line mention the action's words, which holds for words never seen."""
+    """An action's text features, and which of the state's lines have its words, even new ones."""
     words = {word for line in _lines(action) for word in _words(line)}
     named = (role for word, role in _roles(state).items() if word in words)
     return of_text(action) | _weighted("roles", Counter(named))
@@ -75,7 +75,7 @@ def _words(line: str) -> list[str]:
 
 
 def _sizes(word: str) -> list[str]:
-    """Bins that overlap, so that near numbers share some."""
+    """A number's bins on a log scale. They overlap, so that near numbers share some."""
     if not (word[0].isdecimal() and (number := float(word))):
         return []
     low = math.floor(6 * math.log2(number))

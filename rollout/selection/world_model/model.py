@@ -25,13 +25,15 @@ _LATENT_WEIGHT = 0.1
 
 
 class Prediction(NamedTuple):
-    """For each action, in the outcome's own unit."""
+    """The mean and standard deviation of each action's predicted outcome, in its own unit."""
 
     mean: np.ndarray
     spread: np.ndarray
 
 
 class WorldModel:
+    """Predicts the outcome of an action in a state, and how uncertain that is, from their text."""
+
     def __init__(self, centre: float, scale: float) -> None:
         self.centre, self.scale = centre, scale  # of the outcomes
         self.network = Network()
@@ -41,7 +43,7 @@ class WorldModel:
     def fit(
         cls, transitions: Sequence[Transition], seed: int, latent_weight: float = _LATENT_WEIGHT
     ) -> "WorldModel":
-        """From scratch, so that the same transitions and seed give the same model."""
+        """Trains a model from scratch, so that the same transitions and seed give the same one."""
         transitions = transitions[-MAX_TRANSITIONS:]
         states = Bags.of([features.of_state(t.state) for t in transitions])
         actions = Bags.of([features.of_action(t.state, t.action) for t in transitions])
@@ -60,7 +62,7 @@ class WorldModel:
     def predict(
         self, pairs: Sequence[tuple[str, str]], tried: Sequence[Transition] = ()
     ) -> Prediction:
-        """Of states with an action each. `tried` are results that came after the fit."""
+        """Predicts each (state, action) pair's outcome. `tried` adds results from after the fit."""
         tried = [t for t in tried if t.outcome is not None]
         network, count = self.network, len(tried)
         embedded = self._embed([*((t.state, t.action) for t in tried), *pairs])
@@ -100,7 +102,7 @@ class WorldModel:
         return torch.linalg.solve_triangular(self._root, columns, upper=False)
 
     def _standardised(self, transitions: Sequence[Transition]) -> Tensor:
-        """An unknown outcome is NaN."""
+        """The outcomes, centred and scaled as in the fit. An unknown one is NaN."""
         outcomes = np.array([t.outcome for t in transitions], np.float64)
         return torch.from_numpy((outcomes - self.centre) / self.scale).float()
 

@@ -35,7 +35,7 @@ class Bags(NamedTuple):
 
     @classmethod
     def of(cls, bags: list[Features]) -> "Bags":
-        """Features are hashed, so one that no fit has seen still tells texts apart."""
+        """Hashes features into ids, so that one which no fit has seen still tells texts apart."""
         table = np.zeros((len(bags), min(_MOST_IN_A_BAG, max(1, *map(len, bags))), 3), np.float32)
         for row, bag in zip(table, bags, strict=True):
             heaviest = heapq.nlargest(len(row), bag, key=bag.__getitem__)
@@ -54,7 +54,7 @@ def _places(feature: Feature) -> tuple[int, int]:
 
 
 class Encoder(nn.Module):
-    """At first a random projection, which keeps the distances between features."""
+    """Embeds a text's features. It starts as a random projection, which keeps their distances."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,6 +70,8 @@ class Encoder(nn.Module):
 
 
 class Network(nn.Module):
+    """Encoders of states and actions, a next-state predictor, and a Gaussian process's kernel."""
+
     def __init__(self) -> None:
         super().__init__()
         self.state, self.action = Encoder(), Encoder()
@@ -81,12 +83,12 @@ class Network(nn.Module):
         self.log_variances = nn.Parameter(torch.tensor([0.5, 0.3, 0.6, 0.1, 0.1]).log())
 
     def forward(self, states: Bags, actions: Bags) -> Tensor:
-        """[n, 3, WIDTH]: the state, the action and the predicted next state."""
+        """The embeddings of the state, the action and the predicted next state: [n, 3, WIDTH]."""
         state, action = self.state(states), self.action(actions)
         return torch.stack([state, action, self.predictor(torch.cat([state, action], 1))], 1)
 
     def covariance(self, these: Tensor, those: Tensor) -> Tensor:
-        """[these, those], between outcomes."""
+        """The prior covariance between the outcomes of two sets of embeddings: [these, those]."""
         left, right = these.transpose(0, 1), those.transpose(0, 1)
         squares = left.square().sum(2)[:, :, None] + right.square().sum(2)[:, None]
         state, action, following = (2 * left @ right.mT - squares).exp()
@@ -95,7 +97,7 @@ class Network(nn.Module):
 
     @property
     def variance(self) -> Tensor:
-        """Of an outcome that is like none seen."""
+        """The prior variance of an outcome, which is all that is known far from any result."""
         return self.log_variances[:4].exp().sum()
 
     def noisy_covariance(self, embedded: Tensor) -> Tensor:
@@ -103,7 +105,7 @@ class Network(nn.Module):
         return self.covariance(embedded, embedded) + noise * torch.eye(len(embedded))
 
     def outcome_loss(self, embedded: Tensor, outcomes: Tensor) -> Tensor:
-        """Their negative log-likelihood, each."""
+        """The outcomes' negative log-likelihood under the Gaussian process, per outcome."""
         root = torch.linalg.cholesky(self.noisy_covariance(embedded))
         whitened = torch.linalg.solve_triangular(root, outcomes[:, None], upper=False)
         return (whitened.square().sum() / 2 + root.diagonal().log().sum()) / max(1, len(outcomes))
@@ -119,7 +121,7 @@ class Network(nn.Module):
 
 
 def collapse(embeddings: Tensor) -> Tensor:
-    """Above 0 if dimensions hardly vary over the batch, or vary together."""
+    """A penalty on embeddings whose dimensions hardly vary over the batch, or vary together."""
     centred = embeddings - embeddings.mean(0)
     covariance = centred.T @ centred / max(1, len(embeddings) - 1)
     spread = (covariance.diagonal() + 1e-6).sqrt()
