@@ -36,11 +36,14 @@ async def start_resources(
     config: Config, copies: Path | None, run_id: str
 ) -> AsyncIterator[ActorResources]:
     """Runs the services. `copies` holds the user's code; a `run_id` shares one sandbox cap."""
-    folder = str(copies) if copies else None
+
+    def setup(name: str) -> WorkerSetup:
+        return WorkerSetup(name, config, str(copies) if copies else None)
+
     # A model behind a URL gives no tokens, so even a single turn goes through the gateway.
     name = config.agent or config.env or ("chat" if config.model.url else None)
-    rewards = {r: RewardPool(WorkerSetup(r, config, folder)) for r in reward_names(config)}
-    agents = AgentPool(WorkerSetup(name, config, folder)) if name else None
+    rewards = {reward: RewardPool(setup(reward)) for reward in reward_names(config)}
+    agents = AgentPool(setup(name)) if name else None
     pools: list[RewardPool | AgentPool] = [*rewards.values(), *filter(None, [agents])]
     async with contextlib.AsyncExitStack() as stack:
         for pool in pools:

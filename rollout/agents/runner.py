@@ -1,4 +1,4 @@
-"""Runs an agent through one episode, with its model calls recorded by the gateway."""
+"""Runs an agent through an episode in a worker process, while the gateway records its calls."""
 
 from dataclasses import dataclass, field
 

@@ -36,11 +36,11 @@ class _Disclosure(msgspec.Struct):
 
 async def _catalog(body: bytes, session: Session, role: str) -> Answer:
     told = msgspec.json.decode(body, type=_Disclosure)
-    return Answer({"tokens": await session.note_catalog(role, told.text, told.in_place_of)})
+    return {"tokens": await session.note_catalog(role, told.text, told.in_place_of)}
 
 
 async def _last_text(body: bytes, session: Session, role: str) -> Answer:
-    return Answer({"text": session.last_text})
+    return {"text": session.last_text}
 
 
 _APIS: dict[str, Callable[[bytes, Session, str], Awaitable[Answer]]] = {
@@ -120,10 +120,10 @@ async def _answer(name: str, body: bytes, session: Session, role: str) -> web.Re
         return _error(400, str(refusal), codes.get(refusal.limit or ""))
     except EngineError:
         return _error(503, "The engine has failed, and the episode will start again.")
-    if answer.events is None:
-        return _json(answer.body)
+    if isinstance(answer, dict):
+        return _json(answer)
     ending = b"data: [DONE]\n\n" if name.endswith("completions") else b""
-    events = b"".join(map(_event, answer.events)) + ending
+    events = b"".join(map(_event, answer)) + ending
     return web.Response(body=events, content_type="text/event-stream")
 
 

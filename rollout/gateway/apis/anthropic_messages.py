@@ -74,12 +74,12 @@ class _Request(Struct):
 async def message(raw: bytes, session: Session, role: str) -> Answer:
     request = options.decode(raw, _Request)
     body = _body(request.model, await session.call(role, _ask(request)))
-    return Answer(body, _events(body) if request.stream else None)
+    return _events(body) if request.stream else body
 
 
 async def count_tokens(raw: bytes, session: Session, role: str) -> Answer:
     ask = _ask(options.decode(raw, _Request))
-    return Answer({"input_tokens": await session.count_prompt(role, ask)})
+    return {"input_tokens": await session.count_prompt(role, ask)}
 
 
 def _ask(request: _Request) -> Ask:

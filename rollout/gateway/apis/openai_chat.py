@@ -207,9 +207,9 @@ def _answer(
         "prompt_tokens_details": {"cached_tokens": replies[0].cached_tokens},
     }
     if not request.stream:
-        return Answer(head | {"choices": choices, "usage": usage})
+        return head | {"choices": choices, "usage": usage}
     head["object"] = f"{kind}.chunk" if is_chat else kind
     events = [head | {"choices": [chunk]} for chunk in chunks]
     if (request.stream_options or {}).get("include_usage"):
         events.append(head | {"choices": [], "usage": usage})
-    return Answer({}, events)
+    return events

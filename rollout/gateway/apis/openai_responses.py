@@ -86,12 +86,12 @@ async def respond(raw: bytes, session: Session, role: str) -> Answer:
     response = _response(request, reply)
     session.stored[response["id"]] = [*ask.messages[bool(request.instructions) :], reply.message]
     events = (event | {"sequence_number": n} for n, event in enumerate(_events(response)))
-    return Answer(response, events if request.stream else None)
+    return events if request.stream else response
 
 
 async def count_tokens(raw: bytes, session: Session, role: str) -> Answer:
     tokens = await session.count_prompt(role, _ask(options.decode(raw, _Request), session))
-    return Answer({"object": "response.input_tokens", "input_tokens": tokens})
+    return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
 def _ask(request: _Request, session: Session) -> Ask:

@@ -1,23 +1,17 @@
 """The types and conversions that the gateway's APIs share."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from offbeat.rollout.data.messages import json_text
 from offbeat.rollout.gateway.chat import Json, Refusal, ToolCall, function_tool, warn_once
 
+Answer = Json | Iterable[Json]  # an API's response: a whole body, or the events to stream
 Tokens = Annotated[int, Meta(ge=1)]
 Effort = Annotated[str, Meta(pattern=r"^\w{1,16}$")]
 _TEXT_PARTS = ("text", "input_text", "output_text")
-
-
-class Answer(NamedTuple):
-    """An API's response, before it is encoded."""
-
-    body: Json
-    events: Iterable[Json] | None = None  # to stream instead
 
 
 class TextPart(Struct):
