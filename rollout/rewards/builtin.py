@@ -75,12 +75,12 @@ def _same(given: str, expected: str) -> bool:
         return same_quantity(guess, gold)
     from offbeat.rollout.rewards.formulas import same_formula  # it loads math-verify and SymPy
 
-    return same_formula(given, expected)
+    return same_formula(given if "=" in expected else _result(given), expected)
 
 
 def _result(text: str) -> str:
     """The last side of an equation. Several equations, such as "x=1, y=2", stay whole."""
-    if re.search(r"[=≈].*(?:, |;|,\D).*=|[<>!]=", text):
+    if re.search(r"[=≈].*(?:, |;|,\D|\\\\).*=|[<>!]=", text):
         return text
     side = re.split(r"=|≈|\\approx", text)[-1].strip()
     return side[1:-1] if re.fullmatch(r"\([^(),]*\)|\{[^{},]*\}", side) else side

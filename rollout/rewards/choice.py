@@ -20,7 +20,8 @@ _STATEMENTS = (  # further marks of an answer: "the best option is", "I choose",
     r"|\b(?:I|we)(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b"
     r"|\b(?:matches|corresponds to|is) (?=[*]{0,2}(?:option|choice)\b)|[故应题]选)"
     r"|(?<![\w'])(?-i:(?P<verdict>[A-Z]))[)*]{0,3}(?: \([^()\n]{1,60}\))? "
-    r"(?:is|must be|seems) (?:the |my )?(?:only )?(?:correct|right|best|answer)\b"
+    r"(?:(?:is|must be|seems) (?:the |my )?(?:only )?(?:correct|right|best|answer)"
+    r"|best [a-z]+[^s\W]s|(?:fits|matches) best)\b"
     r"(?! (?:only|if|but|when|about|in|for)\b|,? but|\?)"
 )
 _OPTION_LINE = re.compile(  # a line that starts with an option's letter: "- **B.** Paris"
@@ -30,7 +31,7 @@ _OPTION_LINE = re.compile(  # a line that starts with an option's letter: "- **B
 )
 _CONCLUDED = re.compile(  # a letter that ends the reply as its conclusion: "so it must be (B)."
     r"(?:\b(?i:so|thus|therefore|hence|it is|it's|must be|leaves|leaving|left with|option|choice)"
-    r"[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])(?:[.)*]{0,4}|[.):][^.\n]{1,80}\.?\*{0,2})\Z"
+    r"[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])(?:[.)*]{0,4}|(?:[.):]| - )[^.\n]{1,80}\.?\*{0,2})\Z"
 )
 _CALLED_CORRECT = re.compile(r"(?i)(?:.*[.:(—-])?[ *]*(?:this is )?correct\b|.*[✓✔✅]")
 _REJECTED = re.compile(r"(?i)\b(?:wrong|incorrect|false|not)\b")
@@ -43,7 +44,7 @@ def choice(task: Task, episode: Episode) -> bool:
 
 def chosen_letter(reply: str) -> str | None:
     """The letter that the reply picks. None if it names no option, or several."""
-    text = _FONT.sub("", unicodedata.normalize("NFKC", reply))
+    text = _FONT.sub("", unicodedata.normalize("NFKC", re.sub(" ?[\u2013—] ?", " - ", reply)))
     letters = {letter.upper() for letter in final_answers(text, _LETTERS)}
     return letters.pop() if len(letters) == 1 else None
 

@@ -41,13 +41,22 @@ _NO_CLAIM = re.compile(  # words before a number that is not offered: "not 5", "
     r"|\bI (?:can't|cannot|could not|couldn't|am unable)(?:(?! but )[^.,;:\n])*\Z",
     re.I,
 )
+_NO_RESULT = re.compile(  # an ending that gives up, finds no answer, or announces another step
+    r"\b(?:can't|cannot|unable to|impossible to) (?:be )?(?:determine|answer|solve)"
+    r"(?!.*(?:\b(?:but|however|so|assum\w+)\b|=))"
+    r"|\bno (?:valid |real )?(?:answer|solution|maximum|minimum)s?(?: exists?)?\W*\Z"
+    r"|\b(?:next|now),? (?:(?:we|I) (?:need|must|have to|will)|let)\b(?!.*(?:check|verif))\D*\Z",
+    re.I | re.S,
+)
 # Numbers that a concluding sentence repeats from the question: "after 3 days", "each of the 4".
-_CONTEXT = re.compile(r"\b(?:the|all|these|those|his|her|their|its|every) \Z", re.I)
+_CONTEXT = re.compile(
+    r"(?i)\b(?:the|all|these|those|his|her|their|its|every|(?:after|before) \w+ing(?: away)?) \Z"
+)
 _DURING = re.compile(r"\b(?:after|in|over|for|during|within|across) \Z", re.I)
 # Numbers that the answer is chosen from or compared with.
 _COMPARED = re.compile(
     r"\b(?:among(?:st)?|(?:larg|small|great|bigg|high|low)(?:er than|est(?: \w+)? of)"
-    r"|followed by|out of|other (?:two|numbers),?)(?: both| the numbers)? "
+    r"|between|followed by|out of|other (?:two|numbers),?)(?: both| the numbers)? "
     r"(?:[-\d.]+,? (?:and |or )?)*\Z",
     re.I,
 )
@@ -168,7 +177,7 @@ def _values(text: str) -> list[Span]:
 
 
 def _is_aside(text: str, start: int, end: int) -> bool:
-    nearby = max(0, start - 12)
+    nearby = max(0, start - 24)
     return bool(
         (_CONTEXT.search(text, nearby, start) and "=" not in text[start:end])
         or _is_compared(text, start, end)
@@ -203,6 +212,8 @@ def _conclusion(text: str) -> Span | None:
     """
     if (top := _HEADLINE.match(text)) and not _GOES_ON.search(text):
         return top.span(top.lastindex or 0)
+    if _NO_RESULT.search(text, max(0, len(text) - LONGEST_ANSWER)):
+        return None
     last_digit = re.search(r"\d|\$|[)\]]\\", text[::-1])
     end = len(text) - last_digit.start() + 80 if last_digit else len(text)
     offset = max(0, end - LONGEST_ANSWER)

@@ -70,6 +70,13 @@ _SUPPOSED = re.compile(
     r"(?: (?:that|the|our|my|final|correct|option|choice))* ?\(?\Z",
     re.I,
 )
+# Nor does "If the fee were waived, the answer would be 5".
+_COUNTERFACTUAL = re.compile(r"(?i)\bif\b[^.\n]*\banswer would be\Z")
+# The last of several cases, up to its value: "If it is simple: 5. If it is compound: ".
+_LAST_CASE = re.compile(
+    r"(?i)\b(?:if|with) [^.:,\n]++[:,].{1,40}[.\n]\W*+(?:if|without) [^.:,\n]++[:,](?:\W|the)*+\Z"
+)
+_CLOSING_OFFER = re.compile(r"(?:Would you like|Do you want|Let me know|Feel free)\b.*\s*\Z")
 _LEAD = re.compile(  # what may stand between a mark and its value: "is clearly **option (B"
     r"(?:[\s*_:}`\"'>,~≈→✅]|\b(?:therefore|thus|then|indeed|still|clearly|simply|just|actually"
     r"|about|approximately|exactly|most|likely|probably|definitely|option|choice|letter|either"
@@ -80,7 +87,7 @@ _LEAD = re.compile(  # what may stand between a mark and its value: "is clearly 
 _TAKEN_BACK = re.compile(  # words right after an answer that withdraw it: "No, wait"
     r"(?:\W|\b(?:wait|but|hmm+|oh|oops|sorry|actually|no|however)\b)*?"
     r"(?:no,? wait|wait\W{1,3}no\b|actually,? no[,.!]|scratch that|correction:"
-    r"|I made an? (?:mistake|error)"
+    r"|I (?:made an? (?:mistake|error)|forgot|overlooked|mis(?:read|counted|calculated))"
     r"|(?:that|this|which)?(?:'s|\bis|\bwas) (?:wrong|incorrect|not (?:right|correct))"
     r"|actually,? it(?:'s| is| should be))",
     re.I,
@@ -88,7 +95,7 @@ _TAKEN_BACK = re.compile(  # words right after an answer that withdraw it: "No, 
 # A doubt, and then another value: "Wait, that ignores friction. Actually it's 5."
 _CORRECTED = re.compile(
     r"\W*+(?:(?:but|oh)\W++)?(?:wait|hmm+|oops|hold on)\b.*?"
-    r"\b(?:actually,? it(?:'s| is| should be)|it(?:'s| is) actually) ",
+    r"\b(?:actually,? it(?:'s| is| should be)|(?:it's|is|are) (?:actually|really)) ",
     re.I | re.S,
 )
 # The links that make a value before the answer a guess too: "3, or the answer is 5".
@@ -136,6 +143,8 @@ def has_box(text: str) -> bool:
 
 
 def _concluded(text: str, notation: Notation) -> list[str]:
+    if offer := _CLOSING_OFFER.search(text, max(0, len(text) - _NEARBY)):
+        text = text[: offer.start()]
     if (span := notation.conclusion(text)) is None:
         return []
     return _with_neighbours(text, _Found(*span, [text[slice(*span)]]), notation)
@@ -173,6 +182,8 @@ def _read_mark(reply: str, mark: re.Match[str], notation: Notation) -> _Found | 
             return None  # the tag is only mentioned
         return _Found(mark.start(), start + length, values, kind)
     if _SUPPOSED.search(reply, max(0, mark.start() - 40), mark.start()):
+        return None
+    if _COUNTERFACTUAL.search(reply, max(0, start - _NEARBY), start):
         return None
     if kind == "verdict":
         return _Found(mark.start(), mark.end(), [mark["verdict"]], kind)
@@ -230,7 +241,7 @@ def _listed_before(
 
 
 def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]:
-    """The found values, and those that the prose on either side offers as well."""
+    """The found values, and those that the prose on either side offers. Empty for one case of two."""
     values = list(found.values)
     after, end = _undecorated(reply[found.end : found.end + _NEARBY]), 0
     is_next = True
@@ -249,6 +260,8 @@ def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]
         end = stop
     offset = max(0, found.start - _NEARBY)
     before = _undecorated(reply[offset : found.start])
+    if _LAST_CASE.search(before):
+        return []
     start = len(before)
     for first, stop in reversed(notation.values(before)[-_MOST_VALUES:]):
         link, value = before[stop:start], before[first:stop]

@@ -17,6 +17,7 @@ _REWRITES = [  # other ways to write a number or an operation, each with its usu
     for pattern, replacement in [
         (r"(?:\{,\}|,?\\[,!])(?<=.)(?=\d{3}(?!\d))", ","),  # 1{,}200 and 1\,200
         (r"\{,\}(?<=\d...)(?=\d)", "."),  # 1{,}5
+        (r"\\(?:begin|end)\{(?:align(?:ed)?|equation)\*?\}|(?:\\\\\s{0,9})?&(?= ?=)", ""),  # layout
         (r" : (?<=\d : )(?=\d)", ":"),  # 3 : 4
         (r"\*\*(?<=[\w)]\*\*)(?=\d)", "^"),  # 2**3
         (r"(?:√|square root of )\s?(\d+(?:\.\d+)?|[a-z]\b)", r"\\sqrt{\1}"),
