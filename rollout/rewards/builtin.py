@@ -16,7 +16,9 @@ _WORD = re.compile("[A-Z][a-z]+|yes|no|true|false")  # an answer that is a word,
 
 def without_reasoning(completion: str) -> str:
     """The text after the last closed reasoning block. Reasoning that never ends is dropped."""
-    return completion.rpartition(THINK_END)[2].partition(THINK_START)[0]
+    completion = completion.replace("<|channel|>analysis<|message|>", THINK_START)  # GPT-OSS's
+    completion = completion.replace("<|channel|>final<|message|>", THINK_END)
+    return completion.removesuffix("<|return|>").rpartition(THINK_END)[2].partition(THINK_START)[0]
 
 
 def final_answer(answer: str) -> str:

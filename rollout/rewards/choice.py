@@ -21,7 +21,7 @@ _STATEMENTS = (  # further marks of an answer: "the best option is", "I choose",
     r"|\b(?:matches|corresponds to|is) (?=[*]{0,2}(?:option|choice)\b)|[故应题]选)"
     r"|(?<![\w'])(?-i:(?P<verdict>[A-Z]))[)*]{0,3}(?: \([^()\n]{1,60}\))? "
     r"(?:(?:is|must be|seems) (?:the |my )?(?:only )?(?:correct|right|best|answer)"
-    r"|best [a-z]+[^s\W]s|(?:fits|matches) best)\b"
+    r"|the (?:correct|right|best) (?:answer|choice)|best [a-z]+[^s\W]s|(?:fits|matches) best)\b"
     r"(?! (?:only|if|but|when|about|in|for)\b|,? but|\?)"
 )
 _OPTION_LINE = re.compile(  # a line that starts with an option's letter: "- **B.** Paris"
@@ -30,8 +30,9 @@ _OPTION_LINE = re.compile(  # a line that starts with an option's letter: "- **B
     re.M,
 )
 _CONCLUDED = re.compile(  # a letter that ends the reply as its conclusion: "so it must be (B)."
-    r"(?:\b(?i:so|thus|therefore|hence|it is|it's|must be|leaves|leaving|left with|option|choice)"
-    r"[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])(?:[.)*]{0,4}|(?:[.):]| - )[^.\n]{1,80}\.?\*{0,2})\Z"
+    r"(?:\b(?i:so|thus|therefore|hence|it is|it's|actually|(?:must|should) be|option|choice"
+    r"|statement|(?:leaves|leaving)(?: us with)?|left with)[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])"
+    r"(?:(?: is true)?[.)*]{0,4}|(?:[.):]| - )[^.\n]{1,80}\.?\*{0,2})\Z"
 )
 _CALLED_CORRECT = re.compile(r"(?i)(?:.*[.:(—-])?[ *]*(?:this is )?correct\b|.*[✓✔✅]")
 _REJECTED = re.compile(r"(?i)\b(?:wrong|incorrect|false|not)\b")
@@ -71,6 +72,8 @@ def _conclusion(text: str) -> Span | None:
     if is_listed and len(ticked) == 1:
         return ticked[0].span(1)
     if lines and lines[-1].start() == last_line and is_listed:
+        if [line.start() for line in lines if "**" in line[0]] == [0]:
+            return lines[0].span(1)  # a headline, above the options that it rejects
         # After a list of the options, one of them is named again.
         is_repeated = lines[-1][1] in [line[1] for line in lines[:-1]]
         return lines[-1].span(1) if is_repeated else None

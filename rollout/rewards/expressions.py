@@ -37,22 +37,25 @@ _TOKEN = re.compile(  # splits prose into the pieces of expressions. A piece's g
 _PROSE = re.compile(rf"(?:^|[ (])(?!{FUNCTIONS}|{MULTIPLIER})[A-Za-z]{{2,}}[:,]? (?![-+=^/])")
 _HAS_NUMBER = re.compile(r"\d|\\pi|\\infty")
 _NO_CLAIM = re.compile(  # words before a number that is not offered: "not 5", "step 2"
-    r"(?:\bnot|n't(?: be)?|\bnever|instead of|rather than|不是|\bstep)[ *$]*\Z"
+    r"(?:(?:\bnot|cannot|n't)(?: be)?|\bnever|instead of|rather than|不是|\bstep)[ *$]*\Z"
     r"|\bI (?:can't|cannot|could not|couldn't|am unable)(?:(?! but )[^.,;:\n])*\Z",
     re.I,
 )
 _NO_RESULT = re.compile(  # an ending that gives up, finds no answer, or announces another step
-    r"\b(?:can't|cannot|unable to|impossible to) (?:be )?(?:determine|answer|solve)"
-    r"(?!.*(?:\b(?:but|however|so|assum\w+)\b|=))"
+    r"\b(?:(?:can't|cannot|unable to|impossible to) (?:be )?(?:determine|answer|solve)"
+    r"|I (?:have|did|could)(?:n't| not) (?:find|found) (?:its|the) (?:exact )?(?:value|answer))"
+    r"(?!.*\b(?:but|so)\b)[^.=\n]*+\W*(?:\Z|if you|please|could you)"
     r"|\bno (?:valid |real )?(?:answer|solution|maximum|minimum)s?(?: exists?)?\W*\Z"
     r"|\b(?:next|now),? (?:(?:we|I) (?:need|must|have to|will)|let)\b(?!.*(?:check|verif))\D*\Z",
     re.I | re.S,
 )
 # Numbers that a concluding sentence repeats from the question: "after 3 days", "each of the 4".
 _CONTEXT = re.compile(
-    r"(?i)\b(?:the|all|these|those|his|her|their|its|every|(?:after|before) \w+ing(?: away)?) \Z"
+    r"(?i)\b(?:the|all|these|those|his|her|their|its|every|(?:after|before) \w+ing(?: away)?) \**\Z"
 )
 _DURING = re.compile(r"\b(?:after|in|over|for|during|within|across) \Z", re.I)
+# In "9 workers finish the job in 8 days", the time is the result.
+_TIME_TAKEN = re.compile(r"\b(?:finish|complet|fill|empt)\w*(?: [a-z]+){0,3} in \Z")
 # Numbers that the answer is chosen from or compared with.
 _COMPARED = re.compile(
     r"\b(?:among(?:st)?|(?:larg|small|great|bigg|high|low)(?:er than|est(?: \w+)? of)"
@@ -67,6 +70,7 @@ _CIRCUMSTANCE = re.compile(
     r"|\b(?:at|when|where|as) (?:\\\( ?|\$)?(?=[a-z] ?(?:=|\\to))"
     r"|= ?\$?[\d,.]+(?: [a-z]+){1,4} (?:for|in|per|to [a-z]+) (?=\d+ [a-z])"
     r"|, which is (?=[\d.]+(?:% of| more| less| fewer))"
+    r"|\bcan [a-z]+ \d+[a-z ]*,? (?:and|with) [a-z' ]*(?=\$?[\d.]+[a-z ]* left)"  # a remainder
 )
 # "9 pets: 5 cats and 4 dogs", up to the last number.
 _BREAKDOWN = re.compile(r"\d\** [a-z]+\**: [^=:\d]*\d[^=:]* and \$?\Z")
@@ -79,12 +83,15 @@ _AFTERTHOUGHT = re.compile(
     r"(?:(?:quick |sanity |double[- ])?check|verif\w+|验算|检验)[ *]*:"
     r"|(?:substituting|plugging|checking|to (?:check|verify)|let(?: me|'s) (?:check|verify))"
     r"(?=.*(?:✓|✔|matches|checks out|\b(?:is |[.,] )correct\b|as (?:required|expected)))"
-    r"|we can (?:check|verify) (?:this|it|that)|let me know"
+    r"|we can (?:check|verify) (?:this|it|that)|let me know|here's why"
+    r"|if [^\n]* would [^\n]* instead\W*\Z"
     r"|\([A-Z][a-z]* [^()]*\)\W*\Z|\d\.\s*\Z)",
     re.I | re.S,
 )
 # Words that show that the working is not over.
-_GOES_ON = re.compile(r"(?i)\b(?:so|therefore|thus|hence|wait|actually|but|instead|total)\b")
+_GOES_ON = re.compile(
+    r"(?i)\b(?:wait|actually|but|(?:so|therefore|thus|hence|instead|total)(?=\D{0,200}+\d))\b"
+)
 # A first line that is only a number, or a number and its unit in bold, and then words.
 _HEADLINE = re.compile(
     r"\s*+(?:\*\*(\$?-?\d[\d,]*(?:\.\d+)?%?)(?: [a-z]+){0,2}\.?\*\*\.?|(-?\d+(?:\.\d+)?)\n)"
@@ -177,7 +184,9 @@ def _values(text: str) -> list[Span]:
 
 
 def _is_aside(text: str, start: int, end: int) -> bool:
-    nearby = max(0, start - 24)
+    nearby = max(0, start - 48)
+    if _TIME_TAKEN.search(text, nearby, start):
+        return False
     return bool(
         (_CONTEXT.search(text, nearby, start) and "=" not in text[start:end])
         or _is_compared(text, start, end)

@@ -52,7 +52,7 @@ _MARKS = (  # a group for each kind: \boxed, <answer>, "answer":, ####, Answer:,
     r"|(?P<hashes>(?<!#)####(?![ *]{0,9}(?:\d+[.):] +\S|[a-z]{2}|#)))"
     r"|(?P<label>\b(?:final[ _](?:answer|result)|answer)[ *_]{0,9}(?:\([\w ]{1,20}\)[ *]{0,3})?"
     r"(?:[:=\n]|-\s)"
-    rf"|(?:{EUROPEAN_ANSWER}(?: \w{{1,12}})?|{_ASIAN_ANSWER})[ *]{{0,3}}:)"
+    rf"|(?:{EUROPEAN_ANSWER}(?: \w{{1,12}})?|{_ASIAN_ANSWER})[ *]{{0,3}}[:】])"
     r"|(?P<phrase>\banswer(?: (?:to|for) [^.:\n]{1,40}?|,? (?:here|then|now|therefore),?)?"
     r"[ *_]{1,5}"
     r"(?:is|(?:must|should|would|will) be)\b|答案(?:应该?)?[是为]|(?:答え|正解)は|정답은"
@@ -64,8 +64,8 @@ _JSON_VALUE = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^\]]*\]|[^,}\n]*)
 _SENTENCE_END = re.compile(r"[.!?](?=\s+\S)|[\n。]")
 # "If the answer is 5" and "a common wrong answer is 5" state nothing.
 _SUPPOSED = re.compile(
-    r"\b(?:if|whether|unless|suppose|assum\w+|thought|(?:might|may|could) (?:think|say)|wrong"
-    r"|(?:don't|not) (?:think|believe)|doubt|nor|incorrect|tempting"
+    r"\b(?:if|whether|unless|suppose|assum\w+|thought|wrong|doubt|nor|incorrect|tempting"
+    r"|(?:might|may|could|students|people|many|some) (?:think|say)|(?:don't|not) (?:think|believe)"
     r"|naive|common|previous|earlier|initial|original|first)"
     r"(?: (?:that|the|our|my|final|correct|option|choice))* ?\(?\Z",
     re.I,
@@ -74,14 +74,15 @@ _SUPPOSED = re.compile(
 _COUNTERFACTUAL = re.compile(r"(?i)\bif\b[^.\n]*\banswer would be\Z")
 # The last of several cases, up to its value: "If it is simple: 5. If it is compound: ".
 _LAST_CASE = re.compile(
-    r"(?i)\b(?:if|with) [^.:,\n]++[:,].{1,40}[.\n]\W*+(?:if|without) [^.:,\n]++[:,](?:\W|the)*+\Z"
+    r"(?i)\b(?:if|with) [^.:,=\n]++[:,][^.\n]{0,30}(?-i:[\dA-Z]).{0,12}[.\n]"
+    r"\W*+(?:if|without) [^.:,=\n]++[:,](?:\W|then?|it|answer|is)*+\Z"
 )
 _CLOSING_OFFER = re.compile(r"(?:Would you like|Do you want|Let me know|Feel free)\b.*\s*\Z")
 _LEAD = re.compile(  # what may stand between a mark and its value: "is clearly **option (B"
     r"(?:[\s*_:}`\"'>,~≈→✅]|\b(?:therefore|thus|then|indeed|still|clearly|simply|just|actually"
     r"|about|approximately|exactly|most|likely|probably|definitely|option|choice|letter|either"
     r"|la|de|donc|also|réponse|opción|(?:a )?(?:letra|alternativa|opção))\b"
-    r"|选项|[$(\[]|\\[(\[]|\\\w+\{)*+",
+    r"|选项|[$(\[{]|\\[(\[]|\\\w+\{)*+",
     re.I,
 )
 _TAKEN_BACK = re.compile(  # words right after an answer that withdraw it: "No, wait"
@@ -95,7 +96,7 @@ _TAKEN_BACK = re.compile(  # words right after an answer that withdraw it: "No, 
 # A doubt, and then another value: "Wait, that ignores friction. Actually it's 5."
 _CORRECTED = re.compile(
     r"\W*+(?:(?:but|oh)\W++)?(?:wait|hmm+|oops|hold on)\b.*?"
-    r"\b(?:actually,? it(?:'s| is| should be)|(?:it's|is|are) (?:actually|really)) ",
+    r"\b(?:actually,? it(?:'s| is| should be)|(?:it|so the \w+)(?:'s| is) (?:actually|really)) ",
     re.I | re.S,
 )
 # The links that make a value before the answer a guess too: "3, or the answer is 5".
@@ -115,8 +116,9 @@ _IN_A_ROW = re.compile(r"(?:\d+|[A-Z])[)\]]?(?: *(?:\n|\Z)| ?\(?(?:\d+|[A-Z])\b)
 _BETWEEN_MARKS = re.compile(r"(?:\W|\band\b|\b\w ?=)*+")  # as in \boxed{2} and y = \boxed{3}
 # LaTeX's delimiters and gaps, and the opening of a \text that holds only words.
 _DECORATION = re.compile(r"\\?\$|\\[()\[\],; ]|\\q?quad|\\text\{(?=[a-z, ]*\})")
-_MEASURE = re.compile(  # the unit after a value
-    r"[ *}]*(%|(?:percent|cent|dollar|second|minute|hour|day|week|month|year|inch|feet|foot|yard"
+_MEASURE = re.compile(  # the unit after a value. "3 hours 20 minutes" has one of its own
+    r"[ *}]*(%|(?:hours?|minutes?|years?|feet) (?=(?:and )?\d)"
+    r"|(?:percent|cent|dollar|second|minute|hour|day|week|month|year|inch|feet|foot|yard"
     r"|mile|ounce|pound|dozen|degree|radian|(?:kilo|centi|milli)?(?:met|gram|lit))|[kcm]?[mg]\b)"
 )
 
@@ -241,7 +243,7 @@ def _listed_before(
 
 
 def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]:
-    """The found values, and those that the prose on either side offers. Empty for one case of two."""
+    """The found values, and those that the prose on either side offers as well."""
     values = list(found.values)
     after, end = _undecorated(reply[found.end : found.end + _NEARBY]), 0
     is_next = True
@@ -269,7 +271,7 @@ def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]
             " " in link
             and "to" not in link
             and _AND.fullmatch(link)
-            and ("=" not in "".join([value, *values]) or _are_roots(value, link, values[0]))
+            and ("=" not in "".join([value, *values]) or _are_roots(value, link, values))
             and (found.kind == "verdict" or (not found.kind and _CLAUSE_END.match(after)))
         )
         is_choice = _OR.fullmatch(link) and _SECOND_GUESS.search(link)
@@ -282,10 +284,10 @@ def _with_neighbours(reply: str, found: _Found, notation: Notation) -> list[str]
     return values
 
 
-def _are_roots(first: str, link: str, second: str) -> bool:
-    """Whether two equations give values of one unknown, as "x = 2 and x = 3" does."""
-    unknowns = {_undecorated(text).partition("=")[0].strip() for text in (first, second)}
-    return "and" in link and len(unknowns) == 1
+def _are_roots(first: str, link: str, later: list[str]) -> bool:
+    """Whether equations give values of one unknown, as "x = 2 and x = 3" does."""
+    unknowns = {_undecorated(text).partition("=")[0].strip() for text in (first, later[0])}
+    return ("and" in link or len(later) > 1) and len(unknowns) == 1
 
 
 def _undecorated(text: str) -> str:
