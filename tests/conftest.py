@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -11,10 +12,18 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the tests beside them
 
 
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        from tests.support import warm
+
+        os.environ[warm.FOLDER] = warm.start_servers()
+
+
 def pytest_ignore_collect(collection_path, config):
-    """The GPU install lacks packages that the other files import."""
-    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
-        return "mark.gpu" not in collection_path.read_text() or None
+    """Import only the files of the chosen marker. The GPU install lacks what the others import."""
+    chosen = re.fullmatch(r"(\w+)( and not \w+)*", config.option.markexpr)
+    if chosen and collection_path.match("test_*.py"):
+        return f"mark.{chosen[1]}" not in collection_path.read_text() or None
     return None
 
 
@@ -42,7 +51,19 @@ def sglang_python():
 @pytest.fixture(scope="session")
 def warm():
     """A `launcher` for a Run, which then starts in a second."""
-    from tests.support.warm import servers
+    from tests.support.warm import command
 
-    with servers() as command:
-        yield command
+    return command()
+
+
+@pytest.fixture
+def warm_children(warm, monkeypatch):
+    """What offbeat starts from the test's own process is forked, too."""
+    from offbeat.launch.backends import engine_commands
+    from offbeat.launch.fleet import starter
+    from offbeat.rollout.workers import handle
+    from offbeat.runtime import child_process
+    from tests.support.warm import python_module
+
+    for module in (child_process, engine_commands, starter, handle):
+        monkeypatch.setattr(module, "python_module", python_module)

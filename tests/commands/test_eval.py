@@ -66,7 +66,9 @@ def test_intervals_match_worked_values():
     assert interval([7]) is None
 
 
-def test_a_model_folder_is_scored_and_an_interrupted_evaluation_resumes(tmp_path, warm):
+def test_a_model_folder_is_scored_and_an_interrupted_evaluation_resumes(
+    tmp_path, warm, warm_children
+):
     model = make_scripted_model(tmp_path / "model", ["12"])
     data = write_rows(
         tmp_path / "sums.jsonl", [{"prompt": f"q{n}", "answer": 1} for n in range(12)]

@@ -70,7 +70,7 @@ def test_stock_sdks_train_on_the_ids_that_the_engine_sampled(
     assert all(line["mismatch/kl"] < 1e-3 and line["grad_norm"] > 0 for line in run.metrics)
 
 
-def test_eight_turns_cost_one_pass_and_give_the_gradient_of_single_turns(tmp_path):
+def test_eight_turns_cost_one_pass_and_give_the_gradient_of_single_turns(tmp_path, warm_children):
     model, rate = make_scripted_model(tmp_path / "model", ["bcDE"]), 0.5
     sets = {name: [{"prompt": f"{name} {n}"} for n in range(9)] for name in ("often", "seldom")}
     result = offbeat.train(
@@ -110,7 +110,7 @@ def test_eight_turns_cost_one_pass_and_give_the_gradient_of_single_turns(tmp_pat
     assert (change(result["model_dir"], model) - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_a_skyrl_environment_trains_from_skyrls_own_columns(tmp_path):
+def test_a_skyrl_environment_trains_from_skyrls_own_columns(tmp_path, warm):
     model = make_scripted_model(tmp_path / "model", [["#### 1", "#### 2", "no idea"]])
     row = {
         "data_source": "openai/gsm8k",
@@ -122,7 +122,7 @@ def test_a_skyrl_environment_trains_from_skyrls_own_columns(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), data := tmp_path / "train.parquet")
     overrides = ("env=skyrl", "reward=env", "train.steps=2", "rollout.max_turns=3")
     overrides += (f"data.eval={data}", "eval.at_start=false")
-    run = Run(tmp_path, model, data, *overrides).finish()
+    run = Run(tmp_path, model, data, *overrides, launcher=warm).finish()
     assert [(line["version"], line["episodes"]) for line in run.evals] == [(2, 8)]
     run.assert_whole(steps=2, max_lag=1, tasks=8)
     episodes = run.episodes(1) + run.episodes(2)

@@ -1,11 +1,13 @@
 """Nothing hangs and nothing is left behind. Time limits here are the promised ones."""
 
+import os
 import re
 import signal
 
 import psutil
 import pytest
 
+from offbeat.runtime.reaper import NAME
 from tests.support.running import (
     OFFBEAT,
     REWARDS,
@@ -15,6 +17,7 @@ from tests.support.running import (
     paused_in,
     status_without_token,
     torchrun,
+    warm_torchrun,
 )
 from tests.support.servers import KEY, Server
 from tests.support.tiny import make_model
@@ -31,14 +34,14 @@ def assert_run_ends_naming(run, victim, name, sent=signal.SIGKILL):
     assert_all_end(everyone)
 
 
-def test_the_learner_restarts_a_bounded_number_of_times(tmp_path, model_dir, tasks_file):
+def test_the_learner_restarts_a_bounded_number_of_times(tmp_path, model_dir, tasks_file, warm):
     settings = (
         "parallel.pp=2",
         "recovery.restarts=1",
         "checkpoint.every=2",
-        "run.stall_timeout_s=8",
+        "run.stall_timeout_s=5",
     )
-    with Run(tmp_path, model_dir, tasks_file, ENDLESS, *settings) as run:
+    with Run(tmp_path, model_dir, tasks_file, ENDLESS, *settings, launcher=warm) as run:
         run.wait_for_output("saved step")
         first = run.descendants()
         run.role("learner-1").kill()
@@ -50,9 +53,11 @@ def test_the_learner_restarts_a_bounded_number_of_times(tmp_path, model_dir, tas
         assert "has not answered" in run.output and "recovery.restarts=1" in run.output
 
 
-def test_a_run_goes_on_without_a_role_but_not_without_the_last(tmp_path, model_dir, tasks_file):
+def test_a_run_goes_on_without_a_role_but_not_without_the_last(
+    tmp_path, model_dir, tasks_file, warm
+):
     settings = ("recovery.replacements=0", "engine.count=2", "rollout.actors=2")
-    with Run(tmp_path, model_dir, tasks_file, ENDLESS, *settings) as run:
+    with Run(tmp_path, model_dir, tasks_file, ENDLESS, *settings, launcher=warm) as run:
         for name in ("engine-0", "actor-1"):
             run.wait_for_step(len(run.metrics) + 2)
             run.role(name).kill()
@@ -63,12 +68,14 @@ def test_a_run_goes_on_without_a_role_but_not_without_the_last(tmp_path, model_d
         assert not any(line["episodes/failed"] for line in run.metrics)
 
 
-def test_servers_join_and_leave_a_live_run(tmp_path, model_dir, tasks_file):
+def test_servers_join_and_leave_a_live_run(tmp_path, model_dir, tasks_file, warm):
     wider = make_model(tmp_path / "wider", intermediate_size=64)
     settings = (ENDLESS, "recovery.replacements=0", "staleness.max_lag=0")
     settings += ("train.skip_flat_groups=false",)  # or a step has no KL once the task is solved
     with (
-        Run(tmp_path, model_dir, tasks_file, *settings, env={"SGLANG_API_KEY": KEY}) as run,
+        Run(
+            tmp_path, model_dir, tasks_file, *settings, launcher=warm, env={"SGLANG_API_KEY": KEY}
+        ) as run,
         Server(model_dir, tmp_path / "server.log") as server,
         Server(wider, tmp_path / "wider.log") as misfit,
     ):
@@ -92,8 +99,10 @@ def test_servers_join_and_leave_a_live_run(tmp_path, model_dir, tasks_file):
     assert all(line["mismatch/kl"] < 1e-9 and not line["episodes/failed"] for line in run.metrics)
 
 
-def test_a_killed_reward_worker_is_replaced_and_ctrl_c_ends_all(tmp_path, model_dir, tasks_file):
-    with Run(tmp_path, model_dir, tasks_file, ENDLESS) as run:
+def test_a_killed_reward_worker_is_replaced_and_ctrl_c_ends_all(
+    tmp_path, model_dir, tasks_file, warm
+):
+    with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=warm) as run:
         run.wait_for_step(2)
         listening = [c for p in [run.process, *run.descendants()] for c in p.net_connections()]
         addresses = {c.laddr.ip for c in listening if c.status == psutil.CONN_LISTEN}
@@ -110,7 +119,12 @@ def test_a_killed_reward_worker_is_replaced_and_ctrl_c_ends_all(tmp_path, model_
 
 @pytest.mark.parametrize("launcher", [OFFBEAT, UNDER_TORCHRUN], ids=["local", "torchrun"])
 def test_no_child_outlives_sigkill(tmp_path, model_dir, tasks_file, launcher):
-    with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=launcher) as run:
+    """These two start cold, so they also show that a run needs no Ray and heeds no proxy."""
+    (blocked := tmp_path / "blocked").mkdir()
+    (blocked / "ray.py").write_text("raise ImportError('Ray is not installed')")
+    env = dict.fromkeys(("http_proxy", "HTTP_PROXY", "all_proxy"), "http://127.0.0.1:9")
+    env["PYTHONPATH"] = os.pathsep.join([str(blocked), *filter(None, [os.getenv("PYTHONPATH")])])
+    with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=launcher, env=env) as run:
         run.wait_for_step(2)
         everyone = run.descendants()
         assert run.find("roles.engine").nice() == run.process.nice()
@@ -120,9 +134,11 @@ def test_no_child_outlives_sigkill(tmp_path, model_dir, tasks_file, launcher):
 
 
 def test_a_killed_controller_is_named_under_torchrun(tmp_path, model_dir, tasks_file):
-    with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=UNDER_TORCHRUN) as run:
+    with Run(tmp_path, model_dir, tasks_file, ENDLESS, launcher=warm_torchrun(2)) as run:
         run.wait_for_step(2)
-        assert_run_ends_naming(run, run.find("actor-0").parent().parent(), "error: controller on")
+        reaper = next(p for p in run.descendants() if p.name() == NAME and "actor-0" in p.cmdline())
+        controller = reaper.parent()
+        assert_run_ends_naming(run, controller, "error: controller on")
 
 
 def test_a_high_failure_rate_stops_the_run_with_the_traceback(

@@ -19,7 +19,8 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_trains(tmp_path, model_dir, tasks_file, source):
+def test_installed_package_trains(tmp_path, model_dir, tasks_file, source, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     clone = tmp_path / "clone"
     run("git", "clone", "--quiet", ROOT, clone)
     requirement = f"git+file://{clone}"

@@ -106,7 +106,9 @@ def assert_sampled_by_the_saved_adapters(run, base):
     assert AutoTokenizer.from_pretrained(run.dir / "model").chat_template
 
 
-def test_lora_on_a_model_with_experts_gives_adapters_that_peft_loads(tmp_path, tasks_file, warm):
+def test_lora_on_a_model_with_experts_gives_adapters_that_peft_loads(
+    tmp_path, tasks_file, warm, warm_children
+):
     base = make_model(tmp_path / "base", "qwen3_moe")
     run = Run(
         tmp_path, base, tasks_file, *LORA, *EVALUATED, "staleness.max_lag=0", launcher=warm
@@ -135,7 +137,7 @@ def test_lora_keeps_its_versions_through_a_lost_engine_and_a_resume(
     tmp_path, base, tasks_file, warm
 ):
     settings = (*LORA, "staleness.max_lag=2", "train.prompts_per_step=2")
-    with Run(tmp_path, base, tasks_file, *settings, "train.steps=7") as run:
+    with Run(tmp_path, base, tasks_file, *settings, "train.steps=7", launcher=warm) as run:
         run.wait_for_step(1)
         run.role("engine-0").kill()
         assert "engine-0 has joined" in run.finish().output

@@ -1,17 +1,18 @@
 """Runs of the real command that are killed, stopped, and started again."""
 
+import functools
 import json
 import random
 import signal
 
-import psutil
 import pytest
 
 from benchmarks import chaos
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
-from tests.support.running import REWARDS, Run, assert_all_end, paused_in, torchrun, wait_until
+from tests.support.running import REWARDS, Run, assert_all_end, paused_in, wait_until, warm_torchrun
 from tests.support.tiny import change, write_tasks
+from tests.support.warm import forked
 
 
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, model_dir, warm):
@@ -20,7 +21,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, model_d
     job = ("staleness.max_lag=0", "train.steps=14", "train.schedule=cosine", "checkpoint.every=4")
     job += ("data.eval_fraction=0.1", "eval.every=4")
     unbroken = Run(tmp_path / "unbroken", model_dir, tasks, *job, launcher=warm).finish()
-    with Run(tmp_path, model_dir, tasks, *job) as killed:
+    with Run(tmp_path, model_dir, tasks, *job, launcher=warm) as killed:
         killed.wait_for_step(6)
         wait_until(lambda: killed.checkpoints, 60, "a checkpoint")
         everyone = killed.descendants()
@@ -53,7 +54,9 @@ def test_three_kills_lose_and_repeat_no_task(tmp_path, model_dir, warm):
     job = (f"reward={REWARDS}:slow", "staleness.max_lag=3", "train.steps=30", "checkpoint.every=3")
     holds_groups = {}  # whether a checkpoint does depends on how far the sampler was ahead
     for step, phase, actors in ((5, "wait", 2), (11, "save", 1), (19, "sync", 2)):
-        with Run(tmp_path, model_dir, tasks, *job, f"rollout.actors={actors}") as run:
+        with Run(
+            tmp_path, model_dir, tasks, *job, f"rollout.actors={actors}", launcher=warm
+        ) as run:
             run.wait_for_step(step)
             with paused_in(run, phase):
                 everyone = run.descendants()
@@ -73,13 +76,13 @@ def test_three_kills_lose_and_repeat_no_task(tmp_path, model_dir, warm):
 
 @pytest.mark.slow
 def test_under_torchrun_a_signal_saves_and_a_dead_rank_restarts(tmp_path, model_dir, tasks_file):
-    job, launcher = ("train.steps=40", "parallel.pp=2"), [*torchrun(2), "-m", "offbeat"]
+    job, launcher = ("train.steps=40", "parallel.pp=2"), warm_torchrun(2)
     with Run(tmp_path, model_dir, tasks_file, *job, launcher=launcher) as run:
         run.wait_for_step(3)
         run.process.send_signal(signal.SIGTERM)
         run.process.wait(60)
     assert run.checkpoints == [len(run.metrics)]
-    launcher.insert(-2, "--max-restarts=1")
+    launcher = warm_torchrun(2, "--max-restarts=1")
     with Run(tmp_path, model_dir, tasks_file, *job, launcher=launcher) as run:
         run.wait_for_step(len(run.metrics) + 3)
         run.role("learner-1").kill()
@@ -91,7 +94,8 @@ def test_under_torchrun_a_signal_saves_and_a_dead_rank_restarts(tmp_path, model_
 
 
 @pytest.mark.slow
-def test_chaos(tmp_path):
+def test_chaos(tmp_path, warm, monkeypatch):
+    monkeypatch.setattr(chaos, "Run", functools.partial(Run, launcher=warm))
     faults = [
         chaos.Fault("engine", "sync", signal.SIGKILL),
         chaos.Fault("actor", "wait", signal.SIGSTOP),
@@ -99,11 +103,12 @@ def test_chaos(tmp_path):
         chaos.Fault("engine", "update", signal.SIGSTOP),
         chaos.Fault("actor", "update", signal.SIGKILL),
     ]
-    assert len(chaos.survive(tmp_path, faults, "parallel.tp=2", 1, random.Random(0))) == len(faults)
+    delays = chaos.survive(tmp_path, faults, "parallel.tp=2", 1, random.Random(0))
+    assert len(delays) == len(faults)
 
 
 @pytest.mark.slow
-def test_memory_and_open_files_stay_flat(tmp_path, model_dir, tasks_file):
+def test_memory_and_open_files_stay_flat(tmp_path, model_dir, tasks_file, warm):
     job = ("train.steps=100000", "rollout.max_new_tokens=4", "train.lr=1e-5", "checkpoint.every=10")
     job += ("data.eval_fraction=0.05", "eval.every=25", "rollout.reward_workers=1")
 
@@ -116,17 +121,15 @@ def test_memory_and_open_files_stay_flat(tmp_path, model_dir, tasks_file):
         by_process = zip(processes, zip(*looks, strict=True), strict=True)
         return {name: [*map(min, zip(*seen, strict=True))] for name, seen in by_process}
 
-    with Run(tmp_path, model_dir, tasks_file, *job) as run:
+    with Run(tmp_path, model_dir, tasks_file, *job, launcher=warm) as run:
         run.wait_for_step(50)
         processes = {name: run.role(name) for name in ("learner-0", "actor-0", "engine-0")}
-        processes |= {"controller": psutil.Process(run.process.pid), "reward": run.find("worker")}
-        warm, count = measure(run, processes, 100), len(run.descendants())
+        processes |= {"controller": forked(run.process), "reward": run.find("worker")}
+        early, count = measure(run, processes, 100), len(run.descendants())
         late = measure(run, processes, 500)
         assert len(run.descendants()) == count
     for name, (megabytes, files) in late.items():
-        print(
-            f"{name}: {warm[name][0]:.1f} to {megabytes:.1f} MiB, {warm[name][1]} to {files} files"
-        )
-        assert megabytes < warm[name][0] * 1.02 + 4
-        assert files <= warm[name][1] + 16  # a batch's connections to the engine
+        print(f"{name}: MiB and files went from {early[name]} to {late[name]}")
+        assert megabytes < early[name][0] * 1.02 + 4
+        assert files <= early[name][1] + 16  # a batch's connections to the engine
     assert len(run.checkpoints) <= 4

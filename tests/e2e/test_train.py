@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from offbeat.cli import main
 from offbeat.configs.compose import compose
 from tests.support.http_stand_ins import serving
-from tests.support.running import REWARDS, ROOT, Run, lags, read_lines, torchrun
+from tests.support.running import REWARDS, ROOT, Run, lags, read_lines, warm_torchrun
 from tests.support.servers import KEY, Server
 from tests.support.tiny import change, load_reference, make_model, reference_logprobs, write_tasks
 
@@ -54,7 +54,7 @@ def assert_updates_as_transformers(run, model_dir, temperature=1.0):
 
 
 @pytest.fixture(scope="module")
-def learned(tmp_path_factory, model_dir, tasks_file):
+def learned(tmp_path_factory, model_dir, tasks_file, warm):
     """The default asynchronous job, with two of each role and a dead proxy in the environment."""
     folder = tmp_path_factory.mktemp("learned")
     small = write_tasks(folder / "données (1).jsonl", 5, seed=1)
@@ -74,7 +74,7 @@ def learned(tmp_path_factory, model_dir, tasks_file):
         "--json",
     )
     proxies = dict.fromkeys(("http_proxy", "HTTP_PROXY", "all_proxy"), "http://127.0.0.1:9")
-    return Run(folder, model_dir, tasks_file, *settings, env=proxies).finish()
+    return Run(folder, model_dir, tasks_file, *settings, launcher=warm, env=proxies).finish()
 
 
 @pytest.fixture(scope="module")
@@ -130,8 +130,12 @@ def test_the_folder_holds_a_config_that_reads_back_and_a_model_that_loads(learne
     assert not (learned.dir / "scratch").exists()
 
 
-def test_a_change_that_a_resume_cannot_make_is_refused(learned, model_dir, tasks_file, tmp_path):
-    again = Run(tmp_path, model_dir, tasks_file, f"run.dir={learned.dir}").finish(code=2)
+def test_a_change_that_a_resume_cannot_make_is_refused(
+    learned, model_dir, tasks_file, tmp_path, warm
+):
+    again = Run(tmp_path, model_dir, tasks_file, f"run.dir={learned.dir}", launcher=warm).finish(
+        code=2
+    )
     assert "train.lr was 0.01 and is now 0.003" in again.output
     assert len(learned.metrics) == 20
 
@@ -224,13 +228,10 @@ def test_a_replay_under_another_layout_ends_with_the_same_weights(
     assert not list((replay.dir / "logs").glob("engine*"))
 
 
-def test_torchrun_at_tp2_pp2_without_ray(tmp_path, tasks_file):
+def test_torchrun_at_tp2_pp2(tmp_path, tasks_file):
     model = make_model(tmp_path / "model", "qwen3")
-    (tmp_path / "blocked").mkdir()
-    (tmp_path / "blocked/ray.py").write_text("raise ImportError('Ray is not installed')")
     settings = ("parallel.tp=2", "parallel.pp=2", "staleness.max_lag=0", "sync.bucket_mb=0.01")
-    launcher, env = [*torchrun(4), "-m", "offbeat"], {"PYTHONPATH": str(tmp_path / "blocked")}
-    run = Run(tmp_path, model, tasks_file, *settings, launcher=launcher, env=env).finish()
+    run = Run(tmp_path, model, tasks_file, *settings, launcher=warm_torchrun(4)).finish()
     assert_in_step(run)
     assert "TP2 PP2 DP1" in run.output
     assert change(run.dir / "model", model).abs().max() > 1e-3

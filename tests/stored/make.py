@@ -102,8 +102,7 @@ def main(target):
     PLACE.mkdir()
     try:
         os.chdir(PLACE)
-        with warm.servers() as launcher:
-            write_everything(launcher)
+        write_everything(warm.command())
         for status in PLACE.rglob("status.json"):
             status.write_text(json.dumps(json.loads(status.read_text()) | {"host": "localhost"}))
         pack(target)

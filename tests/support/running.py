@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from offbeat.runtime import reaper
+from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 REWARDS = ROOT / "tests/support/rewards.py"
@@ -28,6 +29,22 @@ def torchrun(processes):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
+
+
+def warm_torchrun(processes, *flags):
+    """A `launcher` for a Run, with torchrun itself and its ranks forked."""
+    own = torchrun(processes)[3:]
+    return [*warm.command(warm.TORCHRUN), *own, *flags, "--no-python", *warm.command()]
+
+
+def descendants_of(process):
+    """With the forks that stand behind any clients among them."""
+    found = process.children(recursive=True)
+    for client in [process, *found]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if (fork := warm.forked(client)) is not client:
+                found += [fork, *descendants_of(fork)]
+    return found
 
 
 def let_gloo_wait():
@@ -170,14 +187,14 @@ class Run(Folder):
         wait_until(is_there, 300, repr(text))
 
     def descendants(self):
-        return self.process.children(recursive=True)
+        return descendants_of(self.process)
 
     def find(self, word):
         """The process with this word in its command line, not those that guard it."""
         for process in self.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if word in " ".join(process.cmdline()) and process.name() not in GUARDS:
-                    return process
+                    return warm.forked(process)
         raise LookupError(word)
 
     def role(self, name):
@@ -194,7 +211,7 @@ def writer_of(log, processes):
                 continue
             own, parents = (p.environ().get("OFFBEAT_LOG") for p in (process, process.parent()))
             if own == str(log) != parents:  # a worker's has inherited it
-                return next(p for p in process.children() if os.getsid(p.pid) == p.pid)
+                return warm.forked(next(p for p in process.children() if os.getsid(p.pid) == p.pid))
     raise LookupError(log)
 
 
@@ -214,17 +231,19 @@ def paused_in(run, phase, delay_s=0.0):
         end = "saved step" if phase == "save" else f"ended {phase}"  # with its background write
         return text.rfind(f"phase {phase}") > text.rfind(end)
 
+    controller = warm.forked(run.process)
     while True:
         while not is_in_phase():
             time.sleep(0.002)
         time.sleep(delay_s)
-        run.process.suspend()
+        controller.suspend()
         try:
             if is_in_phase():
                 yield
                 return
         finally:
-            run.process.resume()
+            with contextlib.suppress(psutil.NoSuchProcess):  # the block may have killed it
+                controller.resume()
         delay_s /= 2
 
 

@@ -4,12 +4,12 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import urllib.request
 from pathlib import Path
 
 from offbeat.rollout.engines import sglang_server
 from offbeat.runtime import network
+from tests.support import warm
 from tests.support.running import wait_until
 
 KEY = "key-of-the-tests"
@@ -23,11 +23,12 @@ class Server:
         self._holder = network.reserve_port()
         self.url = network.url_of(self._holder)
         env = os.environ | {"SGLANG_API_KEY": KEY, "SGLANG_ADMIN_API_KEY": KEY}
-        command = [sys.executable, "-m", "offbeat.launch.roles.engine"]
         if sglang_python:
             script = Path(sglang_server.__file__).with_name("serve.py")
             command = [sglang_python, script, "--tp-size", str(tp)]
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{log}.store"
+        else:
+            command = warm.command(warm.ENGINE)
         if tp > 1:
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
                 map(str, sorted(os.sched_getaffinity(0))[:tp])

@@ -1,12 +1,14 @@
 """Start a run's processes by forking servers that have done their imports, which take most of a
 tiny run's time. The roles, their code and their sockets are the real ones.
 
-A client stands where the process would. Killing it kills the run, but the roles are not its
-children, so a test that looks at processes must start them for real.
+A client stands where the process would. It passes on its descriptors, environment and signals, ends
+as the process does, and takes it along if it is killed. `forked` finds the process behind a client.
+A test of what an interpreter's start or the tree of processes guarantees must start them for real.
 """
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import select
@@ -14,98 +16,157 @@ import signal
 import socket
 import sys
 
-ROLES = {f"offbeat.launch.roles.{role}": role for role in ("learner", "engine", "actor")}
-KINDS = {"offbeat": "actor", **ROLES}  # the controller's imports are an actor's, and some more
+ENGINE, TORCHRUN = "offbeat.launch.roles.engine", "torch.distributed.run"
+KINDS = {
+    "offbeat": "actor",  # the controller's imports are an actor's, and some more
+    "offbeat.api_child": "actor",
+    "offbeat.launch.roles.actor": "actor",
+    "offbeat.launch.roles.learner": "learner",
+    "offbeat.rollout.agents.worker": "worker",
+    "offbeat.rollout.rewards.worker": "worker",
+    ENGINE: "engine",
+    TORCHRUN: "engine",
+}
+# What a server of each kind imports. It lacks the libraries that the real process lacks.
+PRELOADED = {
+    "worker": "offbeat.rollout.agents.worker offbeat.rollout.rewards.worker",
+    "actor": "offbeat.cli offbeat.launch.controller offbeat.launch.roles.actor",
+    "engine": f"{ENGINE} {TORCHRUN} offbeat.rollout.engines.embedded.server "
+    "transformers.models.llama.modeling_llama",
+    "learner": "offbeat.cli offbeat.launch.launchers.torchrun offbeat.trainer.update "
+    "offbeat.trainer.megatron.models offbeat.trainer.megatron.tenants.shared",
+}
+# A fork can't heed these, so a process that is given other values than its server starts cold.
+READ_AT_START = ("PYTHONHASHSEED", "PYTHONPATH", "TRITON_INTERPRET")
+FOLDER = "OFFBEAT_TEST_SERVERS"  # by which pytest's workers share one set of servers
+
+_CLIENT = [sys.executable, "-S", "-E", "-P", __file__, "call"]
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_FIRST_ENV = dict(os.environ)  # before a test has changed it
+_MOST_FDS = 16
 
 
-def command(folder, module):
-    return [sys.executable, "-S", "-E", "-P", __file__, "call", str(folder), module]
+def command(module="offbeat"):
+    """What stands for `python -m MODULE`. The first call starts the servers."""
+    return [*_CLIENT, start_servers(), module]
 
 
-@contextlib.contextmanager
-def servers():
-    """Gives the command that stands for `python -m offbeat`."""
+def python_module(name):
+    """Takes the place of offbeat's own function of this name."""
+    return command(name) if name in KINDS else [sys.executable, "-P", "-m", name]
+
+
+def forked(process):
+    """The psutil process that does the work of this one, which is itself unless it is a client."""
+    import psutil
+
+    words = process.cmdline()
+    if words[: len(_CLIENT)] == _CLIENT:
+        with contextlib.suppress(FileNotFoundError):
+            return psutil.Process(int(os.readlink(f"{words[len(_CLIENT)]}/{process.pid}")))  # noqa: PTH115
+    return process
+
+
+@functools.cache
+def start_servers():
+    """Gives the folder of their sockets. They last as long as this process."""
+    if FOLDER in os.environ:
+        return os.environ[FOLDER]
+    import atexit
+
     from offbeat.runtime import child_process
 
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(child_process.short_temporary_folder())
-        for kind in set(KINDS.values()):
-            with socket.create_server(f"{folder}/{kind}", family=socket.AF_UNIX) as listener:
-                serve = [sys.executable, "-P", __file__, "serve", str(folder), kind]
-                fd = fcntl.fcntl(listener, fcntl.F_DUPFD, 10)  # the lifeline takes a low one
-                env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-                stack.enter_context(
-                    child_process.running([*serve, str(fd)], pass_fds=[fd], env=env)
-                )
-                os.close(fd)
-        yield command(folder, "offbeat")
+    atexit.register((stack := contextlib.ExitStack()).close)
+    folder = str(stack.enter_context(child_process.short_temporary_folder()))
+    env = _FIRST_ENV | {"CUDA_VISIBLE_DEVICES": "", FOLDER: folder}
+    for kind in PRELOADED:
+        with socket.create_server(f"{folder}/{kind}", family=socket.AF_UNIX) as listener:
+            fd = fcntl.fcntl(listener, fcntl.F_DUPFD, 10)  # the lifeline takes a low one
+            serve = [sys.executable, "-P", __file__, "serve", kind, str(fd)]
+            stack.enter_context(child_process.running(serve, pass_fds=[fd], env=env, cwd=folder))
+            os.close(fd)
+    return folder
 
 
 def call(folder, module, *arguments):
+    is_rank, parent = "TORCHELASTIC_RUN_ID" in os.environ, os.getppid()
+    fds = []
+    for fd in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        with contextlib.suppress(OSError):  # that of the listing is closed by now
+            fds += [fd] * os.get_inheritable(fd)
     channel = socket.socket(socket.AF_UNIX)
-    channel.connect(f"{folder}/{KINDS[module]}")
-    socket.send_fds(channel, [b"."], [0, 1, 2])
-    channel.sendall(json.dumps([module, arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
-    replies = channel.makefile()
-    pid = int(replies.readline())
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    channel.connect(f"{folder}/{'learner' if is_rank else KINDS[module]}")
+    socket.send_fds(channel, [b"."], fds)
+    blocked = [*signal.pthread_sigmask(signal.SIG_BLOCK, [])]
+    request = [module, arguments, dict(os.environ), os.getcwd(), fds, blocked]  # noqa: PTH109
+    channel.sendall(json.dumps(request).encode() + b"\n")
+    replies = channel.makefile("rb", buffering=0)
+    if not (pid := int(replies.readline())):
+        os.execv(sys.executable, [sys.executable, "-P", "-m", module, *arguments])
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{folder}/{os.getpid()}")  # noqa: PTH108
+    os.symlink(str(pid), f"{folder}/{os.getpid()}")  # noqa: PTH211
+    for number in _PASSED_ON:
         signal.signal(number, lambda number, frame: os.kill(pid, number))
-    os._exit(int(replies.readline() or 1) % 256)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
+    while not select.select([channel], [], [], 0.5)[0]:
+        if is_rank and os.getppid() != parent:  # a rank ends with torchrun
+            os._exit(1)
+    if (code := int(replies.readline() or 1)) < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
 
 
-def preload(folder, kind):
+def preload(kind):
+    import importlib
+    import warnings
+
     from offbeat.runtime import child_process, cpu_tuning, process_setup
 
-    cold = child_process.python_module
-    child_process.python_module = lambda name: (
-        command(folder, name) if name in KINDS else cold(name)
-    )
+    child_process.python_module = python_module
+    start_servers()  # it keeps the folder, which a fork's environment may lack
     process_setup.prepare_process()
     cpu_tuning.before_torch()
-    with process_setup.long_lived():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
         if kind == "actor":
-            import offbeat.cli
-            import offbeat.launch.controller
-
             process_setup.import_tokenizers_only()
-        elif kind == "engine":
-            from transformers import LlamaForCausalLM  # noqa: F401
-
-            import offbeat.rollout.engines.embedded.server
-            import offbeat.runtime.rpc
-        else:
-            import warnings
-
-            import offbeat.launch.roles.actor
-
-            with process_setup.hidden("transformers"), warnings.catch_warnings(action="ignore"):
-                from offbeat.trainer.megatron import cpu
-
-                cpu.install()
-                import offbeat.trainer.update  # noqa: F401
+        stack.enter_context(process_setup.long_lived())
+        if kind == "learner":
+            stack.enter_context(process_setup.hidden("transformers"))
+            importlib.import_module("offbeat.trainer.megatron.cpu").install()
+        for module in PRELOADED[kind].split():
+            importlib.import_module(module)
 
 
-def serve(folder, kind, fd):
-    preload(folder, kind)
-    listener = socket.socket(fileno=int(fd))
+def serve(kind, fd):
+    listener, before = socket.socket(fileno=int(fd)), dict(os.environ)
+    select.select([listener], [], [])  # a kind that no test starts costs nothing
+    preload(kind)
+    set_by_imports = dict(os.environ.items() - before.items())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         channel, _ = listener.accept()
         if not os.fork():
             listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return keep(channel)
+            return keep(channel, set_by_imports)
         channel.close()
 
 
-def keep(channel):
+def keep(channel, set_by_imports):
     """Run the module in a child. Report its end, and end it if the client goes."""
-    _, streams, _, _ = socket.recv_fds(channel, 1, 3)
-    request = json.loads(channel.makefile().readline())
+    _, received, _, _ = socket.recv_fds(channel, 1, _MOST_FDS)
+    module, arguments, env, *rest = json.loads(channel.makefile().readline())
+    if any(env.get(name) != os.environ.get(name) for name in READ_AT_START):
+        channel.sendall(b"0\n")
+        os._exit(0)
     os.setsid()
     if not (pid := os.fork()):
         channel.close()
-        return become(streams, *request)
+        return become(received, module, arguments, set_by_imports | env, *rest)
     with contextlib.suppress(OSError):
         channel.sendall(b"%d\n" % pid)
         while not select.select([channel], [], [], 0.02)[0]:
@@ -115,21 +176,30 @@ def keep(channel):
     os.killpg(0, signal.SIGKILL)
 
 
-def become(streams, module, arguments, env, cwd):
+def become(received, module, arguments, env, cwd, fds, blocked):
     import itertools
     import runpy
     import secrets
+    import tempfile
 
-    for target, stream in enumerate(streams):
-        os.dup2(stream, target)
-        os.close(stream)
+    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, max(fds) + 1) for fd in received]
+    for fd in received:
+        os.close(fd)
+    for copy, fd in zip(copies, fds, strict=True):
+        os.dup2(copy, fd)
+        os.close(copy)
+    if "PYTHONUNBUFFERED" in env:
+        sys.stdout.reconfigure(line_buffering=True)
     os.chdir(cwd)
+    os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     if client := sys.modules.get("offbeat.rollout.engines.client"):  # each process has its own
         client._REQUEST_IDS = map("{:032x}".format, itertools.count(secrets.randbits(127)))
     sys.argv = [module, *arguments]
-    sys.modules.pop(module if module in ROLES else "", None)
+    sys.modules.pop(module if module != "offbeat" else "", None)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 

@@ -107,11 +107,13 @@ def sync_shares(run, folder):
     return [line["sync/bytes"] / whole for line in run.metrics]
 
 
-def test_engines_die_and_join_in_a_delta_run(tmp_path, tasks_file):
+def test_engines_die_and_join_in_a_delta_run(tmp_path, tasks_file, warm):
     base = make_model(tmp_path / "base", "qwen3_moe", hidden_size=128)
     settings = (*DELTA, "parallel.tp=2", "parallel.ep=2", "train.steps=100000")
     with (
-        Run(tmp_path, base, tasks_file, *settings, env={"SGLANG_API_KEY": KEY}) as run,
+        Run(
+            tmp_path, base, tasks_file, *settings, launcher=warm, env={"SGLANG_API_KEY": KEY}
+        ) as run,
         Server(base, tmp_path / "server.log", None, 1, "--dtype", "bfloat16") as server,
     ):
 

@@ -9,7 +9,7 @@ import urllib.request
 import psutil
 import tinker
 
-from tests.support.running import OFFBEAT, assert_all_end, wait_until
+from tests.support.running import OFFBEAT, assert_all_end, descendants_of, wait_until
 
 NAME = "tiny/model"
 
@@ -54,7 +54,7 @@ class Server:
         return self._log.read_text()
 
     def descendants(self):
-        return self.process.children(recursive=True)
+        return descendants_of(self.process)
 
     def end(self, number):
         """Gives the exit code, once all its processes are gone."""

@@ -27,7 +27,7 @@ def test_a_resumed_run_ends_with_the_adapter_that_megatron_gets_from_its_episode
     job = ["lora.rank=4", "method.kl.coef=0.05", "train.minibatches=2", "train.lr=1e-3"]
     theirs = [*job, "backend=tinker", "run.record=all", "checkpoint.every=1", "checkpoint.keep=1"]
     theirs += [f"data.eval={tasks_file}", "train.steps=8"]
-    with Run(tmp_path, model_dir, tasks_file, *theirs, env=service.env) as run:
+    with Run(tmp_path, model_dir, tasks_file, *theirs, launcher=warm, env=service.env) as run:
         run.wait_for_step(2)
         run.process.terminate()
         run.finish(code=75)

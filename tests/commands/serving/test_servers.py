@@ -16,7 +16,7 @@ from tests.commands.serving.reference import (
     weights_in,
 )
 from tests.commands.serving.server import Server
-from tests.support.running import Run, torchrun, wait_until
+from tests.support.running import Run, wait_until, warm_torchrun
 from tests.support.tiny import load_reference, make_model
 
 
@@ -27,7 +27,8 @@ def test_tp2_pp2_matches_peft_and_a_client_resumes_after_a_kill(model_dir, tmp_p
         trainer.optim_step(ADAM)
         return weights_in(server.export(trainer, tmp_path / name))
 
-    with Server(tmp_path, model_dir, "parallel.tp=2", "parallel.pp=2", key="tml-mine") as first:
+    layout = "parallel.tp=2", "parallel.pp=2"
+    with Server(tmp_path, model_dir, *layout, launcher=warm, key="tml-mine") as first:
         trainer, reference = check_training(first, model_dir, tmp_path)
         state = trainer.save_state("state").result().path
         sampler_path = trainer.save_weights_for_sampler("sampler").result().path
@@ -35,8 +36,8 @@ def test_tp2_pp2_matches_peft_and_a_client_resumes_after_a_kill(model_dir, tmp_p
         first.end(signal.SIGKILL)
 
     # As two replicas under torchrun, so the files hold nothing of a layout.
-    launcher = [*torchrun(2), "-m", "offbeat"]
-    settings = "serve.session_timeout_s=25", f"serve.port={first.url.rpartition(':')[2]}"
+    launcher = warm_torchrun(2)
+    settings = "serve.session_timeout_s=15", f"serve.port={first.url.rpartition(':')[2]}"
     with Server(tmp_path, model_dir, *settings, launcher=launcher, key="tml-mine") as second:
         assert "tml-mine" not in second.output
         with pytest.raises(tinker.NotFoundError, match="the server was restarted"):
@@ -67,9 +68,9 @@ def test_tp2_pp2_matches_peft_and_a_client_resumes_after_a_kill(model_dir, tmp_p
 
 
 @pytest.mark.slow
-def test_a_model_with_experts_at_cp2_and_the_loss_of_a_learner(tmp_path):
+def test_a_model_with_experts_at_cp2_and_the_loss_of_a_learner(tmp_path, warm):
     base = make_model(tmp_path / "base", "qwen3_moe")
-    with Server(tmp_path, base, "parallel.cp=2", "parallel.ep=2") as server:
+    with Server(tmp_path, base, "parallel.cp=2", "parallel.ep=2", launcher=warm) as server:
         with pytest.raises(tinker.RequestFailedError, match="train_mlp=False"):
             server.trainer()
         check_training(server, base, tmp_path, train_mlp=False)
