@@ -48,7 +48,7 @@ hangs:
     file: offbeat/runtime/deadlines.py
     right: asyncio.timeout(timeout_s)
     wrong: asyncio.timeout(None)
-    test: tests/launch/test_control.py -k stuck_learner --timeout 10
+    test: tests/runtime/test_rpc.py -k stuck_learner --timeout 10
 
 resume:
   tasks that were handed out count as trained:
@@ -67,7 +67,7 @@ checkpoints:
     file: launch/storage/checkpoints.py
     right: f"{_UNFINISHED}{step}"
     wrong: f"step-{step:06}"
-    test: tests/launch/test_storage.py -k rewinding
+    test: tests/launch/storage/test_storage.py -k rewinding
 
 nan:
   a step with a NaN is applied:

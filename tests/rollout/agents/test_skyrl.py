@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.mark.sandbox
-def test_skyrls_text2sql_gets_the_reply_with_its_reasoning(tmp_path):
+def test_skyrls_text2sql_gets_the_reply_with_its_reasoning(tmp_path, warm_children):
     import offbeat
     from tests.support.tiny import make_scripted_model
 
