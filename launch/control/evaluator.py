@@ -7,7 +7,7 @@ from offbeat.configs.schema import Config
 from offbeat.launch.control.publisher import EngineSet, Publisher
 from offbeat.launch.control.recorder import Recorder
 from offbeat.launch.job import Job
-from offbeat.launch.storage.evaluations import Evaluation, Example
+from offbeat.launch.storage.evaluations import EvaluatedReply, Evaluation
 from offbeat.rollout.actor import GroupJob
 from offbeat.rollout.data.tasks import DataTask
 from offbeat.rollout.engines.client import Sampling
@@ -96,7 +96,7 @@ class EvalScheduler:
             if not episode.oldest_version == episode.newest_version == version:
                 raise RunError(f"An engine changed weights while version {version} was evaluated.")
         examples = [
-            Example(task.prompt, group.first_text, group.episodes[0].reward)
+            EvaluatedReply(task.prompt, group.first_text, group.episodes[0].reward)
             for task, group in zip(tasks[:_EXAMPLES], groups, strict=False)
             if group.episodes
         ]

@@ -12,7 +12,7 @@ from offbeat.launch.storage.run_folder import RunFolder
 from offbeat.runtime.files import read_lines
 
 
-class Example(Struct, frozen=True):
+class EvaluatedReply(Struct, frozen=True):
     """One evaluated reply, which the end of a run prints."""
 
     prompt: str
@@ -27,7 +27,7 @@ class Evaluation(Struct, frozen=True):
     set: str
     score: float | None  # None if every episode failed
     details: dict[str, Any]
-    examples: list[Example]
+    examples: list[EvaluatedReply]
 
     def line(self) -> dict[str, Any]:
         return {"version": self.version, "set": self.set, "score": self.score, **self.details}

@@ -9,7 +9,7 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.extras import require
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.base import check_url
-from offbeat.launch.backends.tinker.learner import TinkerLearner
+from offbeat.launch.backends.tinker.learner import TinkerLearnerService
 from offbeat.launch.job import EngineSite, Job
 from offbeat.launch.placement.devices import Placement, Ranks, place
 from offbeat.runtime.child_process import python_module
@@ -59,11 +59,15 @@ class _HostedWeights(LearnerWeights):
     async def write(self, folder: Path, verify: Verify) -> list[Sent]:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        await call_all(self.timeout_s, self.stages[0], TinkerLearner.share_weights, str(folder))
+        await call_all(
+            self.timeout_s, self.stages[0], TinkerLearnerService.share_weights, str(folder)
+        )
         return []
 
     async def export(self, folder: Path) -> None:
-        await call_all(self.timeout_s, self.stages[0], TinkerLearner.download_weights, str(folder))
+        await call_all(
+            self.timeout_s, self.stages[0], TinkerLearnerService.download_weights, str(folder)
+        )
 
 
 def _check_service() -> None:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 _LEFTOVER_TTL_S = 86_400  # of weights that only this run needs, in case it can't delete them
 
 
-class TinkerLearner(LearnerService):
+class TinkerLearnerService(LearnerService):
     """A learner of one rank, whose model and checkpoints are at the service."""
 
     def load(
@@ -134,4 +134,4 @@ def _as_ours(kind: type[Exception], what: str) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    main(TinkerLearner)
+    main(TinkerLearnerService)
