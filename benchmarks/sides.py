@@ -29,7 +29,7 @@ from offbeat.configs.compose import compose
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.train import TrainConfig
-from offbeat.launch.backends.megatron import check_transformer_engine
+from offbeat.launch.backends.transformer_engine import check_transformer_engine
 from offbeat.rollout.records import Sequence
 from offbeat.runtime import cpu_tuning
 from offbeat.runtime.machine import usable_cores

@@ -1,6 +1,5 @@
 """`backend=megatron`: a Megatron learner, and engines that the run starts or the user names."""
 
-import importlib.util
 import re
 import sys
 from collections import Counter
@@ -10,9 +9,9 @@ from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
 from offbeat.configs.sections.engine import EngineConfig
 from offbeat.configs.sections.sync import TRANSPORTS
-from offbeat.configs.sections.train import TrainConfig, needs_transformer_engine
 from offbeat.configs.text import excerpt
 from offbeat.launch.backends.engine_commands import engine_command
+from offbeat.launch.backends.transformer_engine import check_transformer_engine
 from offbeat.launch.job import Job
 from offbeat.launch.placement.devices import Placement, Ranks, dtype_on, place
 from offbeat.launch.placement.engine_limits import check_sglang_on_cpu
@@ -64,18 +63,6 @@ class MegatronBackend:
             "learner": _learner(job),
             "engines": _engines(job.config.engine, job.placement),
         }
-
-
-def check_transformer_engine(train: TrainConfig, device: str) -> None:
-    if not (setting := needs_transformer_engine(train)):
-        return
-    if device != "cuda":
-        raise ConfigError(f"{setting} needs GPUs, and the job has none. Unset it.")
-    if importlib.util.find_spec("transformer_engine") is None:
-        raise ConfigError(
-            f"{setting} needs Transformer Engine, which {sys.executable} lacks. Unset it, or run "
-            "`bash requirements/install_gpu.sh DIR` in offbeat's source folder."
-        )
 
 
 def check_engines(config: Config, model: Architecture, placement: Placement) -> None:

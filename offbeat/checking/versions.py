@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from offbeat.checking.notes import Note, warning
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.schema import Config
-from offbeat.launch.backends.megatron import check_transformer_engine
+from offbeat.launch.backends.transformer_engine import check_transformer_engine
 from offbeat.rollout.engines.sglang_server.interpreter import check_sglang_version
 from offbeat.rollout.user_code.named_code import reward_names
 
