@@ -23,7 +23,7 @@ BACKEND_RULES = {"tinker": tinker_rules}
 def check_rules(config: Config) -> None:
     """Raises ConfigError unless a run can train with this config."""
     _check_inputs(config)
-    # A recording brings its own lag, with which this is checked again.
+    # data.replay brings the recorded run's max_lag, with which this is checked again later.
     check_method(replace(config, staleness=StalenessConfig(0)) if config.data.replay else config)
     if config.method.teacher.url:
         check_url(config.method.teacher.url, "method.teacher.url", "SGLANG_API_KEY")
@@ -76,7 +76,7 @@ def check_agent_rules(config: Config) -> None:
 
 
 def check_serve_rules(config: Config) -> None:
-    """The rules of `offbeat serve`, which passes over the keys that only a run reads."""
+    """The rules of `offbeat serve`, which ignores the keys that only training reads."""
     if config.model.path is None:
         raise ConfigError("model.path is not set. Give a hub name or a folder.")
     unserved = changed_from_default(
@@ -92,7 +92,7 @@ def check_serve_rules(config: Config) -> None:
 
 
 def check_eval_rules(config: Config) -> None:
-    """The rules of `offbeat eval`, which passes over the keys that only training reads."""
+    """The rules of `offbeat eval`, which ignores the keys that only training reads."""
     if config.model.path is None:
         raise ConfigError(
             "model.path is not set. Give a hub name, a folder, a run or a checkpoint, or with "

@@ -12,11 +12,11 @@ from msgspec import Struct
 from offbeat.configs.errors import ConfigError
 from offbeat.configs.paths import user_path
 from offbeat.configs.schema import Config
+from offbeat.launch.backends.tinker.learner import saved_state
 from offbeat.launch.storage import checkpoints, digests, resume
 from offbeat.launch.storage.checkpoints import Checkpoint
 from offbeat.launch.storage.evaluations import mean_scores, read_evaluations
 from offbeat.launch.storage.run_folder import RunFolder
-from offbeat.rollout.engines.tinker import state_files
 from offbeat.runtime import lock
 from offbeat.runtime.files import writing
 from offbeat.trainer.model.adapter_files import finish_adapter_folder
@@ -50,7 +50,7 @@ def export(run: Path, step: str | None, out: Path | None, merged: bool = False) 
     if not config.has_local_weights:
         raise ConfigError(
             f"With backend=tinker, step {checkpoint.step} is at the service, as "
-            f"{state_files.read(checkpoint.learner)}. The final adapter is in {folder.model}."
+            f"{saved_state(checkpoint.learner)}. The final adapter is in {folder.model}."
         )
     if merged and not config.lora.rank:
         raise ConfigError(f"--merged is for a run with LoRA, and {folder.path} has none.")

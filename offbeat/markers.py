@@ -25,7 +25,7 @@ def read_marker(path: Path, kind: type[T], format_version: int) -> T:
 
 
 def changed_digests(stored: dict[str, str], now: dict[str, str]) -> list[str]:
-    """Name the inputs that differ. One that an earlier version didn't store counts as unchanged."""
+    """Name the inputs whose digests differ. An input with none stored is unchanged."""
     return [name for name, digest in now.items() if stored.get(name, digest) != digest]
 
 

@@ -168,7 +168,7 @@ class Actor:
         reward_name = self._config.data.rewards.get(job.task.set, self._config.reward)
         rewards = self._resources.rewards[reward_name]
         if lease and rewards.sandbox_use == "always":
-            await lease.sandbox()  # so that the wait for one is not on the reward's clock
+            await lease.sandbox()  # the wait must not count against the reward's timeout
         text, view, access = played.completion, played.view, lease.access if lease else None
         call = RewardCall(text, job.task, view, played.starts_in_reasoning, access)
         lists_guesses, score = self._config.method.reward.ranked_guesses, rewards.score

@@ -1,4 +1,4 @@
-"""The two sides of model FLOPs utilisation (MFU): a pack's FLOPs, and a device's peak."""
+"""The two sides of model FLOPs utilisation (MFU): a microbatch's FLOPs, and a device's peak."""
 
 import time
 from collections import Counter

@@ -33,7 +33,7 @@ class WeightSync:
 
         async def verify_and_resume(engine: LiveEngine) -> None:
             await verify_weights(engine, verify, sent)
-            if engine.version is None:  # an adapter's sync pauses no engine
+            if engine.version is None:  # an adapter's sync leaves no engine paused
                 await engine.client.resume()
             engine.note_sync(version)
 

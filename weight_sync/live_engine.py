@@ -71,7 +71,7 @@ class LiveEngine:
 
 
 async def on_each(engines: list[LiveEngine], act: Callable[[LiveEngine], Awaitable[None]]) -> None:
-    """Act on all engines at once. One for which that fails is ended, and the others go on."""
+    """Act on all engines at once. If that fails on an engine, only that engine is ended."""
 
     async def on_one(engine: LiveEngine) -> None:
         with contextlib.suppress(Lost):

@@ -12,4 +12,4 @@ class JudgeConfig(Section, frozen=True):
     model: Text | None = None
     """The name of the judge model at `judge.url`."""
     rubric: Text | None = None
-    """What the judge should ask of a response. Default: is it correct and complete?."""
+    """What the judge should ask of a response. Default: is it correct and complete?"""

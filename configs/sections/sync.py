@@ -14,7 +14,7 @@ class TransportTraits(NamedTuple):
     # It joins learner and engines in a process group, so they need separate GPUs and one NCCL.
     # Any other transport goes through files, and engines drop their caches to load those.
     is_collective: bool = False
-    # It sends only changed elements, so engines must keep their weights and have our loader.
+    # It sends only changed elements, so engines must keep their weights and run delta_loader.py.
     is_incremental: bool = False
 
 
@@ -24,7 +24,7 @@ TRANSPORTS = {
     "delta": TransportTraits(is_incremental=True),
     "disk": TransportTraits(),
 }
-DEFAULT_TRANSPORT, FALLBACK_TRANSPORT = "broadcast", "disk"  # the second works everywhere
+DEFAULT_TRANSPORT, FALLBACK_TRANSPORT = "broadcast", "disk"  # disk works in every placement
 BUCKET_MB = {"cpu": 64, "cuda": 512}  # unless sync.bucket_mb is set
 
 
@@ -44,7 +44,7 @@ class SyncConfig(MayChangeSection, frozen=True):
 
     @property
     def traits(self) -> TransportTraits:
-        """The traits of the transport that the user named. `auto` has none until placement."""
+        """The named transport's traits. All are false for `auto`, which placement resolves."""
         return TRANSPORTS.get(self.transport, TransportTraits())
 
     def check(self) -> None:

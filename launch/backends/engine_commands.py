@@ -66,7 +66,7 @@ def engine_command(job: Job, index: int, site: EngineSite) -> tuple[list[str], d
 
 
 def _model_flags(job: Job) -> list[str]:
-    """For a quantised model, engines start empty on its unquantised config. A sync fills them."""
+    """The model's flags. For an FP8 model, engines start empty and a sync fills them."""
     if not job.architecture.fp8_block:
         return ["--model-path", str(job.model_dir)]
     if not (folder := job.folder.scratch / "engine-model").exists():

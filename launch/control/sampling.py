@@ -194,9 +194,7 @@ class Rollouts:
         )
 
     async def _try_to_deliver(self, step: int) -> tuple[list[int], Batch] | None:
-        """Wait for the next part and deliver it. Gives the ids that fill slots, or None to try
-        again.
-        """
+        """Deliver the next part. Gives its group ids and batch, or None to try again."""
         ledger = self._ledger
 
         def is_exhausted() -> bool:

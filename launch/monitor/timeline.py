@@ -61,9 +61,7 @@ class Timeline:
         self.trace.span(engine, "paused", *span)
 
     def measure_engines(self, sampling: list[str], end: float) -> None:
-        """Measure the engines' idle share up to `end`. An engine idles if paused or without
-        requests.
-        """
+        """Measure the share of time, up to `end`, that engines were paused or had no requests."""
         window, self._engines_start = (self._engines_start, end), end
         busy_s = {}
         for engine in {*self._requests, *sampling}:

@@ -11,9 +11,7 @@ _EARLY_STEPS = 3
 
 
 class Window:
-    """The last STEPS lines of metrics. A missing metric gives NaN, so comparisons with it are
-    false.
-    """
+    """The last STEPS lines of metrics. A missing metric is NaN, which compares as false."""
 
     def __init__(self) -> None:
         self.lines: deque[Metrics] = deque(maxlen=STEPS)

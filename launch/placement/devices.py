@@ -68,9 +68,7 @@ class _Room:
     def take(
         self, width: int, nodes: int = 1, spread: bool = False
     ) -> list[DeviceAssignment] | None:
-        """Take `width` on each of `nodes` nodes: the first that fit, or with `spread`, the
-        emptiest.
-        """
+        """Take `width` on each of `nodes` nodes: the first that fit, or the emptiest to spread."""
         roomy = (n for n, size in enumerate(self.sizes) if self.used[n] + width <= size)
         fitting = [*itertools.islice(roomy, None if spread else nodes)]
         if len(fitting) < nodes:

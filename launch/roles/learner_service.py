@@ -162,8 +162,7 @@ class LearnerService(ComputeService):
 
     @remote
     async def fetch(self, minibatches: list[MinibatchOrder], kept: set[int]) -> dict[str, str]:
-        """Get groups as `prefetch` does, and set them aside for the next `accumulate` or
-        `evaluate`.
+        """Get groups as `prefetch` does, and hold them for the next `accumulate` or `evaluate`.
 
         This is a call of its own so that no rank enters a collective unless all have their data.
         """

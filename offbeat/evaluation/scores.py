@@ -64,10 +64,10 @@ def score(outcomes: Iterable[TaskOutcome], config: EvalConfig, run_dir: str, mod
 
 
 def interval(values: list[float]) -> tuple[float, float] | None:
-    """The 95% interval of a mean. Give one value a prompt, since its samples aren't independent.
+    """The 95% interval of a mean. Pass one value per prompt, whose samples aren't independent.
 
-    Values from 0 to 1 get Wilson's interval, which holds up near the ends. Its count is that of the
-    coin flips that would give the same variance.
+    Values from 0 to 1 get Wilson's interval, which holds up near the ends. It uses an effective
+    sample size: the number of Bernoulli trials with the same variance.
     """
     count = float(len(values))
     mean, variance = statistics.fmean(values), statistics.pvariance(values)

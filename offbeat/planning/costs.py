@@ -137,7 +137,7 @@ class PlannedJob:
         """The tuned kernels that suit the job. DeepEP is taken to be installed."""
         config, device, is_bfloat16 = self.config, self.hardware.device, self.weight_bytes == 2
         return suitable_kernels(
-            self.model, config.train, config.parallel, device, is_bfloat16, with_engine=False
+            self.model, config.train, config.parallel, device, is_bfloat16, with_te=False
         )
 
     @cached_property

@@ -83,9 +83,7 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
 
 @contextlib.contextmanager
 def ending_new_children() -> Iterator[None]:
-    """Kill the children that the block starts. It is for a user's code in the command's own
-    process.
-    """
+    """Kill the child processes that a block of the user's code has started, at its end."""
     import psutil
 
     before = set(psutil.Process().children())

@@ -92,7 +92,7 @@ def append_lines(path: Path, *records: Mapping[str, Any]) -> None:
 
 
 def read_lines(path: Path, kind: Any = dict[str, Any]) -> Iterator[Any]:
-    """Read a file of JSON lines. A last line that a killed run left unfinished is passed over."""
+    """Read a file of JSON lines. A last line that a killed run left unfinished is skipped."""
     if not path.exists():
         return
     decoder = msgspec.json.Decoder(kind)

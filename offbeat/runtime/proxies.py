@@ -1,4 +1,4 @@
-"""Decide which calls take the site's proxy: those to outside services, and not our own."""
+"""Decides which HTTP calls use the environment's proxy. Calls within a run never do."""
 
 import contextlib
 import ipaddress
@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 
 def proxy_for(url: str) -> str | None:
-    """A URL's proxy, by `http_proxy`, `no_proxy` and their like. Loopback has none."""
+    """The proxy for a URL, by `http_proxy`, `no_proxy` and so on. None for loopback."""
     parts, proxies = urlsplit(url), urllib.request.getproxies_environment()
     proxy, host = proxies.get(parts.scheme) or proxies.get("all"), parts.hostname or ""
     place = parts.netloc.rpartition("@")[2]

@@ -92,16 +92,16 @@ async def serve(service: object, listener: socket.socket, token: str) -> web.App
         if not has_key(request, token):
             return web.Response(status=401)
         part, _, name = request.match_info["path"].rpartition("/")
-        target = service.part(part) if part and hasattr(service, "part") else service
-        method: Any = getattr(type(target), name, None)
-        if not hasattr(method, "remote"):
-            return web.Response(status=404)
         try:
+            target = service.part(part) if part and hasattr(service, "part") else service
+            method: Any = getattr(type(target), name, None)
+            if not hasattr(method, "remote"):
+                return web.Response(status=404)
             arguments = _decoders(method)[0](await request.read())
             return web.Response(body=encode(await method(target, *arguments)))
         except Exception as error:
-            log.exception("%s failed", method.__name__)
-            kind = next((name for name, cls in _DELIBERATE.items() if isinstance(error, cls)), None)
+            log.exception("%s failed", name)
+            kind = next((key for key, cls in _DELIBERATE.items() if isinstance(error, cls)), None)
             message = str(error) if kind else traceback.format_exc()
             return web.Response(status=500, body=encode([kind, message]))
 

@@ -44,9 +44,7 @@ class Stop:
 
 @contextlib.contextmanager
 def listening(restores: bool = False) -> Iterator[Stop]:
-    """Handle stop signals. Slurm sends several, so later ones stay ignored unless `restores` is
-    set.
-    """
+    """Handle stop signals. Later ones stay ignored unless `restores`, as Slurm sends several."""
     stop = Stop()
     before = {number: signal.signal(number, stop.handle) for number in STOP_SIGNALS}
     try:

@@ -94,7 +94,7 @@ def _failure(message: str, category: str = "server") -> Payload:
 class Order:
     """Runs one model's requests one at a time, in the order of their `seq_id`, from 1.
 
-    A number that is still missing after GAP_S is passed over. Its request was refused before it had
+    A number that is still missing after GAP_S is skipped. Its request was refused before it had
     a future, or never left the client, and it must not hold up those behind it.
     """
 

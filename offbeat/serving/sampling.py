@@ -23,7 +23,7 @@ _UNSERVED = (
     "prompt_alt_tokens_k",
     "record_stability_info",
 )
-_DETERMINISTIC = "--enable-deterministic-inference"  # without it, SGLang passes over seeds
+_DETERMINISTIC = "--enable-deterministic-inference"  # without it, SGLang ignores seeds
 _NO_LOGPROB = -99999.0  # with the id 0, the SDK reads it as a position that has no top tokens
 
 

@@ -109,15 +109,15 @@ class _CheckingLauncher:
         trials = [self._task.trial([*map(from_hydra, values)]) for values in job_overrides]
         checked = [self._check(trial, is_first_batch=initial_job_idx == 0) for trial in trials]
         returns: dict[int, JobReturn] = {}
-        for index, (trial, settled) in enumerate(zip(trials, checked, strict=True)):
+        for index, (trial, resolved) in enumerate(zip(trials, checked, strict=True)):
             folder = RunFolder(Path(trial.run_dir))
-            if settled and (result := read_result(folder)) and result.steps == settled[1]:
+            if resolved and (result := read_result(folder)) and result.steps == resolved[1]:
                 print(f"The run in {folder.path} has finished already.", file=sys.stderr)
                 trial = replace(trial, exit_code=0, score=result.score)
                 returns[index] = JobReturn(job_overrides[index], status=JobStatus.COMPLETED)
                 returns[index].return_value = result.score
-            elif settled:
-                code_copy.submit(folder, settled[0])
+            elif resolved:
+                code_copy.submit(folder, resolved[0])
             self._task.record(trial)
         if due := [index for index in range(len(trials)) if index not in returns]:
             launched = self._launcher.launch([job_overrides[i] for i in due], initial_job_idx)

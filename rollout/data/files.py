@@ -17,7 +17,7 @@ MAX_ROW_CHARS = 16 << 20
 MAX_JSON_CHARS = 1 << 30  # a .json file is parsed whole
 _TITLE_LINES = 20  # how far down a table's header may be
 _SEPARATORS = ",;\t|"
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # joined files keep their byte-order marks
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # concatenated files keep their byte-order marks
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "data.csv, line 7"
@@ -162,11 +162,11 @@ def _table(text: IO[str], path: Path, is_header: IsHeader, is_tsv: bool) -> Rows
         for cells in reader:
             written = [*itertools.islice(unparsed, skipped + reader.line_num + 1 - line)]
             place, line = f"{path}, line {line}", line + len(written)
-            if "".join(cells).strip() in ("", "```"):  # a table from a chat has a fence around it
+            if "".join(cells).strip() in ("", "```"):  # blank, or a Markdown code fence
                 continue
             if not names:
                 names = _column_names(cells, place)
-            elif [cell.strip().lstrip("\ufeff") for cell in cells] != names:  # joined files
+            elif [cell.strip().lstrip("\ufeff") for cell in cells] != names:  # a repeated header
                 if is_tsv and separator == "\t":
                     _refuse_stray_quotes(written, cells, len(names), place)
                 yield place, _table_row(names, cells, place, separator)

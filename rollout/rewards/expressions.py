@@ -217,7 +217,7 @@ def _numbers(text: str) -> list[Span]:
 def _conclusion(text: str) -> Span | None:
     """The reply's last number. Within its sentence, a bold number wins and an aside loses.
 
-    A check or a remark at the end is passed over, and so is the explanation of a headline.
+    A check or a remark at the end is skipped, and so is the explanation of a headline.
     """
     if (top := _HEADLINE.match(text)) and not _GOES_ON.search(text):
         return top.span(top.lastindex or 0)

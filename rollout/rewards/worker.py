@@ -1,6 +1,6 @@
 """A process that runs one reward function, so that it can be killed at a deadline.
 
-A plain function runs on the main thread, outside any event loop, so it may use signals and
+A synchronous function runs on the main thread, outside any event loop, so it may use signals and
 `asyncio.run`. Calls of an async function run concurrently.
 """
 
@@ -23,20 +23,21 @@ from offbeat.rollout.user_code.named_code import load_name
 from offbeat.rollout.workers import process
 from offbeat.rollout.workers.protocol import Calls, Hello, Results, WorkerSetup
 
-_BATCH_S = 0.05  # the calls that are left by then go to other workers
+_BATCH_S = 0.05  # after this long, a batch's remaining calls go to other workers
 
 Scorer = Callable[[RewardCall], Any]
 
 
 def load(setup: WorkerSetup) -> tuple[Scorer, Hello]:
+    """Imports the reward. `Hello` tells the actor if it is async, and if it needs a sandbox."""
     if setup.name in BUILTIN_REWARDS:
 
         def builtin(call: RewardCall) -> bool:
             reply, matches = call.reply, BUILTIN_REWARDS[setup.name]
             return any(matches(reply, answer) for answer in call.task.answers)
 
-        if setup.name == "math":
-            importlib.import_module("offbeat.rollout.rewards.formulas")  # slow: on no call's clock
+        if setup.name == "math":  # a slow import, which must not count against a call's timeout
+            importlib.import_module("offbeat.rollout.rewards.formulas")
         return builtin, Hello()
 
     function = load_name("reward", setup.name, setup.config, setup.copies)
@@ -75,6 +76,8 @@ def load(setup: WorkerSetup) -> tuple[Scorer, Hello]:
 
 
 def serve_plain(channel: socket.socket, scorer: Scorer) -> None:
+    """Scores batches of calls with a synchronous reward, until the channel closes."""
+
     def score(call: RewardCall) -> RewardResult:
         try:
             value = scorer(call)

@@ -30,7 +30,7 @@ class Local(SandboxKind):
         super().__init__(config, gateway)
         bwrap, mounts = host.program("bwrap", self.advice), host.mounts(config)
         pythons = [*host.installation(Path(sys.base_prefix)), *host.interpreters(config)]
-        shown = host.outermost([*mounts, *pythons])
+        host_paths = host.outermost([*mounts, *pythons])
         options = ["--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1"]
         options += ["--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
         # All files share one tmpfs, which bounds them and ends with the last process.
@@ -44,7 +44,7 @@ class Local(SandboxKind):
                 options += ["--symlink", str(path.readlink()), str(path)]
             elif path.exists():
                 options += ["--ro-bind", str(path), str(path)]
-        for path in [*(path for name in ETC for path in Path("/etc").glob(name)), *shown]:
+        for path in [*(path for name in ETC for path in Path("/etc").glob(name)), *host_paths]:
             options += ["--ro-bind", str(path), str(path)]
         script = "/.offbeat/inside.py"
         options += ["--tmpfs", "/.offbeat", "--ro-bind", str(supervised.SCRIPT), script]
@@ -52,7 +52,7 @@ class Local(SandboxKind):
             options += ["--symlink", str(host.PYTHON), f"/.offbeat/bin/{name}"]
         options += ["--remount-ro", "/.offbeat", "--chdir", "/"]
         self._command = [
-            *host.without_root([Path(bwrap), supervised.SCRIPT, *shown]),
+            *host.without_root([Path(bwrap), supervised.SCRIPT, *host_paths]),
             *(bwrap, *options, "--", str(host.PYTHON), *supervised.arguments(config, script)),
         ]
         programs = [f"{mount}/bin" for mount in mounts if (mount / "bin").is_dir()]

@@ -9,7 +9,7 @@ from msgspec import Struct
 from offbeat.configs.schema import Config
 
 T = TypeVar("T")
-SandboxUse = Literal["never", "rarely", "always"]
+SandboxUse = Literal["never", "rarely", "always"]  # how often an episode needs a sandbox
 
 
 class WorkerSetup(Struct, frozen=True):

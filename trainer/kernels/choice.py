@@ -1,4 +1,4 @@
-"""Which tuned kernels a job can use. This needs no torch."""
+"""Chooses a job's tuned kernels: Triton, flash or DeepEP code in place of plain torch."""
 
 import os
 from dataclasses import dataclass, field
@@ -28,9 +28,9 @@ def suitable_kernels(
     parallel: ParallelConfig,
     device: str,
     is_bfloat16: bool,
-    with_engine: bool,
+    with_te: bool,
 ) -> frozenset[Kernel]:
-    """The tuned kernels that apply to a job. `with_engine` means Transformer Engine's layers."""
+    """The tuned kernels that apply to a job. `with_te` means Transformer Engine's layers."""
     is_cpu, experts = device == "cpu", model.experts
     if is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         return frozenset()
@@ -40,19 +40,19 @@ def suitable_kernels(
     suits: dict[Kernel, object] = {
         "attention": has_dtype and head_size <= MAX_FLASH_HEAD_SIZE and not train.fused_attention,
         "logprobs": True,
-        "swiglu": not with_engine,
-        "rotary": not with_engine and model.attention.HAS_FUSED_ROPE,
-        "experts": not with_engine and has_dtype and can_group,
+        "swiglu": not with_te,
+        "rotary": not with_te and model.attention.HAS_FUSED_ROPE,
+        "experts": not with_te and has_dtype and can_group,
         "deepep": is_bfloat16 and not is_cpu and parallel.ep > 1,
     }
     return frozenset(name for name, fits in suits.items() if fits) - {*train.plain_kernels}
 
 
 def describe(
-    tuned: frozenset[Kernel], model: Architecture, train: TrainConfig, with_engine: bool, flash: str
+    tuned: frozenset[Kernel], model: Architecture, train: TrainConfig, with_te: bool, flash: str
 ) -> dict[str, str]:
     """Name what does each kernel's job. `flash` is the implementation of flash attention."""
-    otherwise = "Transformer Engine" if with_engine else "plain"
+    otherwise = "Transformer Engine" if with_te else "plain"
     attention = "cuDNN" if train.fused_attention else "plain"
     rotary = otherwise if model.attention.HAS_FUSED_ROPE else "plain"
     summary = {

@@ -1,4 +1,4 @@
-"""Divide attention over a pack's prefix tree into a few variable-length flash calls.
+"""Divide attention over a microbatch's prefix tree into a few variable-length flash calls.
 
 A chain is a run of rows in which each continues the one before. The first call is causal, and lets
 every chain see itself. A segment is a run of rows that the same later chains descend from. Each

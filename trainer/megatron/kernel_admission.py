@@ -17,14 +17,14 @@ from offbeat.trainer.megatron.rank_setup import RankSetup
 log = logging.getLogger("offbeat.learner")
 
 
-def admitted_kernels(setup: RankSetup, with_engine: bool) -> Kernels:
+def admitted_kernels(setup: RankSetup, with_te: bool) -> Kernels:
     """Check the kernels that suit the job, and keep those that pass on every rank.
 
     All ranks call this. The plain path does the job of a kernel that fails.
     """
     model, train, parallel, dtype, device, _ = setup
     is_bfloat16 = dtype == torch.bfloat16
-    tuned = suitable_kernels(model, train, parallel, device.type, is_bfloat16, with_engine)
+    tuned = suitable_kernels(model, train, parallel, device.type, is_bfloat16, with_te)
     has_deepep = importlib.util.find_spec("deep_ep") is not None
     if "deepep" in tuned and not all(_on_all_ranks([has_deepep], device)):
         tuned -= {"deepep"}
@@ -43,8 +43,8 @@ def admitted_kernels(setup: RankSetup, with_engine: bool) -> Kernels:
                 failures[name] = reason
         if flash == "FlashAttention 3" and "attention" not in tuned:
             attention.restore_flash_attention_impl()
-    summary = describe(tuned, model, train, with_engine, flash)
-    return Kernels(tuned, with_engine, train.fused_attention, summary, failures)
+    summary = describe(tuned, model, train, with_te, flash)
+    return Kernels(tuned, with_te, train.fused_attention, summary, failures)
 
 
 def _on_all_ranks(flags: list[bool], device: torch.device) -> list[bool]:

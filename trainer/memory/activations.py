@@ -31,7 +31,7 @@ def activations(
 ) -> "Activations":
     """Count the fullest microbatch's activations, for sequences of up to `longest` tokens."""
     p, train = config.parallel, config.train
-    tuned = suitable_kernels(model, train, p, "cuda", element_bytes == 2, with_engine=False)
+    tuned = suitable_kernels(model, train, p, "cuda", element_bytes == 2, with_te=False)
     if model.window_below(longest):
         tuned -= {"attention"}
     # By default the longest shared prefix comes on top, and two samples may be alike to their ends.

@@ -41,7 +41,10 @@ class LoraTransport:
                 with engine.loading():
                     names = await engine.client.load_adapter(adapter.name, str(folder))
                 self._loaded[engine] = [name for name in names if name.startswith(_PREFIX)]
+            if engine.version is None:  # first, since an unload waits for paused requests too
+                await engine.client.resume()
             engine.adapter = adapter
+            engine.note_sync(version)
             await self._unload(engine, keep={adapter.name, *engine.adapter_groups})
 
         async with self._weights.sharing.for_engines(engines):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from offbeat.configs.errors import ConfigError, RunError
+from offbeat.configs.errors import ConfigError, DataError, RunError
 from offbeat.launch.roles.learner_service import LearnerService, Position
 from offbeat.launch.storage import checkpoints
 from offbeat.launch.storage.run_folder import RunFolder
@@ -40,7 +40,7 @@ class TinkerLearnerService(LearnerService):
         from offbeat.trainer.hosted.tinker import TinkerModels
 
         spec = self.spec
-        saved = state_files.read(Path(spec.checkpoint)) if spec.checkpoint else None
+        saved = saved_state(Path(spec.checkpoint)) if spec.checkpoint else None
         with _as_ours(ConfigError, "The service can't start the run"):
             self._service, self._rest = tinker.ServiceClient(), tinker.RestClient()
             models = TinkerModels(self._service, spec.architecture, spec.config, saved)
@@ -106,7 +106,7 @@ class TinkerLearnerService(LearnerService):
         """Delete states that no checkpoint names. Their list is a file, which a resume finds."""
         listed = self._folder.hosted_states
         known = set(listed.read_text().split()) if listed.exists() else set()
-        kept = {state_files.read(saved.learner) for saved in checkpoints.saved(self._folder)}
+        kept = {saved_state(saved.learner) for saved in checkpoints.saved(self._folder)}
         await self._delete(known - kept)
         if known or newest:
             write_whole(listed, "\n".join(sorted((known & kept) | newest)).encode())
@@ -117,6 +117,14 @@ class TinkerLearnerService(LearnerService):
         for path in paths:
             with contextlib.suppress(tinker.TinkerError):
                 await self._rest.delete_checkpoint_from_tinker_path(path)
+
+
+def saved_state(folder: Path) -> str:
+    """The path at the service of the state that a checkpoint's learner folder stands for."""
+    try:
+        return state_files.read(folder)
+    except DataError as error:
+        raise checkpoints.damaged(folder, error) from None
 
 
 def _new_name(kind: str) -> str:

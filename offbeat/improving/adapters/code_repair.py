@@ -1,4 +1,4 @@
-"""The domain `improve.adapter=code_repair`."""
+"""A built-in task environment of `offbeat improve`: `improve.adapter=code_repair`."""
 
 import re
 

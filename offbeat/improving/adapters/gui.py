@@ -1,4 +1,4 @@
-"""The domain `improve.adapter=gui`."""
+"""A built-in task environment of `offbeat improve`: `improve.adapter=gui`."""
 
 import asyncio
 import base64

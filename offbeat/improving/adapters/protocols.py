@@ -1,4 +1,4 @@
-"""The domain `improve.adapter=protocols`."""
+"""A built-in task environment of `offbeat improve`: `improve.adapter=protocols`."""
 
 import re
 from typing import Any

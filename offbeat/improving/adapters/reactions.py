@@ -1,4 +1,4 @@
-"""The domain `improve.adapter=reactions`."""
+"""A built-in task environment of `offbeat improve`: `improve.adapter=reactions`."""
 
 import contextlib
 import random

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API: /v1/messages and its token count."""
+"""Serves Anthropic's /v1/messages and its token count to agents, from the policy."""
 
 import secrets
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions and /v1/completions."""
+"""Serves OpenAI's /v1/chat/completions and /v1/completions to agents, from the policy."""
 
 import asyncio
 import secrets
@@ -33,7 +33,7 @@ class _Named(Struct):
 
 
 class _Choice(Struct):
-    """The choice of one tool, or of those that are allowed."""
+    """A request's `tool_choice`: one named tool, or a list of allowed ones."""
 
     function: _Named | None = None
     custom: _Named | None = None
@@ -129,6 +129,7 @@ def _tools_and_choice(request: _Chat) -> Json:
 
 
 async def chat(raw: bytes, session: Session, role: str) -> Answer:
+    """Answers a chat request. `session` is the episode, and `role` the agent within it."""
     request = options.decode(raw, _Chat)
     form = request.response_format or _Format("text")
     ask = Ask(

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: /v1/responses and its token count."""
+"""Serves OpenAI's /v1/responses and its token count to agents, from the policy."""
 
 import secrets
 import time

@@ -187,7 +187,7 @@ def test_a_wrong_kernel_is_left_out_and_named(model, monkeypatch, name, owner, f
         kernel_admission._failure.cache_clear()
         train = TrainConfig(plain_kernels=tuple(others))
         setup = RankSetup(model, train, ParallelConfig(), DTYPE, DEVICE)
-        return kernel_admission.admitted_kernels(setup, with_engine=False)
+        return kernel_admission.admitted_kernels(setup, with_te=False)
 
     assert admitted().tuned == {name}
     monkeypatch.setattr(owner, function, fault(getattr(owner, function)))

@@ -1,4 +1,4 @@
-"""Attention over a pack: each token sees its ancestors in the prefix tree, and itself."""
+"""Attention over a packed microbatch: each token sees itself and its prefix-tree ancestors."""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""Turn a pack's prefix tree into attention calls. No mask is larger than a tile by its keys."""
+"""Plans the attention calls of a pack: a microbatch whose sequences share common prefixes.
+
+A block is the tokens of one call, and a chain is a block with ordinary causal attention. A chain
+that needs a mask is cut into tiles of queries, so that no mask is quadratic in its length.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -22,8 +26,8 @@ _MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask whose rows 
 class SdpaCall:
     """One call of torch's scaled dot-product attention."""
 
-    queries: int  # the next so many of its block
-    keys: slice  # of its block's
+    queries: int  # how many of its block's queries it takes
+    keys: slice  # which of its block's keys they see
     mask: Any  # to add to the scores, or one of torch's causal biases
 
 
@@ -47,7 +51,7 @@ class AttentionPlan:
 
 
 class BlockPlan:
-    """The plain way to attend, in which each block has its own copy of its ancestors' keys."""
+    """Attention by torch's SDPA, in which each block has a copy of its prefix's keys."""
 
     def __init__(self, pack: Pack, device: torch.device, dtype: torch.dtype, chains_only: bool):
         self._blocks, self._positions = list(pack.blocks(merge=not chains_only)), pack.positions
@@ -75,7 +79,7 @@ class BlockPlan:
             visible = block.visible & (at[-queries:, None] - at < band.window)
             mask = _mask(upload([visible], self._device)[0], self._dtype)
             return [SdpaCall(queries, slice(None), mask)]
-        # Only CUDA's kernels know a causal chain that follows its ancestors.
+        # Only CUDA's kernels can be causal, without a mask, when there are more keys than queries.
         if keys <= band.window and (queries == keys or self._device.type == "cuda"):
             causal = causal_lower_right(0, 0)  # with sizes, it would allocate their product
             causal.seq_len_q, causal.seq_len_kv = queries, keys
@@ -86,7 +90,7 @@ class BlockPlan:
 
 
 class _Band:
-    """The masks of a chain's tiles. Every tile sees the same pattern, so all are views of one."""
+    """The sliding-window masks of a chain's tiles, which are all views of one tensor."""
 
     def __init__(self, window: int, device: torch.device, dtype: torch.dtype) -> None:
         self.window, self._device, self._dtype = window, device, dtype

@@ -124,17 +124,17 @@ def _module_spec(
     model: Architecture, config: TransformerConfig, index: int, kernels: Kernels
 ) -> Any:
     """Megatron's spec of one layer. The module named after its kind of attention makes it."""
-    experts, with_engine = model.experts_in(index), kernels.transformer_engine
+    experts, with_te = model.experts_in(index), kernels.transformer_engine
     make_spec = functools.partial(
         gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
-        if with_engine
+        if with_te
         else functools.partial(gpt_layer_specs.get_gpt_layer_local_spec, normalization="RMSNorm"),
         num_experts=experts.count if experts else None,
         moe_grouped_gemm=config.moe_grouped_gemm,
     )
     kind = importlib.import_module(f"{__package__}.{model.attention.kind}")
-    spec = kind.module_spec(make_spec, model, with_engine)
-    if not with_engine:
+    spec = kind.module_spec(make_spec, model, with_te)
+    if not with_te:
         spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = Norm
     spec.submodules.self_attention.submodules.core_attention = functools.partial(
         FusedTreeAttention if kernels.fused_attention else TreeAttention,

@@ -14,7 +14,7 @@ from offbeat.trainer.model.layers.latent import Latent
 _NORM_EPS = 1e-6  # in transformers, whatever rms_norm_eps is
 
 
-def module_spec(make_spec: Callable[..., Any], model: Architecture, with_engine: bool) -> Any:
+def module_spec(make_spec: Callable[..., Any], model: Architecture, with_te: bool) -> Any:
     """Megatron's spec of a transformer layer with this attention."""
     spec = make_spec(multi_latent_attention=True)
     attention = spec.submodules.self_attention

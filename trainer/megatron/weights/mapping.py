@@ -1,6 +1,6 @@
 """The one mapping between Megatron's parameters and Hugging Face's, for load, sync and export.
 
-A parameter's key is its name in a model on one rank, whichever library built its layer.
+A parameter's key is its name in a model on one rank, with or without Transformer Engine.
 """
 
 import functools
@@ -23,7 +23,7 @@ from offbeat.trainer.model.architecture import Architecture
 from offbeat.trainer.model.layers.mlp import PROJECTIONS, ROUTING_BIAS, Experts
 from offbeat.trainer.model.layers.spec import AttentionSpec
 
-Rules = dict[str, tuple[ShardLayout, list[str]]]
+Rules = dict[str, tuple[ShardLayout, list[str]]]  # by key: its sharding and Hugging Face names
 
 VALUE_HEAD = "value_head"  # of a critic. It starts at zero, and is never sent
 
@@ -40,11 +40,11 @@ _FUSED_NORMS = {
 }
 
 
-def _mlp(ours: str, theirs: str, names: Sequence[str] = PROJECTIONS) -> Rules:
-    gate, up, down = (f"{theirs}.{name}.weight" for name in names)
+def _mlp(mcore: str, hf: str, names: Sequence[str] = PROJECTIONS) -> Rules:
+    gate, up, down = (f"{hf}.{name}.weight" for name in names)
     return {
-        f"{ours}.linear_fc1.weight": (_GATE_UP, [gate, up]),
-        f"{ours}.linear_fc2.weight": (_COLUMNS, [down]),
+        f"{mcore}.linear_fc1.weight": (_GATE_UP, [gate, up]),
+        f"{mcore}.linear_fc2.weight": (_COLUMNS, [down]),
     }
 
 
@@ -52,8 +52,8 @@ def _mlp(ours: str, theirs: str, names: Sequence[str] = PROJECTIONS) -> Rules:
 def _attention_rules(attention: AttentionSpec) -> Rules:
     layouts = {"whole": _WHOLE, "rows": _ROWS, "columns": _COLUMNS, "groups": GroupedQKV()}
     return {
-        f"self_attention.{ours}.{kind}": (layouts[split], [f"self_attn.{n}.{kind}" for n in theirs])
-        for ours, (split, theirs) in attention.MODULES.items()
+        f"self_attention.{mcore}.{kind}": (layouts[split], [f"self_attn.{n}.{kind}" for n in hf])
+        for mcore, (split, hf) in attention.MODULES.items()
         for kind in ("weight", "bias")
     }
 
@@ -97,7 +97,7 @@ class Binding:
         return self.layout.dim is not None and not self.is_expert
 
     def place(self, tp: ProcessGroup) -> tuple[int, int]:
-        """Which of how many shards this rank holds."""
+        """The index of this rank's shard, and the number of shards."""
         return (tp.rank(), tp.size()) if self.is_split else (0, 1)
 
     def join(self, shards: Tensor, model: Architecture) -> Iterator[tuple[str, Tensor]]:
@@ -106,7 +106,7 @@ class Binding:
 
 
 def key_of(name: str, first_layer: int, first_expert: int) -> str:
-    """A parameter's key, given the global indices of its chunk's layer 0 and rank's expert 0."""
+    """A local parameter's key, given the global indices of the first local layer and expert."""
     if not (layer := _LAYER.fullmatch(name)):
         return name
     within = _FUSED_NORMS.get(layer[2], layer[2])

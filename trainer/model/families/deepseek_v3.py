@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, shared experts, and routing by groups with a bias."""
+"""Reads the config.json of DeepSeek-V3 and R1, with latent attention and grouped routing."""
 
 from offbeat.trainer.model.families import Unsupported, Values
 from offbeat.trainer.model.layers.mlp import DEEPSEEK_ROUTING

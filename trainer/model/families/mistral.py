@@ -1,4 +1,4 @@
-"""Mistral: Llama with one sliding window for all layers."""
+"""Reads the config.json of Mistral, which is Llama with one sliding window for all layers."""
 
 from offbeat.trainer.model.families import Unsupported, Values
 

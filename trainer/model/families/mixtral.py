@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts in every layer."""
+"""Reads the config.json of Mixtral, which is Mistral with experts in every layer."""
 
 from offbeat.trainer.model.families import Values, mistral
 

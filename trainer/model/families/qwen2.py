@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: biases on queries, keys and values."""
+"""Reads the config.json of Qwen2 and Qwen2.5, which have biases on queries, keys and values."""
 
 from offbeat.trainer.model.families import Unsupported, Values
 

@@ -1,4 +1,4 @@
-"""Qwen3: a norm on each head's queries and keys."""
+"""Reads the config.json of Qwen3, which has a norm on each head's queries and keys."""
 
 from offbeat.trainer.model.families import Values, qwen2
 

@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3's attention, and experts."""
+"""Reads the config.json of Qwen3-MoE, which has Qwen3's attention, and experts."""
 
 from offbeat.trainer.model.families import Values
 

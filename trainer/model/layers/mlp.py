@@ -33,7 +33,7 @@ class Mlp(LayerSpec, frozen=True):
         return {gate: [self.width, hidden], up: [self.width, hidden], down: [hidden, self.width]}
 
     def saved_activations(self, model: Dimensions, batch: Microbatch) -> Footprint:
-        """It keeps its input before and after the norm, both projections, and their product."""
+        """Counts the input before and after the norm, both projections, and their product."""
         hidden, width = model.hidden_size, self.width
         adapters = batch.adapter(2, 2 * width / batch.tp) + batch.adapter(1, hidden)
         inner = 3 if "swiglu" in batch.tuned else 5  # Megatron's own keeps both factors too

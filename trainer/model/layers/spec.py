@@ -1,4 +1,4 @@
-"""What loading, weight sync, memory estimates and the planner may ask of a kind of layer."""
+"""The interface of a kind of attention or MLP: its tensor shapes, costs and engine limits."""
 
 import math
 from typing import Any, ClassVar, Literal
@@ -9,7 +9,7 @@ from offbeat.trainer.model.layers.dimensions import Dimensions
 from offbeat.trainer.model.layers.microbatch import Footprint, Microbatch
 
 Shapes = dict[str, list[int]]  # by Hugging Face name, in the order in which they are synced
-# How tensor parallelism splits a parameter. "groups" is by rows, in order of key-value group.
+# How tensor parallelism splits a parameter. "groups" is Megatron's QKV, by key-value head.
 Split = Literal["whole", "rows", "columns", "groups"]
 # By Megatron module: its split, and the Hugging Face modules that it fuses.
 Modules = dict[str, tuple[Split, tuple[str, ...]]]
@@ -60,7 +60,7 @@ class AttentionSpec(LayerSpec, frozen=True, tag_field="kind"):
         return model.head_dim
 
     def softmax_scale(self, model: Dimensions) -> float:
-        """The scores' factor. Where the whole head is rotated, it includes YaRN's rotary scale."""
+        """The factor on attention logits. With RoPE on the whole head, it includes YaRN's scale."""
         return model.rope.rotary_scale**2 / math.sqrt(model.head_dim)
 
     def pair_products(self, model: Dimensions) -> int:
