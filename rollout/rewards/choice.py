@@ -10,7 +10,7 @@ from offbeat.rollout.rewards.final_answer import LONGEST_ANSWER, Notation, Span,
 # letter needs a bracket or a line's end.
 _LETTER = re.compile(
     r"(?<![A-Za-z\d'\u2019\\°-])(?<!\d )(?:[B-HJ-Z]|[AI](?! (?!(?:because|since|as|is|and|or"
-    r"|but|so|which|with|for|seems|fits)\b)[a-z]))(?![A-Za-z\d'\u2019]|-\w|\.[A-Za-z]\.)"
+    r"|but|so|which|with|for|seems|fits|given|based)\b)[a-z]))(?![A-Za-z\d'\u2019]|-\w|\.[A-Za-z]\.)"
     r"|(?<![^\s(*{])[a-j](?=\)|[.*}]*[ \t]*(?:\n|\Z)| or [a-j]\b)"
 )
 _FONT = re.compile(r"\\(?:text[a-z]*|math[a-z]+|boldsymbol|bf|rm)\b ?")  # LaTeX's, as \textbf
@@ -33,6 +33,10 @@ _CONCLUDED = re.compile(  # a letter that ends the reply as its conclusion: "so 
     r"(?:\b(?i:so|thus|therefore|hence|it is|it's|actually|(?:must|should) be|option|choice"
     r"|statement|(?:leaves|leaving)(?: us with)?|left with)[ ,:*(]{1,5}|\*\*\(?|\bis \()([A-Z])"
     r"(?:(?: is true)?[.)*]{0,4}|(?:[.):]| - )[^.\n]{1,80}\.?\*{0,2})\Z"
+)
+_SINGLED_OUT = re.compile(  # the last sentence: "Only (E) explains it", "So B is the most likely"
+    r"\b(?i:only|(?:so|thus|therefore),?(?=.{,14} is the most))(?: option| choice)? [*(]{0,3}"
+    r"([A-Z])[)*]{0,3} (?!fails|is left)[a-z]+s\b[^A-Z.]*\.\Z"
 )
 _CALLED_CORRECT = re.compile(r"(?i)(?:.*[.:(—-])?[ *]*(?:this is )?correct\b|.*[✓✔✅]")
 _REJECTED = re.compile(r"(?i)\b(?:wrong|incorrect|false|not)\b")
@@ -77,7 +81,10 @@ def _conclusion(text: str) -> Span | None:
         # After a list of the options, one of them is named again.
         is_repeated = lines[-1][1] in [line[1] for line in lines[:-1]]
         return lines[-1].span(1) if is_repeated else None
-    end = _CONCLUDED.search(text, max(last_line, len(text) - LONGEST_ANSWER))
+    ending = max(last_line, len(text) - LONGEST_ANSWER)
+    end = _CONCLUDED.search(text, ending)
+    if not end and (is_listed or not lines):
+        end = _SINGLED_OUT.search(text, ending)
     if end and not _REJECTED.search(text, max(last_line, end.start() - 8)):
         return end.span(1)
     if not lines or is_listed:

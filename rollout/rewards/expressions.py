@@ -29,7 +29,8 @@ _TOKEN = re.compile(  # splits prose into the pieces of expressions. A piece's g
     rf"|(?P<word>[A-Za-z]{{2,}}+(?:-?\d+)?(?:/[a-z]+)*{POWER}|[A-Za-z]['\u2019][a-z]+"
     r"|i\.e\.|e\.g\.|(?<!\S)[aAI](?= (?!(?:or|and|is|for|if|when|where)\b)[a-z]{2}))"
     r"|(?P<open>[(\[{]|\\\{)|(?P<close>[)\]}]|\\\})"
-    r"|(?P<symbol>[A-Za-z°]|\\?%|(?:\\?\$|[€£¥₹])(?= ?[-\d.])|!(?=[)}/.,]| [-+*/=a-z]))"
+    r"|(?P<symbol>[A-Za-z°]|\\?%|(?:\\?\$|[€£¥₹])(?= ?[-\d.])|!(?=[)}/.,]| [-+*/=a-z])"
+    r"|(?<=\b[a-z])'+(?=\())"
     r"|.",
     re.S,
 )
@@ -70,20 +71,23 @@ _CIRCUMSTANCE = re.compile(
     r"|\b(?:at|when|where|as) (?:\\\( ?|\$)?(?=[a-z] ?(?:=|\\to))"
     r"|= ?\$?[\d,.]+(?: [a-z]+){1,4} (?:for|in|per|to [a-z]+) (?=\d+ [a-z])"
     r"|, which is (?=[\d.]+(?:% of| more| less| fewer))"
-    r"|\bcan [a-z]+ \d+[a-z ]*,? (?:and|with) [a-z' ]*(?=\$?[\d.]+[a-z ]* left)"  # a remainder
+    r"|\b(?:(?:can|should|must) [a-z]+|needs?) \d+[a-z ]*,? (?:and|with|leaving|which leaves) "
+    r"[a-z' ]*(?=\$?[\d.]+[a-z ]* (?:left|over|spare|extra)\b)"  # a remainder
 )
 # "9 pets: 5 cats and 4 dogs", up to the last number.
 _BREAKDOWN = re.compile(r"\d\** [a-z]+\**: [^=:\d]*\d[^=:]* and \$?\Z")
 # The start of a clause that gives a reason, unless a conclusion follows it.
 _REASON = re.compile(r"[^\s.],? (?:since|because|assuming|given that) (?!.*\b(?:so|therefore)\b)")
+_RESTATED = re.compile(r", or (?:about |approximately |roughly )?\Z")  # "1/3, or about 33%"
 _SENTENCE_BREAK = re.compile(r"[.!?]\s|。|\n(?!(?:for|where|when|which) )")
 # What may follow a conclusion without changing it.
 _AFTERTHOUGHT = re.compile(
     r"(?:(?<=[.!。]\s)|(?<=\n))[ *#]*+(?:"
-    r"(?:(?:quick |sanity |double[- ])?check|verif\w+|验算|检验)[ *]*:"
-    r"|(?:substituting|plugging|checking|to (?:check|verify)|let(?: me|'s) (?:check|verify))"
+    r"(?:(?:quick |sanity |double[- ])?check|verif\w+|验算|检验)[ *]*[:\n]|as a (?:\w+ )?check\b"
+    r"|(?:substituting|plugging|checking|(?:to|let me|let's) (?:double-)?(?:check|verify|confirm))"
     r"(?=.*(?:✓|✔|matches|checks out|\b(?:is |[.,] )correct\b|as (?:required|expected)))"
-    r"|we can (?:check|verify) (?:this|it|that)|let me know|here's why"
+    r"|(?:we|you) can (?:check|verify|confirm) (?:this|it|that)|let me know|here's why"
+    r"|(?:note[ *]*:|this assumes)(?:[^.=\n]|\.\d)*+\W*\Z"
     r"|if [^\n]* would [^\n]* instead\W*\Z"
     r"|\([A-Z][a-z]* [^()]*\)\W*\Z|\d\.\s*\Z)",
     re.I | re.S,
@@ -192,7 +196,7 @@ def _is_aside(text: str, start: int, end: int) -> bool:
         or _is_compared(text, start, end)
         or any(
             start <= match.end() <= start + 3
-            for match in _CIRCUMSTANCE.finditer(text, max(0, start - 60), end + 12)
+            for match in _CIRCUMSTANCE.finditer(text, max(0, start - 60), end + 24)
         )
         or (_DURING.search(text, nearby, start) and _TIME_UNIT.match(text, end))
     )
@@ -235,17 +239,20 @@ def _conclusion(text: str) -> Span | None:
     breaks = _SENTENCE_BREAK.finditer(text, 0, spans[-1][0])
     sentence = max((match.end() for match in breaks), default=0)
 
+    tail = text[sentence:]
+    if re.search("[a-z]{2} ", tail) and tail[-1].isalnum() and text.count(f"{tail} ") > 2:
+        return None  # cut off in a loop
     if parts := _BREAKDOWN.search(text, sentence, spans[-1][0]):
         spans = [span for span in spans if span[0] <= parts.start()] or spans
 
-    def rank(span: Span) -> tuple[bool, bool, Span]:
+    def rank(span: Span) -> tuple[bool, bool, bool, Span]:
         before = text[sentence : span[0]]
         opens_bracket = text[span[0]] == "(" and not before.endswith((" is ", " at "))
         is_bracketed = opens_bracket or before.count("(") > before.count(")")
-        is_restated = before.endswith(", or ") and "=" not in text[slice(*span)]
+        is_restated = _RESTATED.search(before) and "=" not in text[slice(*span)]
         is_secondary = is_bracketed or is_restated or _REASON.search(before)
         is_main = not (is_secondary or _is_aside(text, *span))
-        return before.count("**") % 2 == 1 and is_main, is_main, span
+        return before.count("**") % 2 == 1 and is_main, is_main, not is_secondary, span
 
     start, end = max([span for span in spans if span[1] > sentence] or spans, key=rank)
     if offset and start < 8:  # the end of an expression that is too long

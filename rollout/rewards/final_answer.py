@@ -64,14 +64,17 @@ _JSON_VALUE = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'|(\[[^\]]*\]|[^,}\n]*)
 _SENTENCE_END = re.compile(r"[.!?](?=\s+\S)|[\n。]")
 # "If the answer is 5" and "a common wrong answer is 5" state nothing.
 _SUPPOSED = re.compile(
-    r"\b(?:if|whether|unless|suppose|assum\w+|thought|wrong|doubt|nor|incorrect|tempting"
+    r"\b(?:if|whether|unless|suppose|assum\w+|thought|wrong|doubt|nor|incorrect|tempting|trap"
     r"|(?:might|may|could|students|people|many|some) (?:think|say)|(?:don't|not) (?:think|believe)"
-    r"|naive|common|previous|earlier|initial|original|first)"
+    r"|naive|common|previous|earlier|initial|original|first|distractor)"
     r"(?: (?:that|the|our|my|final|correct|option|choice))* ?\(?\Z",
     re.I,
 )
-# Nor does "If the fee were waived, the answer would be 5".
-_COUNTERFACTUAL = re.compile(r"(?i)\bif\b[^.\n]*\banswer would be\Z")
+# Nor does "If the fee were waived, the answer would be 5", or "To check the answer: 5 + 3 = 8".
+_NO_STATEMENT = re.compile(
+    r"(?i)\bif\b[^.\n]*\banswer would be\Z|\b(?:step.by.step|(?:(?:check|verify)(?:ing)?"
+    r"|(?:(?-i:To)|how \w+) (?:find|get|got|calculate)) (?:the|our|my|this)) answer\W*\Z"
+)
 # The last of several cases, up to its value: "If it is simple: 5. If it is compound: ".
 _LAST_CASE = re.compile(
     r"(?i)\b(?:if|with) [^.:,=\n]++[:,][^.\n]{0,30}(?-i:[\dA-Z]).{0,12}[.\n]"
@@ -119,7 +122,8 @@ _DECORATION = re.compile(r"\\?\$|\\[()\[\],; ]|\\q?quad|\\text\{(?=[a-z, ]*\})")
 _MEASURE = re.compile(  # the unit after a value. "3 hours 20 minutes" has one of its own
     r"[ *}]*(%|(?:hours?|minutes?|years?|feet) (?=(?:and )?\d)"
     r"|(?:percent|cent|dollar|second|minute|hour|day|week|month|year|inch|feet|foot|yard"
-    r"|mile|ounce|pound|dozen|degree|radian|(?:kilo|centi|milli)?(?:met|gram|lit))|[kcm]?[mg]\b)"
+    r"|mile|ounce|pound|ton(?=s?\b)|cup|pint|quart|gallon|dozen|degree|radian"
+    r"|(?:kilo|centi|milli)?(?:met|gram|lit))|[kcm]?[mg]\b)"
 )
 
 
@@ -185,7 +189,7 @@ def _read_mark(reply: str, mark: re.Match[str], notation: Notation) -> _Found | 
         return _Found(mark.start(), start + length, values, kind)
     if _SUPPOSED.search(reply, max(0, mark.start() - 40), mark.start()):
         return None
-    if _COUNTERFACTUAL.search(reply, max(0, start - _NEARBY), start):
+    if _NO_STATEMENT.search(reply, max(0, start - _NEARBY), start):
         return None
     if kind == "verdict":
         return _Found(mark.start(), mark.end(), [mark["verdict"]], kind)

@@ -22,6 +22,8 @@ _REWRITES = [  # other ways to write a number or an operation, each with its usu
         (r"\*\*(?<=[\w)]\*\*)(?=\d)", "^"),  # 2**3
         (r"(?:√|square root of )\s?(\d+(?:\.\d+)?|[a-z]\b)", r"\\sqrt{\1}"),
         ("√", "sqrt"),
+        (r"∛(\d+)", r"\\sqrt[3]{\1}"),
+        (r"\\(?:text)?color\{\w+\}|\\(?:[Ll]arge|[Bb]igg?[lr]?)(?![a-z])", ""),  # colours and sizes
         (r" (?<=\d )x (?=\d)|x(?<=\dx)(?=10\^)", r" \\times "),  # 2 x 3 and 2x10^3
         (r" (?<=\d )(?:plus|minus|times|divided by|to the power of) (?=\d)", r" \\ast "),
         (r"(?:[Nn]egative|[Mm]inus) (?=\d)|负(?=\d)", "-"),
@@ -40,7 +42,7 @@ _EUROS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:\.\d{3}){1,4}(?=(?:,\d\d)? ?(?:�
 _LAKHS = re.compile(r"(?:₹|\bRs\.?|\bINR) ?\d\d?(?:,\d\d){1,4},\d{3}")  # ₹1,25,000
 POWER = r"(?:\^\{?-?\d\}?)?"
 _STYLE = re.compile(  # a LaTeX command that only changes how its argument looks
-    r"\\(?:mathbf|boldsymbol|bm|textbf|boxed|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
+    r"\\(?:math[bs]f|boldsymbol|bm|text(?:bf|tt)|boxed|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 )
 _TEXT = re.compile(r"\\(?:text(?:rm|it|normal)?|mbox|mathrm)\s*\{([^{}]*)\}")  # words in LaTeX
 _LAYOUT = re.compile(  # delimiters, gaps, currency signs and Markdown
@@ -48,7 +50,8 @@ _LAYOUT = re.compile(  # delimiters, gaps, currency signs and Markdown
 )
 _UNIT_WORD = (  # a word or a letter that may be a unit, with any power
     rf"(?!{FUNCTIONS}|{MULTIPLIER}|(?:or|not|more|less|fewer|plus|minus|maybe|bn)\b)"
-    rf"(?:[^\W\d_]{{2,}}+|[mgshlLNJWVKCFA\u4e00-\u9fff](?![A-Za-z])) ?{POWER}"
+    r"(?:[^\W\d_](?:(?:'|-(?=[a-z]{3}))?[^\W\d_])++\.?"  # also "sq." and "T-shirts"
+    rf"|[mgshlLNJWVKCFA\u4e00-\u9fff](?![A-Za-z])) ?{POWER}"
 )
 UNIT = re.compile(  # such words after a number, up to the end: "5 miles per hour"
     rf"(?:(?<=[\d}})%])|(?<=\\pi)|(?<=llion))(?: ++|(?=[\u4e00-\u9fff]))"
@@ -66,8 +69,13 @@ _BELOW_TWENTY = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: n for n, word in enumerate(_BELOW_TWENTY.split())}
 _NUMBER_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
+_STATED = (  # what leads up to an answer: a mark, or a last sentence such as "So it takes"
+    r"answer(?: is|:)[ *]{1,5}|<answer>\s?|\\boxed\{(?:\\text\{)?"
+    r"|\b(?-i:So|Therefore|Thus),? (?=[^\d.\n]{1,200}+\.?\s*\Z)"
+    r"(?:(?!(?:of|for|[io]n|by|to|with|all|his|her|their) )[a-z']+ ){1,8}?(?!one)"
+)
 _NUMBER_WORD = re.compile(  # "forty-two", but not "the two", "one of" or "two thirds"
-    r"(?P<mark>answer(?: is|:)[ *]{1,5})?\b(?<!the )"
+    rf"(?P<mark>(?:{_STATED})(?![a-z-]+,? or )(?<!or ))?\b(?<!the )"
     rf"(?P<words>(?:(?:{_TENS.replace(' ', '|')})[- ])?(?:{'|'.join(_NUMBER_WORDS)}))"
     r"\b(?![- ](?:of|half|third|quarter|fourth|[a-z]+ths?)s?\b)",
     re.I,
