@@ -1,4 +1,4 @@
-"""offbeat and TRL's GRPOTrainer on one job, one after the other: step time, and time to a score.
+"""Compare offbeat with TRL's GRPOTrainer on one job, by step time and by time to a score.
 
 The job: SmolLM2-135M-Instruct in float32, 4 prompts of 8 samples a step, up to 16 new tokens, no KL
 term, no gradient checkpointing. Each trainer scores the held-out prompts greedily every 5 steps,
@@ -30,6 +30,8 @@ TIMED_STEPS, EVAL_EVERY, MAX_STEPS = 10, 5, 100
 
 
 class Figures(NamedTuple):
+    """One trainer's results at one seed."""
+
     step_s: float
     score_s: float
     score_step: int
@@ -58,12 +60,15 @@ def offbeat_command(data, seed, out, scores=True):
 
 
 def lines(path):
-    """The whole lines so far."""
+    """Read the complete lines of a JSONL file that may still be growing."""
     return [json.loads(x) for x in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def race(command, out, target):
-    """Both trainers write metrics.jsonl and eval.jsonl into `out`. A target of 0 needs no score."""
+    """Run a trainer until it has made the timed steps and scored `target`, and then kill it.
+
+    Both trainers write metrics.jsonl and eval.jsonl into `out`. A target of 0 needs no score.
+    """
     log, peak, reached = out.with_suffix(".log"), 0, None if target else (math.nan, 0)
     env, start = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, time.perf_counter()
     with log.open("w") as file:

@@ -1,4 +1,4 @@
-"""How far a calibrated share of strong calls is from its target, on held-out prompts.
+"""Measure how far a router's share of strong calls is from its target, on held-out prompts.
 
 Usage: python -m benchmarks.calibration OUTCOMES.csv [KIND ...]
 Each of five folds is routed by a router and a threshold that come from the other four.

@@ -1,4 +1,4 @@
-"""How often a catalog shows the right tool among five, and the prompt tokens that it saves.
+"""Measure how often a catalog shows the right tool among five, and the tokens that it saves.
 
 Usage: python -m benchmarks.catalog TOOLS.jsonl QUERIES.csv [--rankings NAME ...] [--every N]
 Tools have a `name` and a `description`, and queries a `query` and the right `tool`.

@@ -32,27 +32,29 @@ STALL_TIMEOUT_S = 8
 
 @dataclass(frozen=True)
 class Fault:
+    """A signal to send to one process of a role, during one phase of a step."""
+
     role: str
     phase: str
     sent: signal.Signals
 
 
 def draw_faults(count: int, rng: random.Random) -> list[Fault]:
-    """Every mix comes once before any comes twice."""
+    """Draw faults at random, so that every kind comes once before any kind comes twice."""
     mixes = [Fault(*mix) for mix in itertools.product(ROLES, PHASES, SIGNALS)]
     rounds = (rng.sample(mixes, len(mixes)) for _ in itertools.count())
     return list(itertools.islice(itertools.chain.from_iterable(rounds), count))
 
 
 def working(run: Run, role: str) -> list[str]:
-    """Both of a role's processes, less those whose replacement is still starting."""
+    """Name a role's two processes, except any whose replacement is still starting."""
     events = re.findall(r"Replacing (\S+)\.|(\S+) has joined", run.output.split("Restart")[-1])
     is_up = {down or up: bool(up) for down, up in events}
     return [name for name in (f"{role}-0", f"{role}-1") if is_up.get(name, True)]
 
 
 def inject(run: Run, fault: Fault, rng: random.Random) -> float:
-    """Gives the seconds until the run had noticed, and had finished a step that was new."""
+    """Cause a fault, and return the seconds until the run has made two more steps."""
     name = rng.choice(wait_until(lambda: working(run, fault.role), 120, f"a live {fault.role}"))
     victim, noticed = run.role(name), "Restart" if fault.role == "learner" else f"Replacing {name}"
     with paused_in(run, fault.phase, rng.uniform(0, 0.05)):
@@ -67,7 +69,10 @@ def inject(run: Run, fault: Fault, rng: random.Random) -> float:
 def survive(
     folder: Path, faults: list[Fault], layout: str, max_lag: int, rng: random.Random
 ) -> list[float]:
-    """One run with two of each role. Raises AssertionError unless it ends as if unharmed."""
+    """Inject faults into one run with two of each role, and return the delay after each fault.
+
+    Raises AssertionError unless the run ends as it would have without the faults.
+    """
     model = make_model(folder / "model")
     tasks = write_tasks(folder / "tasks.jsonl", TASKS)
     steps = STEPS_PER_FAULT * len(faults) + 6
@@ -126,7 +131,7 @@ def main() -> None:
         }
         for kind, count in sorted(Counter(kinds).items())
     }
-    shutil.rmtree(root)  # after a failure, the runs stay for a look
+    shutil.rmtree(root)  # after a failure, the run folders stay for inspection
     print(json.dumps(report, indent=2))
 
 

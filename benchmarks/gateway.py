@@ -1,4 +1,4 @@
-"""What the gateway adds to a call, with many episodes open and an instant stand-in engine.
+"""Measure the time that the gateway adds to a call, with many episodes and a stand-in engine.
 
 In each turn, an episode's chat grows by a reply of 64 tokens and a message of about as many.
 A client process sends the whole history each time, over HTTP. All episodes make a turn at
@@ -29,6 +29,8 @@ WORDS = "The tool found these files in the folder, and none of them has changed 
 
 
 def clients(pipe, url, keys):
+    """Act as all the agents. Each order on `pipe` makes every episode's next call."""
+
     async def turn(session, key, messages):
         messages.append({"role": "user", "content": f"{len(messages)} {key[:8]} {WORDS}"})
         body = msgspec.json.encode({"model": "policy", "messages": messages})

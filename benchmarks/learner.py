@@ -1,9 +1,10 @@
-"""One RL update by the learner, with shared prefixes and without, and by plain transformers.
+"""Time one RL update by the learner, with and without shared prefixes, and by transformers.
 
-The tokens are random: groups of answers that follow one prompt, with loss on the answers. Each side
-has its own process, tuned as a run's learner is. benchmarks/sides.py says how each is set up.
+The tokens are random: groups of answers that follow one prompt, with loss on the answers. Each of
+the three trainers, or sides, has its own process, which is tuned as a run's learner is.
+benchmarks/sides.py says how each side is set up.
 
-On a CPU the sides take turns, a microbatch at a time, so that drifts in its speed slow them alike.
+On a CPU the sides alternate by microbatch, so that drifts in the CPU's speed slow them alike.
 MFU counts the FLOPs of the tokens that a side computes, over the time of its whole update.
 """
 
@@ -31,7 +32,7 @@ SIDES = {"shared": sides.offbeat, "not shared": sides.offbeat, "transformers": s
 
 
 def measure(names: list[str], work: Work, rounds: int) -> dict[str, Figures]:
-    """These sides take turns, and so are all in memory at once."""
+    """Time the named sides in alternation, for which they must all be in memory at once."""
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
@@ -44,7 +45,7 @@ def measure(names: list[str], work: Work, rounds: int) -> dict[str, Figures]:
             call(name, Side, SIDES[name], work, name == "shared")
         for _ in range(rounds):
             for index, microbatch in enumerate(work.microbatches()):
-                if "shared" in names and index % 3 == 0:  # its whole update is one turn
+                if "shared" in names and index % 3 == 0:  # it makes a whole update at a time
                     call("shared", Side.add_gradient, work.sequences)
                     call("shared", Side.step)
                 for name in unshared:

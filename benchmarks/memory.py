@@ -1,5 +1,6 @@
-"""The learner's peak memory against sequence length: python -m benchmarks.memory
+"""Measure the learner's peak memory at several sequence lengths.
 
+Usage: python -m benchmarks.memory
 Each figure is from a process of its own, which makes one update on two answers to one prompt.
 """
 
@@ -27,7 +28,7 @@ MODELS = {
 
 
 def peak_bytes(folder: Path, length: int) -> int:
-    """What the update adds to the memory of a learner that has made one before."""
+    """Return the memory that an update adds at its peak, in a learner that has warmed up."""
     import numpy as np
     import torch
 
@@ -74,7 +75,7 @@ def _status(field: str) -> int:
 
 
 def measure(folder: Path, length: int) -> int:
-    # So that freed tensors go back to the system, and the peak is of those that are alive.
+    # Freed tensors must go back to the system, so that the peak counts only live tensors.
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_WAIT_POLICY": "PASSIVE"}
     env |= {"THP_MEM_ALLOC_ENABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [

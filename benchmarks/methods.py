@@ -25,7 +25,7 @@ def train(*overrides: str) -> dict:
 
 
 def sweep(folder: Path, *overrides: str) -> dict[tuple[str, ...], Folder]:
-    """Each trial, by its swept values."""
+    """Run a sweep, and return each trial's folder by its swept values."""
     trials = train("-m", "eval.at_start=false", *overrides, f"run.dir={folder}")["trials"]
     return {
         tuple(item.partition("=")[2] for item in trial["overrides"]): Folder(Path(trial["run_dir"]))

@@ -1,7 +1,7 @@
-"""Set the planner's estimates beside measurements.
+"""Compare the planner's estimates with measurements.
 
-Usage: python -m benchmarks.plan published   against the figures of other projects' clusters
-       python -m benchmarks.plan cpu         calibrated on one run here, against three others
+Usage: python -m benchmarks.plan published   compare with other projects' published figures
+       python -m benchmarks.plan cpu         calibrate on one run here, and predict three others
 """
 
 import json
@@ -25,14 +25,14 @@ _STEP = "--prompt-tokens 100 rollout.samples_per_prompt=32"
 _30B = (
     f"{_STEP} --gpus 32 --answer-tokens 3200 rollout.max_new_tokens=4096 train.prompts_per_step=64"
 )
-_TAKING_TURNS = "engine.colocate=true staleness.max_lag=0"
+_COLOCATED = "engine.colocate=true staleness.max_lag=0"
 # The model, what is compared, the published seconds, and the layout as far as it is stated.
 CLUSTERS = [
     (
         "30B-A3B",
         "step_s",
         192,
-        f"{_30B} {_TAKING_TURNS} parallel.ep=8 parallel.tp=1 parallel.pp=1 engine.tp=2",
+        f"{_30B} {_COLOCATED} parallel.ep=8 parallel.tp=1 parallel.pp=1 engine.tp=2",
     ),
     (
         "30B-A3B",
@@ -46,7 +46,7 @@ CLUSTERS = [
         395,
         f"{_STEP} --gpus 128 --answer-tokens 5700 rollout.max_new_tokens=8192 "
         "train.prompts_per_step=16 "
-        f"{_TAKING_TURNS} parallel.tp=2 parallel.cp=2 parallel.ep=16 parallel.pp=8 engine.tp=16",
+        f"{_COLOCATED} parallel.tp=2 parallel.cp=2 parallel.ep=16 parallel.pp=8 engine.tp=16",
     ),
     (
         "30B-A3B",
@@ -65,7 +65,7 @@ CLUSTERS = [
 ]
 LEARNER_ALONE = {16_384: 11_900, 65_536: 10_150}  # Qwen3-0.6B: tokens a second, by length
 
-# With a dense reward no group is skipped, and at this rate the lengths stay as they are.
+# With a dense reward no group is skipped, and at this learning rate the lengths stay as they are.
 CPU_JOB = (
     f"recipe=quickstart reward={REWARDS}:luck train.lr=1e-8 train.steps=6 data.eval=null "
     "checkpoint.keep=0 train.prompts_per_step=4 rollout.samples_per_prompt=4"

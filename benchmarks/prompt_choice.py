@@ -1,4 +1,4 @@
-"""How many groups have equal rewards, with and without `method.filter.predicted_flat`.
+"""Count the groups with equal rewards, with and without `method.filter.predicted_flat`.
 
 SmolLM2-135M trains on a mix. Half is the quickstart's task, a quarter passes with any reply, and a
 quarter asks for the product of two numbers of four digits. Further arguments are overrides.

@@ -1,4 +1,4 @@
-"""How many experiments it takes to find one of the best 1% of a pool's conditions.
+"""Count the experiments that it takes to find one of the best 1% of a pool's conditions.
 
 For each seed the pools come in a random order. In each, 8 random conditions are given, and a
 chooser picks 32 more, one at a time. All choosers get the same order and the same 8, which count
@@ -32,7 +32,7 @@ def at_random(earlier, given, seed):
 
 
 def guided(earlier, given, seed, **options):
-    """As `offbeat improve` selects, with a world model of all experiments so far."""
+    """Choose as `offbeat improve` does, with a world model of all experiments so far."""
     world = WorldModel.fit([*earlier, *given], seed, **options)
     guide = Guide(world, ImproveConfig().guidance, Reactions.optimism)
 
@@ -52,7 +52,10 @@ def without_carry_over(earlier, given, seed):
 
 
 def gaussian_process(earlier, given, seed):
-    """For one pool: a fixed kernel on conditions that differ, and expected improvement."""
+    """Choose by expected improvement, under a Gaussian process of this pool's results alone.
+
+    Its kernel is fixed, and depends on the number of conditions in which two actions differ.
+    """
     normal = statistics.NormalDist()
 
     def kernel(these, those):
@@ -81,7 +84,7 @@ CHOOSERS = {
 
 
 def campaign(name, adapter, pools, seed):
-    """The experiments that each pool took."""
+    """Search every pool with the named chooser, and return the experiments that each pool took."""
     torch.set_num_threads(1)
     rng, earlier, counts = random.Random(seed), [], []
 

@@ -1,4 +1,4 @@
-"""Time and memory of the quickstart with a million rows, and with ten times its batch.
+"""Measure the quickstart's time and memory with a million rows, and with ten times its batch.
 
 Run the quickstart once beforehand, so that the model is in the cache.
 """
@@ -33,7 +33,7 @@ def write_tasks(path: Path, rows: int) -> None:
 
 
 def memory_gib(root: psutil.Process) -> float:
-    """Of it and its descendants, with shared pages counted once."""
+    """Sum the memory of a process and its descendants, with shared pages counted once."""
     total = 0
     with contextlib.suppress(psutil.Error):  # any of them may end meanwhile
         for process in [root, *root.children(recursive=True)]:

@@ -1,9 +1,10 @@
-"""The two sides of the learner's benchmarks, offbeat and transformers, and how they are timed.
+"""Sets up and times the two trainers that the learner's benchmarks compare.
 
-Both have the same loss, gradient clipping and fused AdamW. A CPU computes in float32. A GPU
-computes in bfloat16, and keeps the master weights and the gradient's sum in float32. transformers
-uses SDPA and grouped products for experts, and computes logits only for the answers. On a GPU its
-log-probs and entropy go through torch.compile.
+Each trainer is called a side: offbeat's learner, or plain transformers. Both have the same loss,
+gradient clipping and fused AdamW. On a CPU they compute in float32. On a GPU they compute in
+bfloat16, and keep the master weights and the gradient's sum in float32. transformers uses SDPA and
+grouped products for experts, and computes logits only for the answers. On a GPU its log-probs and
+entropy go through torch.compile.
 """
 
 import atexit
@@ -42,20 +43,20 @@ from tests.support import direct
 
 @dataclass(frozen=True)
 class Work:
-    """One update: a model's folder, and sequences of one length with loss on their ends."""
+    """The input of one update: a model, and sequences of equal length with loss on their ends."""
 
     folder: Path
     config: Config
     sequences: list[Sequence]
     device: torch.device
-    compiles_layers: bool = False  # of transformers
+    compiles_layers: bool = False  # whether transformers' layers go through torch.compile
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.device.type == "cuda" else torch.float32
 
     def microbatches(self, sequences: list[Sequence] | None = None) -> list[list[Sequence]]:
-        """Without sharing."""
+        """Split the sequences into microbatches, as for a trainer that shares no prefixes."""
         sequences = sequences or self.sequences
         size = max(1, (self.config.train.microbatch_tokens or 0) // len(sequences[0].tokens))
         return [sequences[at : at + size] for at in range(0, len(sequences), size)]
@@ -63,6 +64,8 @@ class Work:
 
 @dataclass(frozen=True)
 class Trainer:
+    """The calls that make up an update, in the same form for both sides."""
+
     add_gradient: Callable[[list[Sequence]], object]
     step: Callable[[float], float]  # takes the learning rate, and gives the gradient's norm
     setup: dict[str, Any]  # the kernels that it uses
@@ -70,7 +73,7 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Figures:
-    """The times are medians over a side's updates."""
+    """The measurements of one side. The times are medians over its updates."""
 
     passes_s: float  # forward and backward
     update_s: float  # with the optimizer
@@ -84,7 +87,7 @@ class Figures:
 
 
 def prepare_environment() -> torch.device:
-    """Set what the sides' processes inherit, and choose their device."""
+    """Set the environment that the sides' processes inherit, and return their device."""
     prepare_process()
     cpu_tuning.before_torch()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -102,7 +105,10 @@ def train_config(overrides: list[str], device: torch.device) -> Config:
 
 
 def save_random_model(folder: Path, shape: dict[str, Any], device: torch.device) -> Path:
-    """`shape` is the content of a config.json. The norms are random too, so that they matter."""
+    """Save a model with random weights, whose config.json has the content `shape`.
+
+    The norms' weights are random too, so that a mistake in applying them shows.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -133,7 +139,7 @@ def random_groups(
 
 
 def make_learner(folder: Path, train: TrainConfig, dtype: torch.dtype, device: torch.device) -> Any:
-    """A learner of one rank, in this process."""
+    """Build a learner of one rank in this process."""
     from offbeat.trainer.megatron.world import join_world, split_world
 
     if not torch.distributed.is_initialized():
@@ -158,6 +164,7 @@ def load_transformers(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
 
 
 def offbeat(work: Work, share: bool) -> Trainer:
+    """Set up offbeat's learner, which shares prefixes if `share` is true."""
     train = replace(work.config.train, share_prefixes=share)
     learner = make_learner(work.folder, train, work.dtype, work.device)
     update = direct.update_of(learner)
@@ -169,7 +176,7 @@ def offbeat(work: Work, share: bool) -> Trainer:
 
 
 def _logprobs_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The entropy is there because our learner reports it too."""
+    """Compute the targets' log-probs, and also the entropy, since the learner reports it too."""
     scores = logits.log_softmax(-1, dtype=torch.float32)
     with torch.no_grad():
         entropy = -scores.exp().mul_(scores).sum(-1)
@@ -177,7 +184,7 @@ def _logprobs_and_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tens
 
 
 def _master_of(weight: Tensor) -> Tensor:
-    """A float32 copy that sums the weight's gradients, as in FSDP's mixed precision."""
+    """Make a float32 copy that sums the weight's gradients, as in FSDP's mixed precision."""
     master = weight.detach().float()
 
     def move_gradient(weight: Tensor) -> None:
@@ -189,6 +196,7 @@ def _master_of(weight: Tensor) -> Tensor:
 
 
 def transformers(work: Work, share: bool) -> Trainer:
+    """Set up a plain transformers model. It never shares prefixes, whatever `share` says."""
     train, device, is_mixed = work.config.train, work.device, work.dtype != torch.float32
     setup: dict[str, Any] = {"attn_implementation": "sdpa"}
     if read_architecture(work.folder).experts:
@@ -240,7 +248,7 @@ def _tune_cpu() -> None:
 
 
 class Side:
-    """A trainer and its times. A process holds one at a time: see `call_side`."""
+    """Runs a trainer and records its times. A process holds one side: see `call_side`."""
 
     def __init__(self, prepare: Callable[[Work, bool], Trainer], work: Work, share: bool) -> None:
         if work.device.type == "cpu":
@@ -272,7 +280,7 @@ class Side:
         return self._peak_flops
 
     def figures(self, peak: float | None = None) -> Figures:
-        """`peak` is the device's FLOPs a second, by default as this side found them."""
+        """Sum up the updates. `peak` is the device's FLOPs a second, by default as timed here."""
         work = self.work
         passes_s, updates_s, norms = zip(*self._updates, strict=True)
         update_s = statistics.median(updates_s)
@@ -295,7 +303,7 @@ class Side:
         )
 
     def now(self) -> float:
-        """The time, once the device has done its work."""
+        """Wait for the device to finish its work, and return the time."""
         if self.work.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()

@@ -1,6 +1,6 @@
-"""The time from launching `offbeat train recipe=quickstart` to the first line of metrics.jsonl.
+"""Time `offbeat train recipe=quickstart` from its launch to the first line of metrics.jsonl.
 
-Run it once beforehand, so that the model is in the cache.
+Run the quickstart once beforehand, so that the model is in the cache.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def first_step(overrides: list[str]) -> tuple[float, dict[str, float]]:
-    """The seconds that it took, and its metrics."""
+    """Launch a run, and return the seconds until its first step ended, and its metrics."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         metrics = Path(folder) / "run" / "metrics.jsonl"
         job = ["recipe=quickstart", *overrides, f"run.dir={metrics.parent}"]

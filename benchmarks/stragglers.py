@@ -1,4 +1,4 @@
-"""What lag gains when episodes take very uneven times, against the ideal schedule for them.
+"""Measure the speed-up from lag when episodes take very uneven times, against the ideal.
 
 A tiny model trains 30 steps of 4 prompts and 8 samples. After it is sampled, each episode waits a
 seeded lognormal time (median 0.5 s, sigma 1, at most 8 s). Every run has the same waits. A run's
@@ -19,10 +19,10 @@ STEPS, PROMPTS, SAMPLES, LAG = 30, 4, 8, 4
 
 
 def ideal_s(group_waits, lag):
-    """With sampling, training and syncs that take no time, and every token within the lag.
+    """Return the run's time if only the waits took time, with every token within the lag bound.
 
-    Step s needs s batches' worth of groups. Any that is due later would take a seat that another
-    needs, except that the first lag + 1 batches share one deadline.
+    Step s needs s batches' worth of groups. A group that is due later would take a batch slot that
+    another group needs, except that the first lag + 1 batches share one deadline.
     """
     step_ends, group_ends = [0.0], []
     for step in range(1, STEPS + 1):

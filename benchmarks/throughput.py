@@ -1,4 +1,4 @@
-"""Episodes a second through the real controller, actors and reward workers.
+"""Measure how many episodes a second the real controller, actors and reward workers handle.
 
 The engine and the learner are stand-ins that answer at once: every answer has 64 tokens, and the
 learner fetches each group from its actor and computes nothing. They share the cores with the rest.
@@ -38,6 +38,8 @@ THIS = [sys.executable, "-m", "benchmarks.throughput"]
 
 
 class InstantLearner(LearnerService):
+    """A stand-in learner that fetches its groups as usual, and computes nothing."""
+
     @rpc.remote
     async def start(self, store: tuple[str, int], rank: int, size: int, gpu: int) -> Position:
         return Position(0, 0, 0, 0)
@@ -52,6 +54,8 @@ class InstantLearner(LearnerService):
 
 
 class InstantSync:
+    """A stand-in for `WeightSync` that sends only the version's number, and no weights."""
+
     overlaps_training, bytes_sent = True, 0
 
     def __init__(self, *args, **options):
@@ -60,14 +64,17 @@ class InstantSync:
     async def publish(self, version, engines):
         for engine in engines:
             await engine.client.call("/version", {"version": str(version)})
-            engine.version, engine.syncs = version, engine.syncs + 1
+            engine.note_sync(version)
 
     async def aclose(self):
         pass
 
 
 class InstantEngine(asyncio.Protocol):
-    """Just enough of HTTP, since a server library would take a good part of the cores."""
+    """A stand-in engine that gives every request the same answer.
+
+    It parses HTTP by hand, since a server library would take a good part of the cores.
+    """
 
     reply, hold = b"{}", 1
     waiting: ClassVar[list[asyncio.Transport]] = []
@@ -106,6 +113,7 @@ async def instant_engine(port, hold):
 
 
 def run(in_flight, episodes, actors, holds, folder):
+    """Run one job with the stand-ins patched in, and return its episodes a second."""
     prompts = in_flight // (2 * SAMPLES)
     hold = str(prompts * SAMPLES if holds else 1)
     steps = WARM_STEPS + max(3, episodes // (prompts * SAMPLES)) + 1
@@ -154,7 +162,7 @@ def main():
 if __name__ == "__main__":
     prepare_process()
     collect_garbage_rarely()
-    match sys.argv[1:]:
+    match sys.argv[1:]:  # the run starts this module again as its learner and as its engine
         case ["learner-0"]:
             service.main(InstantLearner)
         case [port, hold] if port.isdecimal():

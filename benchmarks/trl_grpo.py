@@ -42,6 +42,8 @@ def greedy_score(model, tokenizer, rows):
 
 
 class Log(TrainerCallback):
+    """Writes each step's time, and the held-out score every `eval_every` steps."""
+
     def __init__(self, out, held_out, eval_every):
         self.out, self.held_out, self.eval_every = out, held_out, eval_every
 

@@ -1,4 +1,4 @@
-"""Syncs of SmolLM2-135M in a real run: a PP2 learner, the embedded engine, and a lag of 0.
+"""Measure weight syncs in a real run of SmolLM2-135M: PP2, the embedded engine, a lag of 0.
 
 `full` times each whole sync at the default settings, from the pause to the resume, with its
 checksums. Just before each, two other processes time one bare `torch.distributed.broadcast` of as
@@ -61,7 +61,7 @@ def bare_rank(rank, store, orders):
 
 @contextlib.contextmanager
 def bare_broadcast(folder):
-    """Gives a function from bytes to seconds."""
+    """Start two ranks, and yield a function that times a broadcast of so many bytes."""
     context, pipes = multiprocessing.get_context("spawn"), []
     for rank in range(2):
         ours, theirs = context.Pipe()
@@ -83,7 +83,7 @@ def bare_broadcast(folder):
 
 
 def train(folder, publish, *overrides):
-    """A run in this process, whose syncs go through `publish`. Gives its metrics."""
+    """Train in this process, with `publish` in place of `WeightSync.publish`. Return metrics."""
     with (
         mock.patch.object(WeightSync, "publish", publish),
         contextlib.redirect_stdout(io.StringIO()),
@@ -139,7 +139,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=("full", "delta"))
     parser.add_argument("overrides", nargs="*", help="further keys of the job")
-    parser.add_argument("--steps", type=int, default=16, help="8 are one round of checksums")
+    parser.add_argument(
+        "--steps", type=int, default=16, help="syncs to time; 8 make one round of checksums"
+    )
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as name:

@@ -5,11 +5,11 @@ transformers, megatron-core, hydra-core and msgspec, and for the train section a
 Without a GPU it runs at tiny sizes, in Triton's interpreter, and its times mean nothing.
 
   parity   log-probs and gradients against transformers: dense and MoE, bfloat16 and float32
-  dense    the learner beside transformers, on Qwen3-0.6B's shape at 4,096 tokens
+  dense    the learner's speed against transformers, on Qwen3-0.6B's shape at 4,096 tokens
   shared   the gain from sharing a prompt of 4,096 tokens among 16 answers of 256
   moe      as dense, on 4 layers of Qwen3-30B-A3B's shape, which need a GPU of 80 GB
   train    a small random model, through `offbeat train` on the embedded engine
-  kernels  only on request: the learner with each tuned kernel turned off in turn
+  kernels  only on request: the learner with the tuned kernels turned off one at a time
 
 If a section fails, the others still run, and the exit code is 1.
 """
@@ -52,7 +52,7 @@ _PACKAGES += ("transformer-engine", "flash-attn-3")
 
 
 class Report:
-    """The JSON file. It is rewritten at each result, so that a run which is cut off leaves them."""
+    """The JSON file of results. It is rewritten at each result, in case the run is cut off."""
 
     def __init__(self, path: Path, device: torch.device, overrides: list[str], names: list[str]):
         self._path, self._start = path, time.monotonic()

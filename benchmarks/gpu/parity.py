@@ -47,6 +47,8 @@ _LENGTHS = {
 
 @dataclass(frozen=True)
 class Outcome:
+    """The results of one update that the two trainers must agree on."""
+
     logprobs: Tensor  # of the tokens with loss
     gradient: dict[str, Tensor]  # by transformers' names
 
@@ -72,12 +74,12 @@ def faults_of(case: dict[str, Any]) -> list[str]:
     return fallbacks + [
         f"The error of {measure} is {error:.3g}, and {case['allowed'][measure]:.3g} is allowed."
         for measure, error in case["errors"].items()
-        if not error <= case["allowed"][measure]  # which NaN isn't
+        if not error <= case["allowed"][measure]  # written so that NaN fails too
     ]
 
 
 def compare(name: str, folder: Path, train: TrainConfig, device: torch.device) -> dict[str, Any]:
-    """For each dtype: the learner's errors on this model, and those that are allowed."""
+    """Return the learner's errors on one model, and the allowed errors, for each dtype."""
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # vendor images and Transformer Engine turn TF32 on
     shape = _shape(name, device)
     sides.save_random_model(folder, shape, device)
@@ -137,7 +139,10 @@ def _sequences(vocab_size: int, common: int, groups: list[tuple[int, list[int]]]
 def _by_transformers(
     folder: Path, sequences: list[Sequence], dtype: torch.dtype, device: torch.device
 ) -> Outcome:
-    """The default method, written out. A sequence without recorded experts gets those it took."""
+    """Compute the default method's log-probs and gradient with transformers.
+
+    A sequence's recorded experts are replayed. If it has none, the model's choices are recorded.
+    """
     from tests.support.tiny import forced_experts
 
     model = sides.load_transformers(folder, dtype, experts_implementation="eager").to(device)
@@ -195,7 +200,7 @@ def _tensor_errors(got: Outcome, wanted: Outcome) -> dict[str, float]:
 
 
 def _errors(got: Outcome, wanted: Outcome) -> dict[str, float]:
-    """Those of log-probs are absolute, and those of gradients are relative to their norms."""
+    """Measure the absolute errors of log-probs, and the errors of gradients relative to norms."""
     gaps = got.logprobs - wanted.logprobs
     by_tensor = torch.tensor([*_tensor_errors(got, wanted).values()])
     norms = torch.stack([value.norm() for value in wanted.gradient.values()])

@@ -1,4 +1,4 @@
-"""Where a side's time goes, by torch.profiler."""
+"""Finds where a trainer's time goes, with torch.profiler."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _NAME_LENGTH = 240  # a kernel's name has all its template arguments
 
 
 def profile(side: Side) -> dict[str, Any]:
-    """One microbatch and one optimizer step. A whole update has too many events to sort quickly."""
+    """Profile one microbatch and one optimizer step. A whole update would have too many events."""
     work, trainer = side.work, side.trainer
     sequences = work.sequences if side.share else work.microbatches()[0]
     return {
@@ -24,9 +24,10 @@ def profile(side: Side) -> dict[str, Any]:
 
 
 def _profiled(side: Side, action: Callable[[], object]) -> dict[str, Any]:
-    """`busy_ms` far below `wall_ms` means that the GPU waits for the host.
+    """Run `action` under the profiler, and return its times and its costliest kernels.
 
-    The profiler slows the host, so `wall_ms` is above what the same work takes without it.
+    `busy_ms` far below `wall_ms` means that the GPU waits for the host. The profiler slows the
+    host, so `wall_ms` is above what the same work takes without it.
     """
     on_gpu = side.work.device.type == "cuda"
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu

@@ -1,4 +1,4 @@
-"""What a section of the benchmark is given, and what it gives back."""
+"""The input and output types of the GPU benchmark's sections."""
 
 import time
 from collections.abc import Iterator
@@ -16,13 +16,15 @@ Results = Iterator[tuple[str, Any]]
 
 @dataclass(frozen=True)
 class Bench:
+    """The settings and resources that all sections share."""
+
     device: torch.device
     overrides: list[str]  # keys of train
-    compiles_layers: bool  # of transformers
+    compiles_layers: bool  # whether transformers' layers go through torch.compile
     scratch: Path
     worker: Worker
     deadline_s: float
-    kernels: dict[str, dict[str, str]]  # the report's, with all that the sections' learners used
+    kernels: dict[str, dict[str, str]]  # the report's record of the kernels that any section used
 
     def restart_deadline(self) -> None:
         self.worker.deadline = time.monotonic() + self.deadline_s

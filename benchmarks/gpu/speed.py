@@ -1,6 +1,7 @@
 """Time and profile the learner beside transformers, on random weights and tokens.
 
-A slow result is no failure, since the goals are an H100's. Sides whose gradients differ are one.
+A slow result doesn't fail a section, since `h100_goals` hold only for an H100. A section fails if
+the trainers' gradient norms differ.
 """
 
 import dataclasses
@@ -64,9 +65,10 @@ def shared(bench: Bench) -> Results:
 
 
 def kernels(bench: Bench) -> Results:
-    """What each tuned kernel is worth. The deadline holds for each timing, since there are many.
+    """Measure the gain from each tuned kernel, by timing the learner without that kernel.
 
-    A kernel is timed on the first shape that has it, and attention on shared prompts too.
+    A kernel is timed on the first shape that uses it, and attention on shared prompts too. There
+    are many timings, so the deadline applies to each.
     """
     timed: set[str] = set()
     shapes = {"dense": ("dense", _SINGLE), "shared": ("dense", _GROUPED), "moe": ("moe", _SINGLE)}
@@ -106,7 +108,7 @@ def _beside_transformers(bench: Bench, model: str, goals: dict[str, float]) -> R
 def _work(
     bench: Bench, model: str, sizes: dict[str, tuple[int, int, int, int]]
 ) -> tuple[Work, dict[str, Any]]:
-    """The work and its description. By default a microbatch has room for two whole sequences."""
+    """Make an update's input and its description. By default a microbatch holds two sequences."""
     device, shape = bench.device, _SHAPES[bench.device.type][model]
     sequences = sides.random_groups(*sizes[device.type], shape["vocab_size"])
     default = f"train.microbatch_tokens={2 * len(sequences[0].tokens)}"
@@ -149,7 +151,7 @@ def _time_updates(side: Side) -> Figures:
 
 
 def _check_norms(bench: Bench, *results: Figures) -> None:
-    """Parity is checked on a small model. This catches what goes wrong only at full size."""
+    """Fail if the gradient norms differ. This finds faults that parity's small model would miss."""
     norms, tolerance = [r.first_gradient_norm for r in results], _NORM_TOLERANCE[bench.device.type]
     if not all(math.isclose(norm, norms[0], rel_tol=tolerance) for norm in norms):
         raise Failure(f"The sides' gradient norms differ by more than {tolerance:.1%}: {norms}.")

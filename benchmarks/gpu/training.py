@@ -35,7 +35,7 @@ _LOG_TAIL = 3000
 
 
 def missing_packages() -> str | None:
-    """A message that names them, if there are any."""
+    """Return a message that names the packages which this section lacks, if there are any."""
     if missing := " ".join(name for name in PACKAGES if not importlib.util.find_spec(name)):
         return f"The train section needs more packages: {sys.executable} -m pip install {missing}"
     return None

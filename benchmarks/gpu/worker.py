@@ -17,7 +17,7 @@ _GRACE_S = 5  # for a process past its deadline to write its stack and end
 
 
 class Failure(Exception):
-    """A section did not pass. The message is all that there is to say, so it needs no traceback."""
+    """A section did not pass. The message explains why, so no traceback is printed."""
 
 
 def _serve(pipe: Connection, stack_file: Path) -> None:
@@ -43,6 +43,8 @@ def _serve(pipe: Connection, stack_file: Path) -> None:
 
 
 class _Process:
+    """One child process, which runs the functions that it is sent over a pipe."""
+
     def __init__(self, scratch: Path) -> None:
         self.is_used = False
         self._stack_file = Path(tempfile.mkdtemp(dir=scratch)) / "stack.txt"
@@ -82,11 +84,11 @@ class _Process:
 
 
 class Worker:
-    """A child process that can be replaced.
+    """Runs functions in a child process, and replaces that process after a failure.
 
-    Only a process's end surely frees a GPU, so there each measurement gets a new one, and the next
-    does its imports meanwhile. On a CPU the imports take longer than the work, so one process
-    serves until something fails.
+    Only the end of a process surely frees a GPU's memory. So on a GPU each measurement gets a new
+    process, while the next process does its imports. On a CPU the imports take longer than the
+    work, so one process serves until something fails.
     """
 
     def __init__(self, scratch: Path, on_gpu: bool) -> None:
