@@ -24,6 +24,8 @@ KINDS = {
     "offbeat.launch.roles.learner": "learner",
     "offbeat.rollout.agents.worker": "worker",
     "offbeat.rollout.rewards.worker": "worker",
+    "offbeat.launch.backends.tinker.learner": "tinker learner",
+    "offbeat.rollout.engines.tinker.server": "tinker engine",
     ENGINE: "engine",
     TORCHRUN: "engine",
 }
@@ -33,6 +35,8 @@ PRELOADED = {
     "actor": "offbeat.cli offbeat.launch.controller offbeat.launch.roles.actor",
     "engine": f"{ENGINE} {TORCHRUN} offbeat.rollout.engines.embedded.server "
     "transformers.models.llama.modeling_llama",
+    "tinker engine": "offbeat.rollout.engines.tinker.server",
+    "tinker learner": "offbeat.launch.backends.tinker.learner torch tinker",
     "learner": "offbeat.cli offbeat.launch.launchers.torchrun offbeat.trainer.update "
     "offbeat.trainer.megatron.models offbeat.trainer.megatron.tenants.shared",
 }
