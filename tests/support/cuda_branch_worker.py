@@ -1,10 +1,11 @@
-"""Run by test_cuda_branch.py under torchrun: training, offload and resume on pretend GPUs.
+"""Run by test_cuda_branch.py: training, offload and resume on four pretend GPUs.
 
 Usage: cuda_branch_worker.py FOLDER FAMILY:OVERRIDES ...
 FOLDER holds a model for each family. Each rank writes what it saw there, as JSON.
 """
 
 import contextlib
+import importlib
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 from offbeat.configs.compose import compose
 from offbeat.rollout.records import Sequence
+from offbeat.runtime.process_setup import long_lived
 from offbeat.trainer.megatron.world import join_world, split_world
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.splits import record_layers
@@ -25,9 +27,10 @@ from offbeat.trainer.samples import StepInfo
 from offbeat.trainer.scoring import Scoring
 from tests.support import deepep_stand_in, direct, pretend_gpu
 from tests.support.pretend_gpu import GPU, WrongDevice
-from tests.support.running import let_gloo_wait
+from tests.support.running import let_gloo_wait, share_one_gloo_thread
 from tests.trainer.kernels.interpreter import patch_language_once
 
+RANKS = 4
 TIMEOUT_S = 120
 PROMPT_TOKENS = 6
 
@@ -225,12 +228,8 @@ def watching_microbatches():
         yield watched
 
 
-def main(folder, *cases):
-    store, rank, size = next(dist.rendezvous("env://"))
-    deepep_stand_in.install()
-    pretend_gpu.install()
-    patch_language_once()
-    join_world(store, rank, size, GPU, TIMEOUT_S)
+def run_rank(rank, folder, cases):
+    join_world(dist.FileStore(str(folder / "store"), RANKS), rank, RANKS, GPU, TIMEOUT_S)
     assert_mistakes_are_caught()
     assert_host_syncs_are_counted()
     host_group, seen = dist.new_group(backend="gloo"), {}
@@ -246,6 +245,19 @@ def main(folder, *cases):
     assert "offbeat.trainer.megatron.cpu" not in sys.modules
     (folder / f"rank-{rank}.json").write_text(json.dumps(seen))
     dist.barrier(host_group)
+    os._exit(0)
+
+
+def main(folder, *cases):
+    """Imports take most of a rank's start, so the ranks are forked after them."""
+    torch.set_num_threads(1)
+    with long_lived():
+        deepep_stand_in.install()
+        pretend_gpu.install()
+        importlib.import_module("offbeat.trainer.megatron.models")
+    patch_language_once()
+    share_one_gloo_thread()
+    torch.multiprocessing.start_processes(run_rank, (folder, cases), RANKS, start_method="fork")
     os._exit(0)
 
 

@@ -1,6 +1,7 @@
 """Run the real command, and read what it wrote."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -47,8 +48,26 @@ def descendants_of(process):
     return found
 
 
+def share_one_gloo_thread():
+    """Give all of this process's gloo groups one device. Call it before the first is made.
+
+    Each would have a thread of its own that polls, and with hundreds those take most of the CPU.
+    """
+    from torch.distributed import ProcessGroupGloo as Gloo
+
+    init, device = Gloo.__init__, functools.cache(lambda: Gloo.create_device("127.0.0.1"))
+
+    def init_on_the_device(group, store, rank, size, options=None, timeout=None):
+        if options is None:
+            options = Gloo._Options()
+            options._devices, options._timeout, options._threads = [device()], timeout, 2
+        init(group, store, rank, size, options)
+
+    Gloo.__init__ = init_on_the_device
+
+
 def let_gloo_wait():
-    """Each group's thread spins while a message waits for its receiver.
+    """gloo's thread spins while a message waits for its receiver.
 
     With more ranks than cores, that starves the rank which the message waits for.
     """

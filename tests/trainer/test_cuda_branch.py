@@ -5,6 +5,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import pytest
 from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.checkpoint import tensor_shapes
 from tests.support.cuda_branch_worker import make_sequences
-from tests.support.running import ROOT, torchrun
+from tests.support.running import ROOT
 from tests.support.tiny import load_reference, make_model, reference_logprobs
 
 CASES = [
@@ -54,7 +55,8 @@ def check_kernels_and_syncs(case, seen):
 @pytest.mark.slow
 def test_the_learner_trains_saves_and_resumes_on_pretend_gpus(tmp_path):
     models = {case: make_model(tmp_path / (f := case.partition(":")[0]), f) for case in CASES}
-    command = [*torchrun(4), "-m", "tests.support.cuda_branch_worker", tmp_path, *CASES, *METHODS]
+    command = [sys.executable, "-m", "tests.support.cuda_branch_worker", tmp_path]
+    command += CASES + METHODS
     env = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-6000:]

@@ -37,7 +37,7 @@ from offbeat.trainer.model.architecture import read_architecture
 from offbeat.trainer.model.splits import record_layers
 from offbeat.trainer.scoring import Scoring
 from tests.support import direct
-from tests.support.running import let_gloo_wait
+from tests.support.running import let_gloo_wait, share_one_gloo_thread
 from tests.trainer.kernels.interpreter import patch_language_once
 from tests.trainer.parity import engine_stand_in
 from tests.trainer.parity.batch import ADAM, ADAM_CLIP, ADAM_LR, TEMPERATURE, flat, make_groups
@@ -328,6 +328,7 @@ def main(models, out, device_type, *names):
             for module in PRELOADED:
                 importlib.import_module(module)
         patch_language_once()
+        share_one_gloo_thread()
     arguments = (cases, Path(models), Path(out), device_type)
     method = "fork" if device_type == "cpu" else "spawn"
     torch.multiprocessing.start_processes(run_rank, arguments, cases[0].ranks, start_method=method)
