@@ -101,7 +101,7 @@ def find(query: str | None = None, failure: str | None = None) -> list[MethodEnt
         if _folded(query) in map(_folded, LEFT_OUT):
             return []
         presets = exact or [p for p in presets if _folded(query) in _folded(_prose(p))]
-    return [*map(MethodEntry.of, presets)]
+    return [MethodEntry.of(preset) for preset in presets]
 
 
 def describe(entries: list[MethodEntry], query: str | None) -> str:

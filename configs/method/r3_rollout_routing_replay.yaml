@@ -7,6 +7,6 @@ about:
   elsewhere: [enable_rollout_routing_replay, router_replay, use_rollout_routing_replay,
     enable_router_replay]
   needs: experts
-  code: trainer/megatron/layers/router.py:Router
+  code: trainer/megatron/layers/router.py:ReplayRouter
 method:
   routing: sampler

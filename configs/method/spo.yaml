@@ -5,7 +5,7 @@ about:
   arxiv: "2509.13232"
   failures: [zero_gradient_groups, high_variance]
   elsewhere: [spo]
-  code: rollout/selection/prompt_pool.py:learn
+  code: rollout/selection/prompt_pool.py:observe
 method:
   advantage: {baseline: tracker, scale: none, whiten: sample}
   filter: {uncertainty: true}
