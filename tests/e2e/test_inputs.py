@@ -264,7 +264,8 @@ def test_only_a_file_that_the_code_never_writes_counts_as_changed(tmp_path):
     (home / "rubric.txt").write_text("a")
 
     def work(code):
-        start = "import pathlib, shutil, sys, tempfile; from offbeat.rollout import files_read\n"
+        start = "import pathlib, shutil, sys, tempfile\n"
+        start += "from offbeat.rollout.user_code import files_read\n"
         start += "files_read.watch(*map(pathlib.Path, sys.argv[1:]))\n"
         subprocess.run([sys.executable, "-c", start + code, run.parent, home], cwd=home, check=True)
 

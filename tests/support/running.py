@@ -40,8 +40,8 @@ def warm_torchrun(processes, *flags):
 
 def descendants_of(process):
     """With the forks that stand behind any clients among them."""
-    found = process.children(recursive=True)
-    for client in [process, *found]:
+    found = warm.forked(process).children(recursive=True)
+    for client in [*found]:
         with contextlib.suppress(psutil.NoSuchProcess):
             if (fork := warm.forked(client)) is not client:
                 found += [fork, *descendants_of(fork)]
