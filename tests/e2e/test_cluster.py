@@ -16,6 +16,7 @@ import pytest
 from offbeat.cli import main
 from offbeat.launch.launchers import ray_node
 from offbeat.runtime.machine import Machine
+from tests.support import warm
 from tests.support.running import (
     ROOT,
     Folder,
@@ -39,6 +40,16 @@ def slurm(*command, **options):
 def alive():
     processes = psutil.process_iter(["status", "cmdline"])
     return {p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm_roles():
+    """Fork the roles from warm servers. Slurm, Ray and the controllers start for real."""
+    path = [str(ROOT / "tests/support/warm_roles"), os.environ.get("PYTHONPATH")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(warm.FOLDER, warm.start_servers())
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, path)))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -188,7 +199,8 @@ def test_a_sweep_through_submitit(tmp_path, model_dir, tasks_file):
 def test_an_sglang_engine_across_two_nodes(tmp_path, model_dir, tasks_file, sglang_python):
     engine = ["engine=sglang", f"engine.python={sglang_python}", "engine.tp=2", "engine.nodes=2"]
     overrides = [*tiny_job(model_dir, tasks_file), *engine, "staleness.max_lag=0"]
-    job = Job(tmp_path, ["--nodes=1", ":", "--nodes=1"], overrides).finish()  # a heterogeneous job
+    cold = {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}  # no role is forked
+    job = Job(tmp_path, ["--nodes=1", ":", "--nodes=1"], overrides, cold).finish()  # heterogeneous
     assert "engines on 2" in job.output
     assert all(line["mismatch/kl"] < 1e-9 < line["grad_norm"] for line in job.metrics)
 

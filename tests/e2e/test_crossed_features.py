@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.running import ROOT, Run, torchrun
+from tests.support.running import ROOT, Run, warm_torchrun
 from tests.support.tiny import make_model
 
 AGENTS = ROOT / "tests/support/sample_agents.py"
@@ -25,7 +25,7 @@ def test_a_run_outlives_its_engine_and_resumes(mix, tmp_path, tasks_file, sglang
     base = make_model(tmp_path / "base", "qwen3_moe", hidden_size=128)
     own, most_mismatch = MIXES[mix]
     job = (*SHARED, *own, "engine=sglang", f"engine.python={sglang_python}")
-    launcher = [*torchrun(2), "-m", "offbeat"]
+    launcher = warm_torchrun(2)
     with Run(tmp_path, base, tasks_file, *job, "train.steps=1000", launcher=launcher) as run:
         run.wait_for_step(2)
         run.role("engine-0").kill()
