@@ -39,7 +39,11 @@ def slurm(*command, **options):
 
 def alive():
     processes = psutil.process_iter(["status", "cmdline"])
-    return {p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE}
+    living = {p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE}
+    # A warm server's guard outlasts the tests, and may start just after the first has looked.
+    return {
+        p for p in living if not {"offbeat-guard", warm.__file__} <= {*(p.info["cmdline"] or ())}
+    }
 
 
 @pytest.fixture(scope="module", autouse=True)
