@@ -104,7 +104,7 @@ leaks:
 
 start-up:
   calls between roles go through the site's proxy:
-    file: rollout/engines/client.py
+    file: offbeat/runtime/http_client.py
     right: cookie_jar=aiohttp.DummyCookieJar(),
     wrong: cookie_jar=aiohttp.DummyCookieJar(), trust_env=True,
     test: tests/e2e/test_train.py -k reward_rises

@@ -12,7 +12,7 @@ def test_the_pool_balances_keeps_its_cap_and_serves_in_order():
         pool.use(range(3))
 
         async def use(index, episodes):
-            async with pool.seat(episodes) as engine:
+            async with pool.reserve(episodes) as engine:
                 started.append((index, engine))
                 assert pool.loads[engine] <= max(8, episodes)
                 for _ in range(rng.randrange(1, 10)):

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import statistics
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -275,16 +276,24 @@ def surveyed(settings, rewards):
     async def sample(position):
         return rewards[position]
 
-    pool = PromptPool(configured(settings))
-    asyncio.run(pool.survey(len(rewards), sample))
+    config = configured(settings)
+    pool = PromptPool(config.train, config.method, len(rewards))
+    asyncio.run(pool.prepare(sample))
     return pool
+
+
+def assigned(pool, groups):
+    async def assign():
+        return [await pool.assign(group_id) for group_id in range(groups)]
+
+    return asyncio.run(assign())
 
 
 def test_a2po():
     pool = surveyed("a2po", [[0] * 8, [1, 1] + [0] * 6])
-    assert [pool.assign(n).position for n in range(2)] == [1, 1]
+    assert [each.position for each in assigned(pool, 2)] == [1, 1]
     value = 0.5 * math.log((2 * math.exp(2) + 6) / 8)
-    assert pool.assign(0).baseline == pytest.approx(value)
+    assert assigned(pool, 1)[0].baseline == pytest.approx(value)
     config = configured("a2po method.surrogate.beta=0.5")
     sums = torch.stack([part.sum() for part in by_sample(LP - LREF)])
     residuals = 0.5 * sums - (torch.tensor(REWARDS) - value)
@@ -297,14 +306,14 @@ def test_a2po():
 
 def test_spo():
     pool = surveyed("spo", [[0] * 8, [1] * 4 + [0] * 4])
-    drawn = [pool.assign(group_id).position for group_id in range(3000)]
+    drawn = [each.position for each in assigned(pool, 3000)]
     weights = [math.sqrt(rate * (1 - rate)) + 0.05 for rate in (0.5 / 9, 4.5 / 9)]
     assert statistics.mean(drawn) == pytest.approx(weights[1] / sum(weights), abs=0.03)
     a, b = 8 * 0.5 / 9, 8 * 8.5 / 9
     for reward, group_id in zip(
         (1, 0, 1), (n for n, at in enumerate(drawn) if at == 0), strict=False
     ):
-        pool.learn(group_id, [reward])
+        pool.observe(SimpleNamespace(group_id=group_id, episodes=[SimpleNamespace(reward=reward)]))
         a, b = 0.875 * a + reward, 0.875 * b + 1 - reward
     assert pool.state.prompts[0].baseline == pytest.approx(a / (a + b))
     rewards = torch.tensor(REWARDS)
