@@ -1,7 +1,7 @@
 """The bytes that microbatches take on a learner's GPU, counted from the tensors that are saved.
 
-The terms describe Megatron's own layers, and tests/launch/test_large_layouts.py compares their sum
-with the real learner's live tensors. It does not cover plain attention and plain experts.
+The terms describe Megatron's own layers, and tests/trainer/megatron/test_large_layouts.py compares
+their sum with the real learner's live tensors. It does not cover plain attention and plain experts.
 """
 
 import functools
