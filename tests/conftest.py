@@ -42,10 +42,18 @@ def tasks_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sglang_python():
+def cold_sglang_python():
     if "OFFBEAT_SGLANG_PYTHON" not in os.environ:
         pytest.fail("OFFBEAT_SGLANG_PYTHON is not set. Run `make test-sglang`.")
     return os.environ["OFFBEAT_SGLANG_PYTHON"]
+
+
+@pytest.fixture(scope="session")
+def sglang_python(cold_sglang_python):
+    """An `engine.python` whose servers are forked from one that has done SGLang's imports."""
+    from tests.support import warm
+
+    return warm.sglang_python()
 
 
 @pytest.fixture(scope="session")

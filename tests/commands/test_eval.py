@@ -100,7 +100,7 @@ def test_a_model_folder_is_scored_and_an_interrupted_evaluation_resumes(
 
 
 @pytest.mark.sglang
-def test_real_sglang_draws_seeded_samples(tmp_path, sglang_python):
+def test_real_sglang_draws_seeded_samples(tmp_path, sglang_python, warm_children):
     model = make_scripted_model(tmp_path / "model", ["12"])
     result = offbeat.evaluate(
         *("engine=sglang", f"engine.python={sglang_python}", f"run.dir={tmp_path / 'eval'}"),

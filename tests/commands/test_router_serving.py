@@ -176,6 +176,7 @@ def test_the_example_streams_from_two_real_engines(tmp_path, model_dir, sglang_p
     with contextlib.ExitStack() as stack:
         ports = [stack.enter_context(network.reserve_port()).getsockname()[1] for _ in range(3)]
         env = os.environ | {"HALF": "1", "PORTS": " ".join(map(str, ports))}
+        env["OFFBEAT_SGLANG_PYTHON"] = sglang_python
         env["PATH"] = f"{os.path.dirname(OFFBEAT[0])}:{env['PATH']}"  # noqa: PTH120
         command = ["bash", ROOT / "examples/route.sh", tmp_path / "out", *job]
         output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)

@@ -200,8 +200,13 @@ def test_a_sweep_through_submitit(tmp_path, model_dir, tasks_file):
     assert "resume  from" in (first.dir / "logs/controller.log").read_text()
 
 
-def test_an_sglang_engine_across_two_nodes(tmp_path, model_dir, tasks_file, sglang_python):
-    engine = ["engine=sglang", f"engine.python={sglang_python}", "engine.tp=2", "engine.nodes=2"]
+def test_an_sglang_engine_across_two_nodes(tmp_path, model_dir, tasks_file, cold_sglang_python):
+    engine = [
+        "engine=sglang",
+        f"engine.python={cold_sglang_python}",
+        "engine.tp=2",
+        "engine.nodes=2",
+    ]
     overrides = [*tiny_job(model_dir, tasks_file), *engine, "staleness.max_lag=0"]
     cold = {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}  # no role is forked
     job = Job(tmp_path, ["--nodes=1", ":", "--nodes=1"], overrides, cold).finish()  # heterogeneous

@@ -154,9 +154,9 @@ def test_a_high_failure_rate_stops_the_run_with_the_traceback(
 
 
 @pytest.mark.sglang
-def test_real_sglang_is_replaced(tmp_path, model_dir, tasks_file, sglang_python):
+def test_real_sglang_is_replaced(tmp_path, model_dir, tasks_file, cold_sglang_python):
     """One of two dies in a sync, and the other goes on. Then that one's scheduler freezes."""
-    settings = ("engine=sglang", f"engine.python={sglang_python}", "engine.count=2")
+    settings = ("engine=sglang", f"engine.python={cold_sglang_python}", "engine.count=2")
     pace = (
         "train.steps=10",
         "staleness.max_lag=0",

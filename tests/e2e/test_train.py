@@ -311,8 +311,8 @@ def test_a_server_with_weights_that_no_sync_reaches_is_refused(tmp_path, tasks_f
 
 
 @pytest.mark.sglang
-def test_real_sglang_at_tp2_pp2(tmp_path, model_dir, tasks_file, sglang_python):
-    settings = ("engine=sglang", f"engine.python={sglang_python}", "staleness.max_lag=0")
+def test_real_sglang_at_tp2_pp2(tmp_path, model_dir, tasks_file, cold_sglang_python):
+    settings = ("engine=sglang", f"engine.python={cold_sglang_python}", "staleness.max_lag=0")
     layout = ("parallel.tp=2", "parallel.pp=2", "sync.bucket_mb=0.01", "sync.verify_every=1")
     proxied = []
     with serving(lambda request, body: proxied.append(request.path) or (502, b"{}")) as proxy:
@@ -331,7 +331,7 @@ def test_real_sglang_that_is_already_running(tmp_path, model_dir, tasks_file, sg
         settings, env = ("engine=sglang", f"engine.urls={server.url}"), {"SGLANG_API_KEY": KEY}
         endless = ("train.steps=10000", "staleness.max_lag=2", "rollout.max_new_tokens=60")
         with Run(
-            tmp_path / "killed", model_dir, tasks_file, *settings, *endless, env=env
+            tmp_path / "killed", model_dir, tasks_file, *settings, *endless, launcher=warm, env=env
         ) as killed:
             killed.wait_for_step(4)
         assert max(line["lag/max"] for line in killed.metrics) <= 2

@@ -17,7 +17,9 @@ import socket
 import sys
 
 ENGINE, TORCHRUN = "offbeat.launch.roles.engine", "torch.distributed.run"
+SGLANG = "serve"  # the script in sglang_server, which its own interpreter runs
 KINDS = {
+    SGLANG: "sglang",
     "offbeat": "actor",  # the controller's imports are an actor's, and some more
     "offbeat.api_child": "actor",
     "offbeat.launch.roles.actor": "actor",
@@ -60,6 +62,20 @@ def python_module(name):
     return command(name) if name in KINDS else [sys.executable, "-P", "-m", name]
 
 
+def sglang_python():
+    """Writes a program that stands for SGLang's interpreter, and forks a server for the CPU."""
+    import shlex
+    from pathlib import Path
+
+    (path := Path(start_servers(), "python")).write_text(
+        '#!/bin/sh\ncase "$*" in *serve.py*"--device cpu"*)\n'
+        f'    shift; exec {shlex.join(command(SGLANG))} "$@"\nesac\n'
+        f'exec {shlex.quote(os.environ["OFFBEAT_SGLANG_PYTHON"])} "$@"\n'
+    )
+    path.chmod(0o755)
+    return str(path)
+
+
 def forked(process):
     """The psutil process that does the work of this one, which is itself unless it is a client."""
     import psutil
@@ -83,10 +99,13 @@ def start_servers():
     atexit.register((stack := contextlib.ExitStack()).close)
     folder = str(stack.enter_context(child_process.short_temporary_folder()))
     env = _FIRST_ENV | {"CUDA_VISIBLE_DEVICES": "", FOLDER: folder}
-    for kind in PRELOADED:
+    pythons = dict.fromkeys(PRELOADED, sys.executable)
+    if "OFFBEAT_SGLANG_PYTHON" in env:
+        pythons["sglang"] = env["OFFBEAT_SGLANG_PYTHON"]
+    for kind, python in pythons.items():
         with socket.create_server(f"{folder}/{kind}", family=socket.AF_UNIX) as listener:
             fd = fcntl.fcntl(listener, fcntl.F_DUPFD, 10)  # the lifeline takes a low one
-            serve = [sys.executable, "-P", __file__, "serve", kind, str(fd)]
+            serve = [python, "-P", __file__, "serve", kind, str(fd)]
             stack.enter_context(child_process.running(serve, pass_fds=[fd], env=env, cwd=folder))
             os.close(fd)
     return folder
@@ -145,10 +164,27 @@ def preload(kind):
             importlib.import_module(module)
 
 
+def preload_sglang():
+    import gc
+    import importlib
+    import logging
+    import warnings
+    from pathlib import Path
+
+    sys.path.insert(0, str(Path(__file__).parents[2] / "rollout/engines/sglang_server"))
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module(SGLANG).main(["--device", "cpu", "--check"])
+    logging.disable(logging.NOTSET)
+    gc.freeze()
+
+
 def serve(kind, fd):
     listener, before = socket.socket(fileno=int(fd)), dict(os.environ)
     select.select([listener], [], [])  # a kind that no test starts costs nothing
-    preload(kind)
+    if kind == "sglang":
+        preload_sglang()
+    else:
+        preload(kind)
     set_by_imports = dict(os.environ.items() - before.items())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

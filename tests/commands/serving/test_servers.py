@@ -80,9 +80,10 @@ def test_a_model_with_experts_at_cp2_and_the_loss_of_a_learner(tmp_path, warm):
 
 
 @pytest.mark.sglang
-def test_sglang_samples_with_each_clients_adapter(sglang_python, tmp_path):
+def test_sglang_samples_with_each_clients_adapter(sglang_python, tmp_path, warm):
     base = make_model(tmp_path / "base", intermediate_size=64, vocab_size=128)
-    with Server(tmp_path, base, "engine=sglang", f"engine.python={sglang_python}") as server:
+    on_sglang = ("engine=sglang", f"engine.python={sglang_python}")
+    with Server(tmp_path, base, *on_sglang, launcher=warm) as server:
         for rank, parts in enumerate([{}, {"train_attn": False, "train_unembed": False}], 4):
             trainer, reference = check_training(
                 server, base, tmp_path / str(rank), rank=rank, **parts
