@@ -29,7 +29,8 @@ class LoopThread:
         async def end_tasks() -> None:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
-                task.cancel()
+                if not task.cancelling():  # or it would stop killing its stuck MCP server
+                    task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
 
         self.run(end_tasks())

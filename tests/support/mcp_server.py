@@ -26,8 +26,8 @@ def process(dies: bool = False) -> int:
 
 @server.tool()
 async def wait(blocks: bool) -> None:
-    """For a minute."""
-    time.sleep(60) if blocks else await asyncio.sleep(60)
+    """For longer than a test may take, so a client must give up and end this process."""
+    time.sleep(900) if blocks else await asyncio.sleep(900)
 
 
 if __name__ == "__main__":

@@ -117,11 +117,13 @@ def test_an_mcp_server_that_dies_ends_the_episode_and_starts_again():
 @pytest.mark.slow
 def test_a_slow_mcp_call_is_the_models_error_and_a_stuck_server_is_not():
     catalog = Catalog([MCPServer("test", SERVER, timeout_s=10)], "none")
+    stuck = psutil.Process(int(catalog.call("test__process", {})))
     assert catalog.call("test__wait", {"blocks": False}).startswith("RequestTimeoutError")
     with pytest.raises(ToolLost, match="answered nothing"):
         catalog.call("test__wait", {"blocks": True})
     assert catalog.call("test__say", {"word": "a"}) == "aa"
     catalog.close()
+    assert not is_running(stuck)
 
 
 def test_functions_get_the_types_that_they_name():
