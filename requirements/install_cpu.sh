@@ -10,7 +10,7 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3
     exit 1
 fi
 "$python" -m venv "$1"
-install=("$1/bin/python" -m pip install --quiet --no-deps)
+install=("$1/bin/python" -m pip install --quiet --no-deps --no-compile)
 
 echo "Installing into $1. This takes a few minutes."
 # PyPI's torch for Linux brings gigabytes of CUDA, so try for a CPU build first.
@@ -20,3 +20,5 @@ echo "Installing into $1. This takes a few minutes."
     "$1/bin/python" -m pip install --quiet -c "$root/requirements/cpu.txt" torch
 "${install[@]}" -r "$root/requirements/cpu.txt"
 "${install[@]}" -e "$root"
+# pip would compile on one core. Some packages hold templates that are not valid Python.
+"$1/bin/python" -W ignore -m compileall -qq -j 0 "$1/lib" || true
