@@ -64,7 +64,7 @@ def nothing_is_left(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
         monkeypatch.setenv("TMPDIR", temporary)
         monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-        before = alive()
+        before = {*psutil.process_iter()}  # with any warm server that is still its guard
         yield
         slurm("scancel", "--me")
         wait_until(lambda: not slurm("squeue", "--noheader"), 90, "an empty queue")
