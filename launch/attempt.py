@@ -141,7 +141,7 @@ class Attempt:
         rollouts = Rollouts(job, progress, *parts)
         self._status_writer.backlog = rollouts.backlog
         if self._checkpoint:
-            await rollouts.restore(self._checkpoint)
+            await rollouts.restore(self._checkpoint, progress)
         return rollouts
 
 

@@ -102,9 +102,8 @@ class Rollouts:
         self._prefetching: asyncio.Task[None] | None = None
         fleet.on_change(self._reopen_lost)
 
-    async def restore(self, checkpoint: Checkpoint) -> None:
+    async def restore(self, checkpoint: Checkpoint, progress: Progress) -> None:
         """Give a checkpoint's finished groups back to actors, and sample its other groups again."""
-        progress = checkpoint.progress()
         for index, name in enumerate(progress.group_files):
             actor, path = (
                 self._fleet.actors[index % len(self._fleet.actors)],
